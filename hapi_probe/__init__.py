@@ -1,0 +1,1 @@
+"""Check your data, record any layer's output, and find where a PaddlePaddle run went wrong."""

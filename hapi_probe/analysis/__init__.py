@@ -1,0 +1,1 @@
+"""Pure functions of arrays: summaries, health rules, comparing runs."""

@@ -1,0 +1,69 @@
+"""Wrap methods for a while, and put them back."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+_ABSENT: Any = object()
+
+
+class _Wrapper:
+    """Stands in for `owner.name`, and calls `around(original, *args, **kwargs)`."""
+
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        self.owner, self.name, self.around = owner, name, around
+        self.shadowed = vars(owner).get(name, _ABSENT)
+        self.original = getattr(owner, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.around(self.original, *args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the owner must call its own method, not the wrapped one of the original.
+        if self.shadowed is not _ABSENT:
+            return functools.partial, (self.shadowed,)
+        return functools.partial, (_call_method, self.owner, self.name)
+
+    def remove(self) -> None:
+        current = vars(self.owner).get(self.name)
+        if current is self:
+            if self.shadowed is _ABSENT:
+                delattr(self.owner, self.name)
+            else:
+                setattr(self.owner, self.name, self.shadowed)
+            return
+        # Somebody wrapped it again: step out of the chain, or at least become transparent.
+        self.around = lambda original, *args, **kwargs: original(*args, **kwargs)
+        while isinstance(current, _Wrapper):
+            if current.shadowed is self:
+                current.shadowed, current.original = self.shadowed, self.original
+                return
+            current = current.shadowed
+
+
+def _call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    return inspect.getattr_static(type(owner), name).__get__(owner)(*args, **kwargs)
+
+
+class Patches:
+    """A set of wrapped methods, on instances, classes or modules."""
+
+    def __init__(self) -> None:
+        self._wrappers: list[_Wrapper] = []
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Route calls of `owner.name` through `around(original, *args, **kwargs)`."""
+        wrapper = _Wrapper(owner, name, around)
+        self._wrappers.append(wrapper)
+        setattr(owner, name, wrapper)
+
+    def remove(self) -> None:
+        while self._wrappers:
+            self._wrappers.pop().remove()

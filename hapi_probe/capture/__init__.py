@@ -1,0 +1,1 @@
+"""Turn a running model into step records."""

@@ -1,0 +1,1 @@
+"""The on-disk format, its writer and its reader."""

@@ -1,0 +1,23 @@
+import os
+
+# Two test processes share two cores, and one thread keeps Paddle's sums in a fixed order.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import numpy  # noqa: F401  (the 2.6.2 wheel crashes unless this precedes paddle)
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=30,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
