@@ -1,0 +1,111 @@
+"""What the values in a sample are, in words and as fingerprints."""
+
+from __future__ import annotations
+
+import hashlib
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from hapi_probe import text
+from hapi_probe.bridge.batches import Path, leaves, to_numpy
+
+
+class Kind(NamedTuple):
+    """What decides whether two values can share a batch."""
+
+    type: str
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+
+    def __str__(self) -> str:
+        if self.type == "PIL.Image.Image" and self.shape:
+            return f"a PIL.Image.Image ({self.shape[1]}x{self.shape[0]}, mode {self.dtype})"
+        if self.type == "ndarray":
+            return f"{self.dtype} {list(self.shape or ())}"
+        if self.type == "Tensor":
+            return f"a Tensor, {self.dtype} {list(self.shape or ())}"
+        if self.type == "number":
+            return f"a number ({self.dtype})"
+        if self.type == "list" and self.shape:
+            return f"a Python list of {text.counted(self.shape[0], f'{self.dtype} value')}"
+        return {"NoneType": "None", "str": "a string (str)"}.get(self.type, f"a {self.type}")
+
+
+Layout = tuple[tuple[Path, Kind], ...]
+
+
+def is_image(value: Any) -> bool:
+    return type(value).__module__.startswith("PIL.") and hasattr(value, "mode")
+
+
+def kind_of(value: Any) -> Kind:
+    if isinstance(value, np.ndarray):
+        return Kind("ndarray", _dtype_name(value.dtype), value.shape)
+    if isinstance(value, paddle.Tensor):
+        return Kind("Tensor", tensor_dtype(value), tuple(value.shape))
+    if isinstance(value, numbers.Number):
+        return Kind("number", _dtype_name(np.asarray(value).dtype), ())
+    if is_image(value):
+        return Kind("PIL.Image.Image", value.mode, (value.height, value.width))
+    if isinstance(value, (list, tuple)):
+        return Kind("list", type(value[0]).__name__ if value else "no", (len(value),))
+    if isinstance(value, str):
+        return Kind("str")
+    kind = type(value)
+    module = kind.__module__.partition(".")[0]
+    return Kind(kind.__name__ if module == "builtins" else f"{module}.{kind.__name__}")
+
+
+_DTYPE_NAMES: dict[np.dtype, str] = {}
+
+
+def _dtype_name(dtype: np.dtype) -> str:
+    if dtype.kind in "US":
+        return "string"
+    if dtype not in _DTYPE_NAMES:  # NumPy takes microseconds to spell one
+        _DTYPE_NAMES[dtype] = str(dtype) if dtype.isnative else f"big-endian {dtype.name}"
+    return _DTYPE_NAMES[dtype]
+
+
+def tensor_dtype(tensor: Any) -> str:
+    name = str(tensor.dtype).rpartition(".")[2].lower()
+    return name.replace("fp", "float").replace("bf16", "bfloat16")
+
+
+def layout_of(sample: Any) -> Layout:
+    return tuple((path, kind_of(value)) for path, value in leaves(sample, whole_lists=True))
+
+
+def described(sample: Any) -> str:
+    """A whole sample in a few words."""
+    if isinstance(sample, Mapping):
+        return f"a dict with keys {text.listing(map(repr, sample), 8)}"
+    if isinstance(sample, (list, tuple)):
+        parts = "; ".join(described(part) for part in sample[:4])
+        more = "; …" if len(sample) > 4 else ""
+        return f"a {type(sample).__name__} of {text.counted(len(sample), 'field')} ({parts}{more})"
+    return str(kind_of(sample))
+
+
+def value_at(sample: Any, path: Path) -> Any:
+    for key in path:
+        sample = sample[key]
+    return sample
+
+
+def fingerprint(sample: Any) -> bytes:
+    """Equal for samples with equal values. Objects that hold no plain values count by type."""
+    digest = hashlib.blake2b(digest_size=8)
+    for _, value in leaves(sample, whole_lists=True):
+        value = to_numpy(value)
+        if is_image(value) or (isinstance(value, np.ndarray) and value.dtype != object):
+            digest.update(value.tobytes())
+        elif isinstance(value, (numbers.Number, str, bytes, list, tuple)):
+            digest.update(repr(value).encode(errors="replace"))
+        else:
+            digest.update(type(value).__name__.encode())
+    return digest.digest()

@@ -1,0 +1,276 @@
+"""The data check as a whole: before the first step, while batches flow, and on its own."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import sys
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import paddle
+from paddle.io import DataLoader
+
+from hapi_probe import text
+from hapi_probe.bridge.batches import mapped
+from hapi_probe.bridge.feed import Feed
+from hapi_probe.bridge.loader import Handed, WatchedLoader, unwatched
+from hapi_probe.bridge.loader_fetch import Source
+from hapi_probe.errors import DataError, DataWarning, OptionError
+from hapi_probe.preflight import examine, scale, silent
+from hapi_probe.preflight.flow import Flow
+from hapi_probe.preflight.judge import Verdict, empty_epoch
+from hapi_probe.preflight.problem import WARNING_CODES, Problems
+from hapi_probe.preflight.reader import Job, plain
+from hapi_probe.preflight.report import DataReport
+from hapi_probe.preflight.trial import Batch
+
+_QUICK_SECONDS = 0.45  # for all splits together
+_LEAST_SECONDS = 0.12
+_SMALL_DATASET = 512
+_DEFAULT_BATCH_SIZE = 32
+
+
+class DataGuard:
+    """Checks the loaders of one call of `fit`, `evaluate` or `predict`, or of one loop."""
+
+    def __init__(
+        self,
+        check: str | bool,
+        model: Any,
+        *,
+        ignore: Iterable[str] = (),
+        verbose: bool = True,
+        ranks: tuple[int, int] | None = None,
+    ) -> None:
+        if check is not False and check not in ("quick", "full"):
+            raise OptionError(f'check must be "quick", "full" or False, not {check!r}.')
+        if model is not None and not isinstance(model, (paddle.Model, paddle.nn.Layer)):
+            kind = type(model).__name__
+            raise OptionError(f"model must be a paddle.Model or a Layer, not a {kind}.")
+        self._ignore = {ignore} if isinstance(ignore, str) else set(ignore)
+        for code in self._ignore - set(WARNING_CODES):
+            raise OptionError(
+                f"No warning has the code {code!r}. {text.closest(str(code), WARNING_CODES)}"
+            )
+        self._check, self._model, self._verbose, self._ranks = check, model, verbose, ranks
+        self._train: Source | None = None
+        self._trained: Verdict | None = None
+        self._tried: list[Any] = []
+        self._warned: dict[tuple[str, str | None], list[DataWarning]] = {}
+        self._jobs: weakref.WeakKeyDictionary[WatchedLoader, Job] = weakref.WeakKeyDictionary()
+
+    def check_before(self, loaders: Mapping[str, Any]) -> None:
+        """Try each split's loader, and raise DataError or warn of what is wrong with it."""
+        if not self._check:
+            return
+        deadline = time.monotonic() + _QUICK_SECONDS
+        splits = sorted(loaders, key=lambda split: split != "train")
+        for done, split in enumerate(splits):
+            job, now = self._job(loaders[split], split), time.monotonic()
+            small = (_size(job.source) or math.inf) <= _SMALL_DATASET
+            seconds = (deadline - now) / (1 if small else len(splits) - done)
+            verdict = self._examine(job, now + max(seconds, _LEAST_SECONDS))
+            if verdict.checked and not job.source.reworked:
+                self._tried.append(job.source.dataset)
+            for note in verdict.notes if self._verbose and self._check == "full" else ():
+                print(text.printable(note), file=sys.stderr)
+
+    def watch(self, loader: Any, split: str) -> WatchedLoader:
+        """A stand-in for the loader, in which each fault becomes an error or a warning."""
+        job = self._job(loader, split)
+
+        def recheck(batches: list[list[Any]]) -> Problems:
+            again = dataclasses.replace(job, only=batches)
+            return examine.examine(again, None, None, math.inf).problems
+
+        flow = Flow(
+            job,
+            rules=bool(self._check),
+            fed_by_hapi=isinstance(self._model, paddle.Model),
+            untried=bool(self._check) and not any(d is job.source.dataset for d in self._tried),
+            tell=lambda problems: self._tell(problems, split),
+            inspect=lambda watched: self._inspect(job, watched),
+            recheck=recheck,
+        )
+        watched = WatchedLoader(loader, flow)
+        self._jobs[watched] = job
+        return watched
+
+    def blame(
+        self, error: Exception, watched: WatchedLoader, inputs: list[Any], labels: list[Any]
+    ) -> DataError | None:
+        """The error of a step, retold, if the batch last handed out is the cause."""
+        feed, job = self._feed(), self._jobs[watched]
+        if feed is None:
+            return None
+        try:
+            batch = _batch(watched.latest, feed, [inputs, labels or []])
+            before = None if watched.previous.batch is None else _batch(watched.previous, feed)
+        except Exception:  # a device that failed gives nothing back
+            return None
+        with watched.paused():
+            problems = examine.blame(job, feed, error, batch, before, self._good())
+        return Problems(problems).error(job.split, self._rank())
+
+    def loss_not_finite(self, watched: WatchedLoader, inputs: list[Any], labels: list[Any]) -> None:
+        """Warn of the sample whose NaN or infinity made the loss non-finite, if there is one."""
+        feed, job = self._feed(), self._jobs[watched]
+        if (job.split, "nonfinite-data") in self._warned:
+            return
+        batch = _batch(watched.latest, feed, [inputs, labels or []])
+        before = _batch(watched.previous, feed)
+        if feed is None or not feed.runs:
+            # Nothing can be tried, but NaN that the last step survived is masked by the network.
+            if not silent.has_nonfinite(before):
+                effect = "The loss of its batch was the first that was not finite."
+                self._tell(
+                    Problems(silent.nonfinite_values(job.explainer(), batch, effect)), job.split
+                )
+            return
+        # ReLU can hide a NaN from the loss, and still pass it to the gradients.
+        for suspect in filter(silent.has_nonfinite, (batch, before)):
+            with watched.paused():
+                problems = examine.spoilers(job, feed, suspect)
+            if problems:
+                self._tell(Problems(problems), job.split)
+                return
+
+    def _job(self, loader: Any, split: str) -> Job:
+        source = Source.of(unwatched(loader))
+        if split == "train":
+            self._train = source
+        train = None if split == "train" else self._train
+        return Job(source, split, train, quick=self._check != "full", ranks=self._ranks)
+
+    def _feed(self) -> Feed | None:
+        return None if self._model is None else Feed.of(self._model)
+
+    def _good(self) -> Batch | None:
+        return None if self._trained is None else self._trained.good
+
+    def _rank(self) -> int | None:
+        return None if self._ranks is None else self._ranks[0]
+
+    def _examine(self, job: Job, deadline: float, *, alone: bool = False) -> Verdict:
+        source, split = job.source, job.split
+        shown = self._verbose and not job.quick and not self._rank()
+        with _progress_bar(f"Checking the {split} data", _size(source), shown) as progress:
+            verdict = examine.examine(job, self._feed(), self._good(), deadline, progress)
+            progress(verdict.checked)
+        # A callback may yet fill a stream, and another rank may have the only batch.
+        sure = (alone or not source.stream) and (job.quick or not self._rank())
+        if verdict.finished and not verdict.batches and sure:
+            verdict.problems.extend([empty_epoch(source, split)])
+        if split == "train":
+            self._trained = verdict
+        elif self._trained is not None:
+            unlike = scale.against_training(self._trained.scales, verdict.scales, split)
+            verdict.problems.extend(unlike)
+        self._tell(verdict.problems, split, "\n".join(verdict.notes))
+        return verdict
+
+    def _inspect(self, job: Job, watched: WatchedLoader) -> None:
+        """Judge the batch last handed out, as a source of its own."""
+        source = Source.of([mapped(plain, watched.latest.batch)])
+        with watched.paused():
+            self._examine(dataclasses.replace(job, source=source, quick=True), math.inf)
+
+    def _tell(self, problems: Problems, split: str, footer: str = "") -> None:
+        if (error := problems.error(split, self._rank(), footer)) is not None:
+            raise error
+        new = [w for w in problems.warnings(split) if (split, w.code) not in self._warned]
+        for warning in new:
+            if warning.code not in self._ignore:
+                self._warned.setdefault((split, warning.code), []).append(warning)
+                warnings.warn(warning, stacklevel=_users_frame())
+
+
+def check_data(
+    data: Any,
+    model: Any = None,
+    *,
+    batch_size: int | None = None,
+    check: str = "quick",
+    ignore: Iterable[str] = (),
+) -> DataReport:
+    """Check a dataset or a DataLoader as training data, with `model` if one is given.
+
+    Raises DataError where training cannot work, and warns with DataWarning where it would run and
+    learn the wrong thing. A dataset is tried in shuffled batches of `batch_size`, 32 by default.
+    """
+    if check not in ("quick", "full"):
+        raise OptionError(f'check must be "quick" or "full", not {check!r}.')
+    guard = DataGuard(check, model, ignore=ignore, verbose=sys.stderr.isatty())
+    job = guard._job(_loader_for(unwatched(data), batch_size), "train")
+    verdict = guard._examine(job, time.monotonic() + _QUICK_SECONDS, alone=True)
+    total = _size(job.source)
+    return DataReport(
+        checked=verdict.checked if total is None else min(verdict.checked, total),
+        total=total,
+        fields=list(verdict.fields.reports.values()),
+        warnings=[warning for group in guard._warned.values() for warning in group],
+        notes=verdict.notes,
+    )
+
+
+def _loader_for(data: Any, batch_size: int | None) -> Any:
+    if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
+        raise OptionError(f"batch_size must be a positive integer, not {batch_size!r}.")
+    if isinstance(data, DataLoader):
+        if batch_size is not None:
+            raise OptionError("A DataLoader has its own batch size: leave batch_size out.")
+        return data
+    if isinstance(data, (str, bytes, Mapping, type)) or not hasattr(data, "__getitem__"):
+        raise OptionError(f"data must be a dataset or a DataLoader, not a {type(data).__name__}.")
+    size = _size(Source(data, stream=False))
+    if not size:
+        return DataLoader(data, batch_size=batch_size or _DEFAULT_BATCH_SIZE)
+    # With no batch size given, a short last batch would be of this function's own making.
+    rows, drop = batch_size or min(size, _DEFAULT_BATCH_SIZE), batch_size is None
+    return DataLoader(data, batch_size=rows, shuffle=True, drop_last=drop)
+
+
+def _size(source: Source) -> int | None:
+    try:
+        return None if source.stream or source.ready else len(source.dataset)
+    except Exception:
+        return None
+
+
+def _batch(handed: Handed, feed: Feed | None, fed: Any = None) -> Batch:
+    """The batch in NumPy; `fed` is what the step was given, where the watch has no batch."""
+    tree = mapped(plain, fed if handed.batch is None else handed.batch)
+    places = handed.places
+    keys = None if places is None else [i if i >= 0 else None for i in places.tolist()]
+    return Batch.of(tree, 1 if feed is None else feed.inputs, keys)
+
+
+@contextlib.contextmanager
+def _progress_bar(title: str, total: int | None, shown: bool) -> Iterator[Callable[[int], None]]:
+    if not shown:
+        yield lambda checked: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    options: Any = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
+    with Progress(*columns, console=Console(stderr=True), **options) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda checked: bar.update(task, completed=checked, refresh=True)
+
+
+def _users_frame() -> int:
+    """The stack level of the first caller outside this package and Paddle."""
+    frame: Any = sys._getframe(1)
+    level = 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
+        ("hapi_probe", "paddle")
+    ):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,213 @@
+"""Read trial batches as the loader would, going on past each bad sample."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import pickle
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.bridge import loader_fetch
+from hapi_probe.bridge.batches import Path, mapped, to_numpy
+from hapi_probe.bridge.loader_fetch import Failure, Source
+from hapi_probe.bridge.loader_rows import RowOrder
+from hapi_probe.preflight import aliasing, isolation, plan
+from hapi_probe.preflight.apart import Pulse
+from hapi_probe.preflight.explain import Explainer
+from hapi_probe.preflight.fields import Kind, Layout, kind_of, layout_of
+from hapi_probe.preflight.problem import Problem, index_of
+
+_BATCHES_WATCHED_FOR_ALIASING = 2
+
+
+@dataclasses.dataclass
+class Job:
+    """A split to be judged. `only` replaces the sampler's batches."""
+
+    source: Source
+    split: str
+    train: Source | None = None
+    quick: bool = True
+    ranks: tuple[int, int] | None = None
+    only: list[list[Any]] | None = None
+
+    def explainer(self) -> Explainer:
+        return Explainer(self.source, self.split, self.train)
+
+
+@dataclasses.dataclass
+class Read:
+    """One batch in plain NumPy, or None if none could be made."""
+
+    count: int = 0  # samples tried
+    readable: int = 0
+    batch: Any = None
+    keys: list[Any] | None = None  # of each row
+    layouts: list[Layout] = dataclasses.field(default_factory=list)  # of each sample
+    marks: list[bytes] | None = None
+    problems: list[Problem] = dataclasses.field(default_factory=list)
+
+    def odd_kinds(self) -> Iterator[tuple[int, Path, Kind, Kind]]:
+        """Each row whose field differs in type or dtype from that of most rows."""
+        if self.keys is None or len(self.layouts) != len(self.keys):
+            return
+        usual = dict(collections.Counter(self.layouts).most_common(1)[0][0])
+        for row, layout in enumerate(self.layouts):
+            for path, kind in layout:
+                if path in usual and kind.dtype != usual[path].dtype:
+                    yield row, path, kind, usual[path]
+
+
+class Reader:
+    """Reader `number` of `readers`. It is made in the main thread, as a loader's iterator is."""
+
+    def __init__(self, job: Job, number: int, readers: int, forked: bool, pulse: Pulse) -> None:
+        self.job, self.source, self.pulse, self.forked = job, job.source, pulse, forked
+        self.explainer = job.explainer()
+        self._order = RowOrder()
+        self._stream: Iterator[Any] | None = None
+        self._plan: Iterator[list[Any]] = iter(())
+        self._opening = Read()
+        if forked:
+            isolation.protect(self.source)
+        stage = "sampler"
+        try:
+            self._plan = self._batches(number, readers)
+            stage = "start"
+            if self.source.workers:
+                loader_fetch.become_worker(self.source, number)
+            if self.source.stream:
+                self._stream = iter(self.source.dataset)
+        except Exception as error:
+            self._plan = iter(())
+            self._fail(self._opening, Failure(stage, error))
+
+    def _batches(self, number: int, readers: int) -> Iterator[list[Any]]:
+        job, source = self.job, self.source
+        if source.stream:
+            size = source.sampler.batch_size if source.batched else 1
+            return (list(range(start, start + size)) for start in itertools.count(0, size))
+        batches = plan.batches(source, job.quick, job.ranks) if job.only is None else iter(job.only)
+        share = itertools.islice(batches, number, None, readers)
+        # Workers agree on a random sampler's pass only while they share one seed.
+        drawn_at_random = job.only is None and source.workers and plan.grid_of(source) is None
+        return iter(list(share)) if drawn_at_random else share
+
+    def reads(self) -> Generator[Read, None, None]:
+        if self._opening.problems:
+            yield self._opening
+        place = loader_fetch.on_the_cpu if self.forked else contextlib.nullcontext
+        for number in itertools.count():
+            read = Read()
+            try:
+                keys = next(self._plan)
+            except StopIteration:
+                return
+            except Exception as error:
+                self._fail(read, Failure("sampler", error))
+                yield read
+                return
+            with place():
+                self._read(read, keys, number)
+            self.pulse.beat()
+            if self._stream is not None and not read.count:
+                return
+            yield read
+
+    def _read(self, read: Read, keys: list[Any], number: int) -> None:
+        source, wanted = self.source, len(keys)
+        watch = aliasing.Watch(self.explainer) if number < _BATCHES_WATCHED_FOR_ALIASING else None
+        good: list[tuple[Any, Any]] = []
+        for key in keys:
+            self.pulse.beat(index_of(key))
+            try:
+                sample = source.dataset[key] if self._stream is None else next(self._stream)
+            except (Exception, SystemExit) as error:
+                if self._stream is not None:
+                    self._plan = iter(())
+                    if isinstance(error, StopIteration):
+                        break
+                read.count += 1
+                self._fail(read, Failure("read", error, [key]))
+                if self._stream is not None:
+                    break
+            else:
+                read.count += 1
+                good.append((key, sample))
+                if watch is not None:
+                    watch.add(key, sample)
+        self.pulse.beat()
+        read.readable = len(good)
+        if source.stream and source.drop_last and read.count < wanted and not read.problems:
+            read.count = 0
+        if not good or not read.count:
+            return
+        if source.workers > 1:
+            read.marks = aliasing.marks(source, [sample for _, sample in good], number)
+        if watch is not None:
+            read.problems += watch.shared_buffer()
+        self._collate(read, good)
+        if watch is not None and not read.problems:
+            read.problems += watch.changed_by_reading()
+
+    def _collate(self, read: Read, good: list[tuple[Any, Any]]) -> None:
+        """Batch the samples, with good ones in place of the bad, so that the model sees them."""
+        source = self.source
+        for retry in (False, True):
+            filled = list(itertools.islice(itertools.cycle(good), read.count))
+            keys, samples = [key for key, _ in filled], [sample for _, sample in filled]
+            layouts = [layout_of(sample) for sample in samples]
+            try:
+                batch, error = source.collate(list(samples)), None
+            except Exception as caught:
+                batch, error = None, caught
+            if batch is not None:
+                break
+            if retry:
+                return
+            self._fail(read, Failure("none" if error is None else "collate", error, keys, samples))
+            bad = {problem.index for problem in read.problems}
+            good = [(key, sample) for key, sample in good if index_of(key) not in bad]
+            if not good or None in bad:
+                return
+        read.batch = mapped(plain, batch)
+        order = loader_fetch.row_order(source, self._order, samples, batch)
+        if source.batched and order is not None:
+            read.keys = [keys[place] if place >= 0 else None for place in order]
+        if source.batched and source.collate_fn is None:
+            same: dict[Layout, Layout] = {}  # one object for equal layouts pickles once
+            read.layouts = [same.setdefault(layout, layout) for layout in layouts]
+        elif not source.batched and not source.ready:
+            read.keys = keys
+
+    def _fail(self, read: Read, failure: Failure) -> None:
+        error = failure.error
+        if isolation.is_artefact(error) or (not self.forked and "read-only" in str(error)):
+            raise isolation.Untriable("it uses something that only the training process may use")
+        problems = self.explainer.explain(failure)
+        if error is not None:
+            error = loader_fetch.portable(error)
+        read.problems += [dataclasses.replace(problem, error=error) for problem in problems]
+
+
+@dataclasses.dataclass
+class Opaque:
+    """Stands for an object that cannot leave the reader."""
+
+    kind: Kind
+
+
+def plain(value: Any) -> Any:
+    value = to_numpy(value)
+    if isinstance(value, (np.ndarray, str, bytes, int, float)):
+        return value
+    try:
+        pickle.loads(pickle.dumps(value))
+    except Exception:
+        return Opaque(kind_of(value))
+    return value

@@ -1,0 +1,43 @@
+"""Judge a batch by the specs of a static program, which cannot be run on the side."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hapi_probe import text
+from hapi_probe.bridge.feed import Feed
+from hapi_probe.preflight.explain import Explainer
+from hapi_probe.preflight.fields import kind_of, tensor_dtype
+from hapi_probe.preflight.problem import Problem
+from hapi_probe.preflight.retell import about_row
+from hapi_probe.preflight.trial import Batch
+
+
+def against_specs(feed: Feed, explainer: Explainer, batch: Batch) -> list[Problem]:
+    specs = feed.specs or []
+    if explainer.split == "predict" or not feed.loss:
+        specs = specs[: feed.inputs]
+    if len(batch.values) < len(specs):
+        what = f"has {text.counted(len(batch.values), 'field')}, but the model declares"
+        what += f" {len(specs)}: {text.listing(spec.name for spec in specs)}."
+        return [about_row(explainer, batch, 0, what, cause="specs")]
+    for spec, value, path in zip(specs, batch.values, batch.paths, strict=False):
+        dtype, shape = tensor_dtype(spec), [-1 if n is None else n for n in spec.shape]
+        if not isinstance(value, np.ndarray):
+            fix = "return a NumPy array of numbers here"
+        elif value.dtype.name != dtype and dtype not in ("float16", "bfloat16"):
+            fix = f'cast it with .astype("{dtype}"), or change the InputSpec'
+        elif not _fits(value.shape, shape):
+            fix = f"give each sample the shape {shape[1:]}, or change the InputSpec"
+        else:
+            continue
+        what = f"makes a batch of {kind_of(value)}, but the model declares {spec.name!r}"
+        what += f" as {dtype} {shape}."
+        details = {"lines": [f"Fix: {fix}."], "path": path, "cause": f"specs {path}"}
+        return [about_row(explainer, batch, 0, what, **details)]
+    return []
+
+
+def _fits(shape: tuple[int, ...], declared: list[int]) -> bool:
+    pairs = zip(shape, declared, strict=False)
+    return len(shape) == len(declared) and all(want < 0 or got == want for got, want in pairs)
