@@ -1,0 +1,184 @@
+"""Summaries and histograms of arrays, and how those of several ranks merge."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from hapi_probe.record import BINS, Digest, Summary
+
+# A histogram is exact up to the first size; above it, it comes from about the second many values.
+EXACT_HISTOGRAM_VALUES = 65_536
+_SAMPLE_VALUES = 16_384
+# Sums are taken in float64, a block at a time, so that the copy stays in the cache.
+_BLOCK = 131_072
+
+# A unit of these layers is active while its output lies strictly within the range.
+ACTIVE_RANGES = {
+    "ReLU": (0.0, math.inf),
+    "ReLU6": (0.0, 6.0),
+    "Tanh": (-0.99, 0.99),
+    "Sigmoid": (0.01, 0.99),
+    "Hardsigmoid": (0.0, 1.0),
+}
+_FRACTIONS = np.arange(BINS + 1) / BINS
+
+
+def digest(array: np.ndarray, layer_class: str = "", unit_axis: int = -1) -> Digest:
+    """The summary, histogram and unit activity of an array; complex values count by magnitude."""
+    if array.dtype.kind == "c":
+        array = np.abs(array)
+    elif array.dtype == np.float16:
+        array = array.astype(np.float32)  # NumPy's float16 loops are many times slower
+    with np.errstate(all="ignore"):
+        values = array.reshape(-1)
+        low, high = _range(values)
+        if not (math.isfinite(low) and math.isfinite(high)):
+            values = values[np.isfinite(values)]
+            low, high = _range(values)
+        zeros = values.size - np.count_nonzero(values != 0) if low <= 0 <= high else 0
+        summary = Summary(
+            array.size,
+            low,
+            high,
+            *_moments(values, low, high),
+            zeros / array.size if array.size else math.nan,
+            array.size - values.size,
+        )
+        active = _activity(array, layer_class, unit_axis)
+        return Digest(summary, _histogram(values, low, high), active)
+
+
+def _range(values: np.ndarray) -> tuple[float, float]:
+    return (float(values.min()), float(values.max())) if values.size else (math.nan, math.nan)
+
+
+def _moments(values: np.ndarray, low: float, high: float) -> tuple[float, float, float]:
+    """The mean, the mean magnitude and the standard deviation of finite values."""
+    if not values.size:
+        return math.nan, math.nan, math.nan
+    if low == high:
+        return low, abs(low), 0.0
+    largest = max(-low, high)
+    if not 1e-100 < largest < 1e100:  # the squares would leave float64's range
+        mean, abs_mean, std = _moments(values / largest, low / largest, high / largest)
+        return mean * largest, abs_mean * largest, std * largest
+    mixed = low < 0 < high
+    total = magnitude = squares = 0.0
+    for start in range(0, values.size, _BLOCK):
+        # einsum, not dot: BLAS would start threads that compete with training.
+        block = values[start : start + _BLOCK].astype(np.float64)
+        total += float(np.einsum("i->", block))
+        squares += float(np.einsum("i,i->", block, block))
+        if mixed:
+            magnitude += float(np.einsum("i->", np.abs(block, out=block)))
+    mean = total / values.size
+    variance = squares / values.size - mean * mean
+    if variance < 1e-4 * mean * mean:  # the subtraction has cancelled too many digits
+        variance = float(values.var(dtype=np.float64))
+    return mean, magnitude / values.size if mixed else abs(mean), math.sqrt(variance)
+
+
+def bin_edges(low: float, high: float) -> np.ndarray:
+    """BINS + 1 rising edges that cover the range, widened where it is too narrow to divide."""
+    if math.isnan(low):
+        low, high = 0.0, 1.0
+    largest = max(abs(low), abs(high))
+    if high - low < max(largest * 1e-13, 1e-300):
+        margin, limit = max(0.5, largest * 1e-6), np.finfo(np.float64).max
+        low, high = max(low - margin, -limit), min(high + margin, limit)
+    if math.isinf(high - low):
+        return low * (1 - _FRACTIONS) + high * _FRACTIONS
+    edges = low + (high - low) * _FRACTIONS
+    edges[-1] = high
+    return edges
+
+
+def sample_stride(size: int) -> int:
+    """The distance between the values that a histogram is made from."""
+    if size <= EXACT_HISTOGRAM_VALUES:
+        return 1
+    stride = size // _SAMPLE_VALUES
+    while math.gcd(stride, size) > 1:  # or the sample would keep hitting the same units
+        stride += 1
+    return stride
+
+
+def _histogram(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    # Sorting is faster than numpy.histogram, and leaves the GIL to training.
+    sample = np.sort(values[:: sample_stride(values.size)])
+    below = np.searchsorted(sample, bin_edges(low, high))
+    below[0], below[-1] = 0, sample.size
+    return scaled_counts(below, values.size)
+
+
+def scaled_counts(below: np.ndarray, total: int) -> np.ndarray:
+    """Counts that add up to `total`, from the number of sampled values below each edge."""
+    if below[-1] not in (0, total):
+        below = np.rint(below * (total / below[-1]))
+    return (below[1:] - below[:-1]).astype(np.int64, copy=False)
+
+
+def _activity(array: np.ndarray, layer_class: str, unit_axis: int) -> np.ndarray | None:
+    if layer_class not in ACTIVE_RANGES or array.ndim < 2 or not array.size:
+        return None
+    low, high = ACTIVE_RANGES[layer_class]
+    active = array > low
+    if high < math.inf:
+        active &= array < high
+    axis = unit_axis % array.ndim
+    units = array.shape[axis]
+    by_unit = active.reshape(math.prod(array.shape[:axis]), units, -1)
+    counts = by_unit.sum(axis=0, dtype=np.uint32).sum(axis=1)
+    return (counts / (array.size / units)).astype(np.float32)
+
+
+def merge_summaries(rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """One summary for each run of `rows` that begins at one of `starts`."""
+    count, low, high, mean, abs_mean, std, zero_share, nonfinite = rows.T
+    finite = count - nonfinite
+
+    def average(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        weighted = np.where(weights > 0, values * weights, 0)
+        return np.add.reduceat(weighted, starts) / np.add.reduceat(weights, starts)
+
+    with np.errstate(all="ignore"):
+        joint_mean = average(mean, finite)
+        offset = mean - np.repeat(joint_mean, np.diff(starts, append=len(rows)))
+        columns = [
+            np.add.reduceat(count, starts),
+            np.fmin.reduceat(low, starts),
+            np.fmax.reduceat(high, starts),
+            joint_mean,
+            average(abs_mean, finite),
+            np.sqrt(average(std**2 + offset**2, finite)),
+            average(zero_share, count),
+            np.add.reduceat(nonfinite, starts),
+        ]
+    return np.stack(columns, axis=1)
+
+
+def merge_digests(digests: Sequence[Digest]) -> Digest:
+    """The digest of several tensors together: an exact summary and an approximate histogram."""
+    if len(digests) == 1:
+        return digests[0]
+    rows = np.array([d.summary for d in digests], np.float64)
+    summary = Summary(*merge_summaries(rows, np.zeros(1, np.intp))[0].tolist())
+    edges = bin_edges(summary.min, summary.max)
+    below = np.zeros(BINS + 1)
+    for part in digests:
+        low, high = part.summary.min, part.summary.max
+        if low == high:
+            below += (edges > low) * part.histogram.sum()
+        else:
+            below += np.interp(edges, bin_edges(low, high), np.append(0, part.histogram.cumsum()))
+    total = int(summary.count - summary.nonfinite)
+    below[0], below[-1] = 0, total
+    shares = [d.active for d in digests if d.active is not None]
+    active = None
+    if len({share.shape for share in shares}) == 1:
+        weights = [d.summary.count for d in digests if d.active is not None]
+        active = np.average(shares, axis=0, weights=weights).astype(np.float32)
+    return Digest(summary, scaled_counts(np.rint(below), total), active)

@@ -1,0 +1,136 @@
+"""What crosses from Paddle's side to the rest: plain Python and NumPy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MODES = ("train", "eval", "predict")
+KINDS = ("outputs", "inputs", "gradients", "weights", "weight_gradients")
+# The same on every rank, so only rank 0 records them.
+WEIGHT_KINDS = ("weights", "weight_gradients")
+# A kind of the Probe's own, with the two series "batch" and "weights".
+FINGERPRINTS = "fingerprints"
+TIMES = ("data_seconds", "compute_seconds", "probe_seconds")
+STEP_COLUMNS = ("step", "epoch", "segment", "batch_size", "train_step")
+BINS = 64
+
+
+class Summary(NamedTuple):
+    """`count` is of all values; `min` to `std` are of the finite ones, and NaN without any."""
+
+    count: float  # type: ignore[assignment]
+    min: float
+    max: float
+    mean: float
+    abs_mean: float
+    std: float
+    zero_share: float
+    nonfinite: float
+
+
+class Digest(NamedTuple):
+    """All that is kept of a tensor beside its values."""
+
+    summary: Summary
+    histogram: np.ndarray  # BINS counts, between the summary's min and max
+    active: np.ndarray | None = None  # for an activation layer: how often each unit was active
+
+
+@dataclass(slots=True)
+class Entry:
+    """One series' share of a step."""
+
+    name: str
+    kind: str
+    shape: tuple[int, ...]
+    dtype: str  # as Paddle had it; bfloat16 is held as float32
+    layer_class: str = ""
+    whole: np.ndarray | None = None  # the tensor, until it is summarised
+    kept: np.ndarray | None = None  # what is stored: after `reduce` and `max_rows`
+    digest: Digest | None = None
+    batch_first: bool = False  # the rows of `kept`, or else of the tensor, are the samples
+    unit_axis: int = -1
+    trainable: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        whole = 0 if self.whole is None else self.whole.nbytes
+        kept = 0 if self.kept is None or self.kept is self.whole else self.kept.nbytes
+        return whole + kept + 1024
+
+
+@dataclass(slots=True)
+class Samples:
+    """A recorded batch, a value for each sample: -1 or NaN where it is not known."""
+
+    index: np.ndarray
+    loss: np.ndarray
+    label: np.ndarray
+    prediction: np.ndarray
+
+
+@dataclass(slots=True)
+class StepRecord:
+    """One batch. Only a recorded step has entries and samples."""
+
+    mode: str
+    step: int
+    epoch: int
+    train_step: int  # the number of training steps before this one
+    batch_size: int
+    metrics: dict[str, float]
+    seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)  # as in TIMES
+    entries: list[Entry] = field(default_factory=list)
+    samples: Samples | None = None
+
+
+@dataclass(slots=True)
+class PassEnd:
+    """An epoch is over; `seconds` passed after its last step, as in TIMES."""
+
+    mode: str
+    epoch: int
+    seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that went wrong in a run."""
+
+    code: str
+    message: str
+    layer: str | None = None
+    step: int | None = None
+    samples: list[int] = field(default_factory=list)
+    mode: str = "train"
+
+
+@dataclass(slots=True)
+class Note:
+    """Something that was asked for and is not in the run; `loss` makes the run incomplete."""
+
+    text: str
+    loss: bool = False
+
+
+@dataclass(slots=True)
+class Bundle:
+    """Named arrays and JSON attributes that are stored once, such as a step to replay."""
+
+    name: str
+    arrays: dict[str, np.ndarray]
+    attributes: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Trace:
+    """A profiler's trace, as a file for the dashboard's folder."""
+
+    file_name: str
+    content: bytes
+
+
+Event = StepRecord | PassEnd | Finding | Note | Bundle | Trace

@@ -1,0 +1,184 @@
+"""Zarr arrays that grow along their first axis.
+
+Chunks are encoded here and not by `zarr.Array`, which costs milliseconds of Python a call, keeps
+a thread running, and reads a missing chunk as fill values.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numcodecs import Zstd
+
+from hapi_probe.errors import StoreError
+from hapi_probe.store.folder import Folder
+
+TABLE_CHUNK_BYTES = 128 * 1024
+_CODEC = Zstd(level=1, checksum=True)
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    path: str
+    dtype: np.dtype
+    row_shape: tuple[int, ...]
+    chunk_rows: int
+
+    @classmethod
+    def for_rows(cls, path: str, rows: np.ndarray, chunk_bytes: int) -> ArraySpec:
+        row_bytes = math.prod(rows.shape[1:]) * rows.itemsize
+        return cls(path, rows.dtype, rows.shape[1:], max(1, chunk_bytes // row_bytes))
+
+    @classmethod
+    def from_marker(cls, path: str, described: Sequence[Any]) -> ArraySpec:
+        _, dtype, row_shape, chunk_rows = described
+        if ".." in path.replace("\\", "/").split("/") or np.dtype(dtype).kind not in "biufc":
+            raise StoreError(f"The run lists an array that it cannot hold: {path!r} of {dtype!r}.")
+        return cls(path, np.dtype(dtype), tuple(row_shape), chunk_rows)
+
+    def chunk_key(self, number: int) -> str:
+        return f"{self.path}/c.{number}" + ".0" * len(self.row_shape)
+
+    def metadata(self, rows: int, dimensions: Sequence[str], attributes: dict[str, Any]) -> bytes:
+        # A lost chunk reads as NaN in plain zarr, not as plausible zeros.
+        fills = {"f": "NaN", "c": ["NaN", "NaN"], "b": False, "i": -1, "u": 0}
+        chunk_shape = [self.chunk_rows, *self.row_shape]
+        document = {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": [rows, *self.row_shape],
+            "data_type": self.dtype.name,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
+            # Flat keys: nested chunk folders slow every request to VisualDL.
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": fills[self.dtype.kind],
+            "codecs": [
+                {"name": "bytes", "configuration": {"endian": "little"}},
+                {"name": "zstd", "configuration": {"level": 1, "checksum": True}},
+            ],
+            "dimension_names": list(dimensions),
+            "attributes": attributes,
+        }
+        return json.dumps(document).encode()
+
+
+class ArrayReader:
+    """The committed rows of an array."""
+
+    def __init__(self, folder: Folder, spec: ArraySpec, rows: int) -> None:
+        self.folder, self.spec, self.rows = folder, spec, rows
+        self._cached: tuple[int, np.ndarray] | None = None
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        stop = self.rows if stop is None else stop
+        self._check_bounds(start, stop)
+        size = self.spec.chunk_rows
+        rows = np.empty((stop - start, *self.spec.row_shape), self.spec.dtype)
+        position = start
+        while position < stop:
+            number, first = divmod(position, size)
+            count = min(size - first, stop - position)
+            rows[position - start :][:count] = self._chunk(number)[first : first + count]
+            position += count
+        return rows
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """The rows at these positions, reading each chunk once."""
+        rows = np.empty((len(positions), *self.spec.row_shape), self.spec.dtype)
+        if len(positions):
+            self._check_bounds(int(positions.min()), int(positions.max()) + 1)
+        numbers, within = np.divmod(positions, self.spec.chunk_rows)
+        for group in groups_of(numbers):
+            rows[group] = self._chunk(int(numbers[group[0]]))[within[group]]
+        return rows
+
+    def _check_bounds(self, start: int, stop: int) -> None:
+        if not 0 <= start <= stop <= self.rows:
+            raise StoreError(
+                f"{self.folder}/{self.spec.path} is damaged: rows {start} to {stop} are listed, "
+                f"and it has {self.rows}."
+            )
+
+    def _chunk(self, number: int) -> np.ndarray:
+        cached = self._cached
+        if cached is not None and cached[0] == number:
+            return cached[1]
+        key = self.spec.chunk_key(number)
+        content = self.folder.read(key)
+        advice = "Restore it from a copy of the run; rows in other chunks can still be read."
+        if content is None:
+            raise StoreError(f"The chunk {self.folder}/{key} is missing. {advice}")
+        try:
+            values = np.frombuffer(_CODEC.decode(content), self.spec.dtype)
+            chunk = values.reshape(self.spec.chunk_rows, *self.spec.row_shape)
+        except (RuntimeError, ValueError, MemoryError, OverflowError, SystemError) as error:
+            raise StoreError(f"The chunk {self.folder}/{key} is damaged. {advice}") from error
+        self._cached = number, chunk
+        return chunk
+
+
+def groups_of(keys: np.ndarray) -> list[np.ndarray]:
+    """For each distinct key, in rising order, the positions that hold it."""
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else []
+
+
+class ArrayWriter:
+    """Writes each chunk once it is full, and hands over the part-filled one for a commit."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        spec: ArraySpec,
+        dimensions: Sequence[str],
+        attributes: dict[str, Any],
+        rows: int = 0,
+    ) -> None:
+        self.folder, self.spec, self.rows = folder, spec, rows
+        self.full_chunk_bytes = 0
+        self._dimensions, self._attributes = dimensions, attributes
+        self._tail = np.zeros((spec.chunk_rows, *spec.row_shape), spec.dtype)
+        if filled := rows % spec.chunk_rows:
+            self._tail[:filled] = ArrayReader(folder, spec, rows).read(rows - filled)
+
+    @property
+    def tail_bytes(self) -> int:
+        return self._tail[: self.rows % self.spec.chunk_rows].nbytes
+
+    def append(self, rows: np.ndarray) -> None:
+        size = self.spec.chunk_rows
+        while len(rows):
+            number, filled = divmod(self.rows, size)
+            taken, rows = rows[: size - filled], rows[size - filled :]
+            if len(taken) == size:
+                self._write(number, np.ascontiguousarray(taken))
+            else:
+                self._tail[filled : filled + len(taken)] = taken
+                if filled + len(taken) == size:
+                    self._write(number, self._tail)
+            self.rows += len(taken)
+
+    def tail(self) -> dict[str, bytes]:
+        number, filled = divmod(self.rows, self.spec.chunk_rows)
+        if not filled:
+            return {}
+        if number:
+            self._tail[filled:] = 0  # left from the chunk before
+        return {self.spec.chunk_key(number): _CODEC.encode(self._tail)}
+
+    def metadata(self) -> dict[str, bytes]:
+        content = self.spec.metadata(self.rows, self._dimensions, self._attributes)
+        return {f"{self.spec.path}/zarr.json": content}
+
+    def for_marker(self) -> list[Any]:
+        return [self.rows, self.spec.dtype.name, self.spec.row_shape, self.spec.chunk_rows]
+
+    def _write(self, number: int, chunk: np.ndarray) -> None:
+        content = _CODEC.encode(chunk)
+        self.folder.write({self.spec.chunk_key(number): content})
+        self.full_chunk_bytes += len(content)

@@ -1,0 +1,144 @@
+"""A series' index over all ranks: where each step's block of rows is stored."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.record import BINS, Digest, Summary
+from hapi_probe.store import layout
+from hapi_probe.store.arrays import ArrayReader, groups_of
+from hapi_probe.store.marker import Marker
+from hapi_probe.store.snapshot import Source
+
+Parts = dict[int, tuple[Marker, dict[str, Any]]]
+
+
+class Blocks:
+    """One block for each rank and recorded step, in the order of steps and then of ranks."""
+
+    def __init__(self, source: Source, parts: Parts, horizon: float) -> None:
+        self._source, self._parts = source, parts
+        self._readers: dict[str, ArrayReader] = {}
+        tables = [self._reader(rank, "index").read() for rank in parts]
+        self.index = np.concatenate(tables)
+        self.rank = np.repeat(list(parts), [len(table) for table in tables])
+        self.record = np.concatenate([np.arange(len(table)) for table in tables])
+        if len(parts) > 1:
+            order = np.argsort(self.steps, kind="stable")
+            self._narrow(order[self.steps[order] < horizon])
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, which: np.ndarray | slice) -> Blocks:
+        narrower = copy.copy(self)
+        narrower._narrow(which)
+        return narrower
+
+    def _narrow(self, which: np.ndarray | slice) -> None:
+        self.index, self.rank, self.record = self.index[which], self.rank[which], self.record[which]
+
+    @property
+    def steps(self) -> np.ndarray:
+        return self.index[:, layout.STEP]
+
+    @property
+    def epochs(self) -> np.ndarray:
+        return self.index[:, layout.EPOCH]
+
+    @property
+    def has_tensor(self) -> np.ndarray:
+        return self.index[:, layout.ARRAY] >= 0
+
+    @property
+    def row_counts(self) -> np.ndarray:
+        return np.where(self.index[:, layout.NDIM] == 0, 1, self.index[:, layout.SHAPE])
+
+    def shape(self, block: int) -> tuple[int, ...]:
+        cells = self.index[block].tolist()
+        return tuple(cells[layout.SHAPE : layout.SHAPE + cells[layout.NDIM]])
+
+    def first_unlike(self) -> int | None:
+        """The first block whose rows differ in shape from those of block 0."""
+        row_shapes = self.index[:, layout.SHAPE + 1 :]
+        unlike = np.flatnonzero((row_shapes != row_shapes[:1]).any(axis=1))
+        return int(unlike[0]) if len(unlike) else None
+
+    def dtype(self) -> np.dtype:
+        firsts = [group[0] for group in groups_of(self._array_ids())]
+        return np.result_type(*(self._tensors(block).spec.dtype for block in firsts))
+
+    def follow(self) -> None:
+        """Call before reading: the run may have been renamed, and another put in its place."""
+        self._source.root()
+
+    def tensor(self, block: int) -> np.ndarray:
+        shape, reader = self.shape(block), self._tensors(block)
+        start = int(self.index[block, layout.OFFSET])
+        lengths = shape[:1] if reader.spec.row_shape else shape
+        return reader.read(start, start + int(np.prod(lengths))).reshape(shape)
+
+    def rows(self, blocks: np.ndarray, within: np.ndarray, into: np.ndarray) -> None:
+        """Fill `into` with row `within[i]` of block `blocks[i]`."""
+        for group in groups_of(self._array_ids()[blocks]):
+            reader = self._tensors(blocks[group[0]])
+            if reader.spec.row_shape == into.shape[1:]:
+                into[group] = reader.take(self.index[blocks[group], layout.OFFSET] + within[group])
+                continue
+            for same_block in groups_of(blocks[group]):
+                chosen = group[same_block]
+                into[chosen] = self.tensor(blocks[chosen[0]])[within[chosen]]
+
+    def samples(self) -> np.ndarray:
+        """The dataset index of every row, or -1."""
+        counts = self.row_counts
+        samples = np.full(counts.sum(), -1, np.int64)
+        if not all(series["batch_first"] for _, series in self._parts.values()):
+            return samples
+        block = np.repeat(np.arange(len(self)), counts)
+        offset = self.index[block, layout.SAMPLE_OFFSET]
+        position = offset + np.arange(len(block)) - (counts.cumsum() - counts)[block]
+        for rank, (marker, series) in self._parts.items():
+            known = (self.rank[block] == rank) & (offset >= 0)
+            if known.any():
+                path = f"{layout.rank_key(rank)}/{series['mode']}/samples/index"
+                samples[known] = marker.reader(self._source.folder, path).take(position[known])
+        return samples
+
+    def summaries(self) -> np.ndarray:
+        return self._by_record("summary", len(Summary._fields), np.float64)
+
+    def digests(self) -> list[Digest]:
+        digests = []
+        histograms = self._by_record("histogram", BINS, np.int64)
+        for block, summary in enumerate(self.summaries().tolist()):
+            start, units = self.index[block, [layout.ACTIVE_OFFSET, layout.UNITS]].tolist()
+            active = None
+            if start >= 0:
+                active = self._reader(self.rank[block], "active").read(start, start + units)
+            digests.append(Digest(Summary(*summary), histograms[block], active))
+        return digests
+
+    def _by_record(self, name: str, width: int, dtype: type) -> np.ndarray:
+        rows: np.ndarray = np.empty((len(self), width), dtype)
+        for group in groups_of(self.rank):
+            rows[group] = self._reader(self.rank[group[0]], name).take(self.record[group])
+        return rows
+
+    def _array_ids(self) -> np.ndarray:
+        return self.rank * 64 + self.index[:, layout.ARRAY]
+
+    def _tensors(self, block: int) -> ArrayReader:
+        rank = self.rank[block]
+        return self._reader(rank, self._parts[rank][1]["arrays"][self.index[block, layout.ARRAY]])
+
+    def _reader(self, rank: int, name: str) -> ArrayReader:
+        marker, series = self._parts[rank]
+        path = f"{series['path']}/{name}"
+        if path not in self._readers:
+            self._readers[path] = marker.reader(self._source.folder, path)
+        self._readers[path].folder = self._source.folder
+        return self._readers[path]

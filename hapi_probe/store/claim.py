@@ -1,0 +1,227 @@
+"""Take a folder for a run: what `if_exists` means, and one writer at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import itertools
+import os
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.errors import RunExistsError, RunNotFoundError, StoreError
+from hapi_probe.record import MODES
+from hapi_probe.store import layout
+from hapi_probe.store.arrays import ArraySpec
+from hapi_probe.store.folder import Folder, LocalFolder
+from hapi_probe.store.marker import (
+    SILENCE_SECONDS,
+    Marker,
+    flag_key,
+    marker_key,
+    read_marker,
+    this_writer,
+    unmarked_failures,
+)
+
+IF_EXISTS = ("rotate", "error", "append", "replace")
+_DATE = "%Y-%m-%d_%H-%M-%S"
+
+
+def claim(folder: Folder, if_exists: str, facts: dict[str, Any], ranks: int) -> dict[str, Any]:
+    """Start a run, or a new segment of one, and return its root. Only rank 0 calls this."""
+    with _as_store_error(folder), _exclusive(folder):
+        root = _earlier_run(folder)
+        if root is not None:
+            markers = _markers_once_idle(folder, root, wait=ranks > 1)
+            if if_exists == "append":
+                root["segments"].append(_segment(markers, ranks))
+                folder.write({layout.METADATA: layout.group_metadata(root)})
+                open_rank(folder, root, 0)
+                return root
+            _make_way(folder, root, if_exists)
+        return _begin(folder, facts, ranks)
+
+
+def claim_dated(
+    parent: str, facts: dict[str, Any], ranks: int
+) -> tuple[LocalFolder, dict[str, Any]]:
+    """Start a run in a new folder that is named by the time."""
+    folder = LocalFolder(Path(parent, time.strftime(_DATE)))
+    with _as_store_error(folder), _exclusive(folder):
+        folder = LocalFolder(_unused(folder.path))
+        return folder, _begin(folder, facts, ranks)
+
+
+def reclaim(folder: Folder, root: dict[str, Any], rank: int) -> bool:
+    """Go on with this process's own run, unless it has been moved or continued meanwhile."""
+    # Ranks take no lock once their run has begun: a stopped one would hold up the others.
+    alone = root["segments"][-1]["ranks"] == 1
+    with _as_store_error(folder), _exclusive(folder) if alone else contextlib.nullcontext():
+        try:
+            current = layout.read_root(folder)
+        except RunNotFoundError:
+            return False
+        if (current["id"], current["segments"]) != (root["id"], root["segments"]):
+            return False
+        open_rank(folder, root, rank)
+        return True
+
+
+def open_rank(folder: Folder, root: dict[str, Any], rank: int) -> None:
+    """Mark a rank's part as being written by this process."""
+    with _as_store_error(folder):
+        marker = read_marker(folder, root["id"], rank) or Marker()
+        marker.state, marker.segment = "running", len(root["segments"]) - 1
+        marker.writer, marker.heartbeat = this_writer(), time.time()
+        folder.write({marker_key(rank): marker.encode()})
+        if marker.incomplete:
+            folder.remove(flag_key(rank))
+            unmarked_failures.discard((root["id"], rank))
+
+
+def create_root(folder: Folder, root: dict[str, Any]) -> None:
+    folder.create(layout.METADATA, layout.group_metadata(root))
+    # An empty array, because zarr does not look inside one and so ignores the log files there.
+    nothing = ArraySpec(layout.DASHBOARD, np.dtype("uint8"), (), 1).metadata(0, ["none"], {})
+    folder.write({f"{layout.DASHBOARD}/{layout.METADATA}": nothing})
+
+
+def rank_count(root: dict[str, Any]) -> int:
+    return max(segment["ranks"] for segment in root["segments"])
+
+
+def _begin(folder: Folder, facts: dict[str, Any], ranks: int) -> dict[str, Any]:
+    root = {
+        "format": layout.FORMAT,
+        "format_version": layout.FORMAT_VERSION,
+        "id": uuid.uuid4().hex,
+        "created": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+        **facts,
+        "segments": [_segment([], ranks)],
+    }
+    try:
+        create_root(folder, root)
+    except FileExistsError as error:
+        raise RunExistsError(f"{folder} was just taken. Choose another `out`.") from error
+    open_rank(folder, root, 0)
+    return root
+
+
+def _segment(markers: list[Marker], ranks: int) -> dict[str, Any]:
+    def after(counters: list[dict[str, int]]) -> dict[str, int]:
+        return {mode: max((c.get(mode, 0) for c in counters), default=0) for mode in MODES}
+
+    return {
+        "started": round(time.time(), 3),
+        "ranks": ranks,
+        "first_step": after([marker.next_step for marker in markers]),
+        "first_epoch": after([marker.next_epoch for marker in markers]),
+    }
+
+
+def _earlier_run(folder: Folder) -> dict[str, Any] | None:
+    if not folder.holds_files():
+        return None
+    try:
+        return layout.read_root(folder)
+    except RunNotFoundError:
+        raise RunExistsError(
+            f"{folder} holds something that is not a run, and a Probe never touches that. "
+            "Give `out` a new or empty folder."
+        ) from None
+
+
+def _markers_once_idle(folder: Folder, root: dict[str, Any], wait: bool) -> list[Marker]:
+    """The earlier run's markers, if nobody is writing it.
+
+    A writer on another machine is dead only once its heartbeat has been still for a while, and
+    with `wait`, this job's other ranks may still be closing their parts.
+    """
+    here, first_beats = this_writer()["machine"], None
+    deadline = time.monotonic() + SILENCE_SECONDS + 1
+    while True:
+        found = [read_marker(folder, root["id"], rank) for rank in range(rank_count(root))]
+        markers = [marker for marker in found if marker is not None]
+        live = [marker for marker in markers if marker.is_live]
+        if not live:
+            return markers
+        beats = [marker.heartbeat for marker in markers]
+        first_beats = first_beats or beats
+        certain = beats != first_beats or any(m.writer["machine"] == here for m in live)
+        only_other_ranks = wait and found[0] not in live
+        if (certain and not only_other_ranks) or time.monotonic() > deadline:
+            writer = live[0].writer
+            raise RunExistsError(
+                f"{folder} is a live run: process {writer['pid']} on "
+                f"{writer['machine'].partition('/')[0]} is writing it. "
+                "Choose another `out`, or let that training end first."
+            )
+        time.sleep(0.25)
+
+
+def _make_way(folder: Folder, root: dict[str, Any], if_exists: str) -> None:
+    choices = 'Choose another `out`, or pass if_exists="append" or "replace"'
+    if if_exists == "error":
+        raise RunExistsError(f"{folder} already holds a run. {choices}.")
+    if not isinstance(folder, LocalFolder):
+        if if_exists == "rotate":
+            raise RunExistsError(
+                f"{folder} already holds a run, and object storage cannot rename it. {choices}."
+            )
+        folder.clear()
+    elif if_exists == "replace":
+        own = {layout.METADATA, layout.DASHBOARD, *map(layout.rank_key, range(rank_count(root)))}
+        others = [p.name for p in folder.path.iterdir() if p.name not in own and p.name[0] != "."]
+        if others:
+            raise RunExistsError(
+                f'{folder} holds {others[0]!r} beside its run, which if_exists="replace" would '
+                'delete. Move it away, or use if_exists="rotate".'
+            )
+        folder.clear()
+    else:
+        path = folder.path.resolve()
+        date = datetime.datetime.fromtimestamp(root["segments"][0]["started"]).strftime(_DATE)
+        path.rename(_unused(path.with_name(f"{path.name}_{date}")))
+        path.mkdir()  # keeps `out` valid where it is a link
+
+
+def _unused(path: Path) -> Path:
+    numbered = (path.with_name(f"{path.name}_{number}") for number in itertools.count(2))
+    return next(p for p in itertools.chain([path], numbered) if not os.path.lexists(p))
+
+
+@contextlib.contextmanager
+def _exclusive(folder: Folder) -> Iterator[None]:
+    """Keep other processes from claiming a folder of the same parent meanwhile."""
+    if sys.platform == "win32" or not isinstance(folder, LocalFolder):
+        yield
+        return
+    import fcntl
+
+    folder.path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            descriptor = os.open(folder.path.parent, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield
+
+
+@contextlib.contextmanager
+def _as_store_error(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except StoreError:
+        raise
+    except OSError as error:
+        raise StoreError(
+            f"{folder} cannot be written: {error}. Give `out` a folder that can be."
+        ) from error

@@ -1,0 +1,111 @@
+"""Where a run's files live, and the few things that the store does with them."""
+
+from __future__ import annotations
+
+import abc
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+
+class Folder(abc.ABC):
+    """Files by key. `str()` of it is fit to print."""
+
+    @property
+    def location(self) -> Path | str:
+        """The absolute path, or the URL."""
+        return str(self)
+
+    @abc.abstractmethod
+    def read(self, key: str) -> bytes | None:
+        """The file's content, or None if there is no such file."""
+
+    @abc.abstractmethod
+    def write(self, files: Mapping[str, bytes], *, retry: bool = True) -> None:
+        """Write the files, each one whole or not at all."""
+
+    @abc.abstractmethod
+    def create(self, key: str, content: bytes) -> None:
+        """Write a run's first file; FileExistsError if somebody else just did."""
+
+    @abc.abstractmethod
+    def remove(self, key: str) -> None:
+        """Remove a file, if it is there."""
+
+    @abc.abstractmethod
+    def holds_files(self) -> bool: ...
+
+    @abc.abstractmethod
+    def clear(self) -> None: ...
+
+    def outlast_outages(self) -> None:  # noqa: B027
+        """From now on, retry for a while where a fault may pass."""
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        # Absolute, since a script may change its directory while it trains.
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+
+    @property
+    def location(self) -> Path:
+        return self.path
+
+    def __str__(self) -> str:
+        try:
+            return str(self.path.relative_to(Path.cwd()))
+        except (ValueError, OSError):
+            return str(self.path)
+
+    def read(self, key: str) -> bytes | None:
+        try:
+            with open(f"{self.path}/{key}", "rb", buffering=0) as file:
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write(self, files: Mapping[str, bytes], *, retry: bool = True) -> None:
+        for key, content in files.items():
+            path = f"{self.path}/{key}"
+            try:
+                replace_file(path, content)
+            except FileNotFoundError:
+                # Only the last level, so that a run which was deleted is not half made again.
+                if "/" not in key:
+                    raise
+                os.mkdir(os.path.dirname(path))
+                replace_file(path, content)
+
+    def create(self, key: str, content: bytes) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        if (self.path / key).exists():
+            raise FileExistsError(self.path / key)
+        self.write({key: content})
+
+    def remove(self, key: str) -> None:
+        (self.path / key).unlink(missing_ok=True)
+
+    def holds_files(self) -> bool:
+        return any(self.path.iterdir()) if self.path.is_dir() else self.path.exists()
+
+    def clear(self) -> None:
+        # The root's metadata goes last, so that what an interruption leaves is still a run.
+        for child in sorted(self.path.iterdir(), key=lambda child: child.name == "zarr.json"):
+            if child.is_dir() and not child.is_symlink():
+                shutil.rmtree(child)
+            else:
+                child.unlink()
+
+
+def replace_file(path: str | Path, content: bytes) -> None:
+    """Write a file so that a reader, and a crash, see either its old or its new content."""
+    partial = f"{path}.partial"
+    try:
+        with open(partial, "wb") as file:
+            file.write(content)
+        os.replace(partial, path)
+    except OSError:
+        if os.path.isfile(partial):
+            os.unlink(partial)
+        raise

@@ -1,0 +1,20 @@
+"""From what a user typed to the folder that it names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from hapi_probe.store.folder import Folder, LocalFolder
+
+
+def folder_at(
+    location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+) -> Folder:
+    text = os.fspath(location).removeprefix("file://")
+    if "://" not in text:
+        return LocalFolder(text)
+    from hapi_probe.store.remote import RemoteFolder  # slow to import, and seldom needed
+
+    return RemoteFolder(text, storage_options)

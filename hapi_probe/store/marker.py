@@ -1,0 +1,127 @@
+"""A rank's commit marker: what it has written, and whether its writer is alive."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import socket
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from hapi_probe.errors import StoreError
+from hapi_probe.store import layout
+from hapi_probe.store.arrays import ArrayReader, ArraySpec
+from hapi_probe.store.folder import Folder, LocalFolder
+
+# A writer commits at least this often, even with nothing new: that is its heartbeat.
+COMMIT_SECONDS = 3.0
+SILENCE_SECONDS = 12.0
+
+# (run id, rank) of this process's writers that failed and could not write so in their marker.
+unmarked_failures: set[tuple[str, int]] = set()
+
+
+@dataclass
+class Marker:
+    state: str = "running"  # or how the training ended: "finished", "failed"
+    incomplete: bool = False
+    segment: int = 0
+    heartbeat: float = 0.0
+    writer: dict[str, Any] = field(default_factory=dict)
+    next_step: dict[str, int] = field(default_factory=dict)
+    next_epoch: dict[str, int] = field(default_factory=dict)
+    stored_bytes: int = 0
+    arrays: dict[str, list[Any]] = field(default_factory=dict)
+    tables: dict[str, list[str]] = field(default_factory=dict)
+    series: list[dict[str, Any]] = field(default_factory=list)
+    bundles: dict[str, dict[str, Any]] = field(default_factory=dict)
+    findings: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def encode(self) -> bytes:
+        return layout.group_metadata(vars(self))
+
+    @property
+    def is_live(self) -> bool:
+        if self.state != "running":
+            return False
+        if self.writer.get("machine") == _machine():
+            alive = _is_alive(self.writer["pid"], self.writer["started"])
+            if alive is not None:
+                return alive
+        return time.time() - self.heartbeat < SILENCE_SECONDS
+
+    @property
+    def status(self) -> str:
+        if self.state == "running":
+            return "running" if self.is_live else "failed"
+        return "incomplete" if self.incomplete and self.state == "finished" else self.state
+
+    def reader(self, folder: Folder, path: str) -> ArrayReader:
+        if path not in self.arrays:
+            raise StoreError(f"{folder} is damaged: its marker does not list the array {path}.")
+        described = self.arrays[path]
+        return ArrayReader(folder, ArraySpec.from_marker(path, described), described[0])
+
+
+def marker_key(rank: int) -> str:
+    return f"{layout.rank_key(rank)}/{layout.METADATA}"
+
+
+def flag_key(rank: int) -> str:
+    return f"{layout.rank_key(rank)}/{layout.INCOMPLETE_FLAG}"
+
+
+def decode_marker(content: bytes, where: str) -> Marker:
+    attributes = layout.attributes_of(content, where)
+    try:
+        return Marker(**{f.name: attributes[f.name] for f in dataclasses.fields(Marker)})
+    except KeyError as error:
+        raise StoreError(f"{where} is damaged: it lacks {error}.") from error
+
+
+def with_failure(marker: Marker, folder: Folder, run_id: str, rank: int) -> Marker:
+    """The marker, closed as incomplete if its writer failed without being able to rewrite it."""
+    flagged = isinstance(folder, LocalFolder) and (folder.path / flag_key(rank)).exists()
+    if not flagged and (run_id, rank) not in unmarked_failures:
+        return marker
+    notes = [*marker.notes, "Recording stopped early: the run could no longer be written."]
+    return dataclasses.replace(marker, state="finished", incomplete=True, notes=notes)
+
+
+def read_marker(folder: Folder, run_id: str, rank: int) -> Marker | None:
+    content = folder.read(marker_key(rank))
+    if content is None:
+        return None
+    marker = decode_marker(content, f"{folder}/{marker_key(rank)}")
+    return with_failure(marker, folder, run_id, rank)
+
+
+def this_writer() -> dict[str, Any]:
+    process = psutil.Process()
+    return {"machine": _machine(), "pid": process.pid, "started": process.create_time()}
+
+
+def _machine() -> str:
+    """Names the space in which process ids mean the same; containers may share a host name."""
+    name = socket.gethostname()
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        name += f"/{boot.read(8)}/{os.stat('/proc/self/ns/pid').st_ino}"
+    return name
+
+
+def _is_alive(pid: int, started: float) -> bool | None:
+    """None where the process id does not tell: it may have been given to another process."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return False
+        return True if abs(process.create_time() - started) < 2 else None
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.Error:
+        return None

@@ -1,0 +1,97 @@
+"""A series' rows end to end, read when they are sliced."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.store.blocks import Blocks
+
+_ITERATION_BYTES = 8 * 1024 * 1024
+
+
+class Rows:
+    """Indexes like a read-only NumPy array of shape `[rows, ...]`."""
+
+    def __init__(self, blocks: Blocks, like: Blocks, chosen: np.ndarray | None) -> None:
+        # `like` gives the shape and dtype, which an empty selection has too.
+        self._blocks, self._chosen = blocks, chosen
+        self._starts = np.append(0, blocks.row_counts.cumsum())
+        self.shape = (int(self._starts[-1]) if chosen is None else len(chosen), *like.shape(0)[1:])
+        self.dtype = like.dtype()
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<Rows {self.dtype} {list(self.shape)}, read when sliced>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for piece in self.pieces():
+            yield from piece
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        """All rows in order, a few megabytes at a time."""
+        count = self._rows_a_piece()
+        for start in range(0, len(self), count):
+            yield self[start : start + count]
+
+    def __getitem__(self, key: Any) -> Any:
+        first, *rest = key if isinstance(key, tuple) and key else (key,)
+        if first is Ellipsis or first is None or isinstance(first, tuple):
+            return self[:][key]
+        if isinstance(first, slice):
+            positions = np.arange(*first.indices(len(self)))
+            if not all(part is Ellipsis or isinstance(part, int | slice) for part in rest):
+                return self._read(positions)[:, *rest]
+            return self._read(positions, (slice(None), *rest))
+        wanted = np.asarray(first)
+        if wanted.dtype == bool:
+            if wanted.shape != self.shape[:1]:
+                return self[:][key]
+            wanted = np.flatnonzero(wanted)
+        if wanted.size and wanted.dtype.kind not in "iu":
+            raise IndexError(f"Rows are chosen by integers, slices or a mask, not by {first!r}.")
+        wanted = wanted.astype(np.int64)
+        if ((wanted < -len(self)) | (wanted >= len(self))).any():
+            raise IndexError(f"Row {first!r} is out of range: there are {len(self)} rows.")
+        positions, inverse = np.unique(wanted % max(len(self), 1), return_inverse=True)
+        return self._read(positions)[inverse.reshape(wanted.shape), *rest]
+
+    def _rows_a_piece(self) -> int:
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return max(1, _ITERATION_BYTES // max(row_bytes, 8))
+
+    def _read(self, positions: np.ndarray, keep: tuple[Any, ...] = ()) -> np.ndarray:
+        """Piece by piece, so that `values[:, 0]` needs memory only for its result."""
+        self._blocks.follow()
+        if self._chosen is not None:
+            positions = self._chosen[positions]
+        kept_shape = np.empty((0, *self.shape[1:]), bool)[keep].shape[1:]
+        result = np.empty((len(positions), *kept_shape), self.dtype)
+        count = self._rows_a_piece()
+        for start in range(0, len(positions), count):
+            some = positions[start : start + count]
+            blocks = np.searchsorted(self._starts, some, side="right") - 1
+            piece = np.empty((len(some), *self.shape[1:]), self.dtype)
+            self._blocks.rows(blocks, some - self._starts[blocks], piece)
+            result[start : start + count] = piece[keep]
+        return result

@@ -1,0 +1,216 @@
+"""Read a run: while it is written, after it ended, or after it was killed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.errors import OptionError, UnknownNameError
+from hapi_probe.record import FINGERPRINTS, KINDS, MODES, WEIGHT_KINDS, Bundle, Finding
+from hapi_probe.store import tables
+from hapi_probe.store.blocks import Blocks, Parts
+from hapi_probe.store.folder import Folder
+from hapi_probe.store.layout import is_absent
+from hapi_probe.store.location import folder_at
+from hapi_probe.store.series import Series
+from hapi_probe.store.snapshot import Snapshot, Source
+from hapi_probe.text import closest, counted, listing, printable
+
+
+def open_run(
+    path: str | os.PathLike[str],
+    *,
+    rank: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Run:
+    """Open the run in a folder or at an fsspec URL; `rank` shows one rank's part alone."""
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"open_run takes a run's folder or URL, not {path!r}.")
+    return Run(folder_at(path, storage_options), rank)
+
+
+class Run:
+    """A stored run. Each member shows what is committed at the time that it is used."""
+
+    def __init__(self, folder: Folder, rank: int | None = None, run_id: str | None = None) -> None:
+        self._source = Source(folder, rank, run_id)
+        self._source.snapshot()
+
+    def __repr__(self) -> str:
+        snapshot = self._source.snapshot()
+        markers = snapshot.viewed.values()
+        facts = [self.status]
+        for mode in MODES:
+            if steps := max((marker.next_step.get(mode, 0) for marker in markers), default=0):
+                facts.append(counted(steps, f"{mode} step"))
+        names = {(s["kind"], s["name"]) for m in markers for s in m.series if s["kind"] in KINDS}
+        facts.append(counted(len(names), "series", "series"))
+        if len(snapshot.ranks) > 1:
+            facts.append(counted(len(snapshot.ranks), "rank"))
+        if missing := self.missing_ranks:
+            facts.append(f"rank {listing(missing)} missing")
+        if findings := self.findings:
+            facts.append(counted(len(findings), "finding"))
+        return f"<Run {printable(snapshot.folder)}: {', '.join(facts)}>"
+
+    @property
+    def folder(self) -> Folder:
+        self._source.root()
+        return self._source.folder
+
+    @property
+    def path(self) -> Path | str:
+        """The run's folder, or its URL."""
+        return self.folder.location
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The root's attributes: options, versions, device, layers' classes, segments."""
+        return self._source.root()
+
+    @property
+    def ranks(self) -> list[int]:
+        return self._source.snapshot().ranks
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(marker.stored_bytes for marker in self._source.snapshot().viewed.values())
+
+    @property
+    def status(self) -> str:
+        """One of "running", "finished", "failed" and "incomplete"."""
+        statuses = self._source.snapshot().statuses().values()
+        return next(s for s in ("failed", "running", "incomplete", "finished") if s in statuses)
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        """The ranks of a run with several whose part stops early, or is not there at all."""
+        return list(_missing_parts(self._source.snapshot()))
+
+    @property
+    def notes(self) -> list[str]:
+        """What was asked for and is not in the run, and why."""
+        snapshot = self._source.snapshot()
+        notes = [note for marker in snapshot.viewed.values() for note in marker.notes]
+        return list(dict.fromkeys([*notes, *_missing_parts(snapshot).values()]))
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What went wrong, in the order of steps."""
+        snapshot = self._source.snapshot()
+        found = [Finding(**f) for marker in snapshot.viewed.values() for f in marker.findings]
+        found.sort(key=lambda f: (MODES.index(f.mode), f.step or 0, not f.samples))
+        if len(snapshot.ranks) > 1:  # every rank sees a fault that has spread
+            found = list({(f.code, f.layer): f for f in reversed(found)}.values())[::-1]
+        return found + [Finding("missing-rank", text) for text in _missing_parts(snapshot).values()]
+
+    def names(self, kind: str = "outputs", mode: str = "train") -> list[str]:
+        """The series' names in execution order."""
+        return list(_catalog(self._source.snapshot(), kind, mode))
+
+    def series(self, name: str, kind: str = "outputs", mode: str = "train") -> Series:
+        snapshot = self._source.snapshot()
+        catalog = _catalog(snapshot, kind, mode)
+        if name not in catalog:
+            raise _unknown_series(snapshot, str(name), kind, mode)
+        parts = catalog[name]
+        blocks = Blocks(self._source, parts, snapshot.horizon(mode))
+        return Series(next(iter(parts.values()))[1], blocks)
+
+    def metrics(self, mode: str = "train") -> dict[str, np.ndarray]:
+        """Equal-length arrays, a row per step."""
+        _check_choice("mode", mode, MODES)
+        return tables.step_table(self._source.snapshot(), mode)
+
+    def epochs(self, mode: str = "train") -> dict[str, np.ndarray]:
+        """A row per epoch, with metrics weighted by batch size; `batch_size` is their total."""
+        return tables.epoch_table(self.metrics(mode))
+
+    def samples(self, mode: str = "eval") -> dict[str, np.ndarray]:
+        """A row per sample of each recorded batch: step, epoch, index, loss, label, prediction."""
+        _check_choice("mode", mode, MODES)
+        return tables.sample_table(self._source.snapshot(), mode)
+
+    def hardest(self, n: int = 10, mode: str = "eval") -> np.recarray:
+        """The last epoch's recorded samples with the highest loss, the highest first."""
+        if not isinstance(n, int | np.integer) or n < 0:
+            raise OptionError(f"`n` is a number of samples, not {n!r}.")
+        table = self.samples(mode)
+        if not table or is_absent(table["loss"]).all():
+            raise UnknownNameError(
+                f"The run has no loss for single {mode} samples. That takes recorded {mode} "
+                "batches, and a loss with a `reduction` option or a call of `step.samples`."
+            )
+        rows = np.flatnonzero(~is_absent(table["loss"]))
+        rows = rows[table["epoch"][rows] == table["epoch"][rows].max()]
+        loss = table["loss"][rows]
+        rows = rows[np.argsort(-np.where(np.isnan(loss), np.inf, loss), kind="stable")[:n]]
+        columns = {name: table[name][rows] for name in ("index", "loss", "label", "prediction")}
+        for name in ("label", "prediction"):
+            if np.isfinite(table[name]).all() and not (table[name] % 1).any():
+                columns[name] = columns[name].astype(np.int64)
+        fields = [(name, column.dtype) for name, column in columns.items()]
+        return np.rec.fromarrays(list(columns.values()), dtype=fields)
+
+    def bundles(self, name: str) -> dict[int, Bundle]:
+        """What each rank saved under this name, such as the step to replay."""
+        snapshot = self._source.snapshot()
+        bundles = {}
+        for rank, marker in snapshot.viewed.items():
+            if listed := marker.bundles.get(name):
+                arrays = {
+                    key: marker.reader(snapshot.folder, at["path"]).read().reshape(at["shape"])
+                    for key, at in listed["arrays"].items()
+                }
+                bundles[rank] = Bundle(name, arrays, listed["attributes"])
+        return bundles
+
+
+def _check_choice(what: str, given: str, choices: tuple[str, ...]) -> None:
+    if given not in choices:
+        raise OptionError(f"`{what}` is one of {listing(map(repr, choices))}, not {given!r}.")
+
+
+def _catalog(snapshot: Snapshot, kind: str, mode: str) -> dict[str, Parts]:
+    _check_choice("mode", mode, MODES)
+    if kind != FINGERPRINTS:
+        _check_choice("kind", kind, KINDS)
+    catalog: dict[str, Parts] = {}
+    for rank, marker in (snapshot.markers if kind in WEIGHT_KINDS else snapshot.viewed).items():
+        for series in marker.series:
+            if series["kind"] == kind and series["mode"] == mode:
+                catalog.setdefault(series["name"], {})[rank] = marker, series
+    return catalog
+
+
+def _unknown_series(snapshot: Snapshot, name: str, kind: str, mode: str) -> UnknownNameError:
+    markers = snapshot.viewed.values()
+    listed = [s for marker in markers for s in marker.series if s["kind"] in KINDS]
+    elsewhere = [f'kind="{s["kind"]}", mode="{s["mode"]}"' for s in listed if s["name"] == name]
+    hints = [closest(name, _catalog(snapshot, kind, mode))]
+    if elsewhere:
+        hints.append(f"It was recorded with {' and with '.join(dict.fromkeys(elsewhere))}.")
+    hints += [note for marker in markers for note in marker.notes if repr(name) in note][:1]
+    return UnknownNameError(
+        f"{snapshot.folder} has no {mode} {kind} named '{printable(name)}'. {' '.join(hints)}"
+    )
+
+
+def _missing_parts(snapshot: Snapshot) -> dict[int, str]:
+    if snapshot.root["segments"][-1]["ranks"] == 1:
+        return {}
+    missing = {}
+    for rank, status in snapshot.statuses().items():
+        marker = snapshot.markers.get(rank)
+        if marker is None:
+            if status == "failed":
+                missing[rank] = f"The part of rank {rank} is missing: it wrote nothing."
+        elif status == "failed" and marker.state != "failed":
+            steps = [f"{mode} step {step - 1}" for mode, step in marker.next_step.items()]
+            after = f"after {' and '.join(steps)}" if steps else "from the first step"
+            missing[rank] = f"The part of rank {rank} is missing {after}: its process died."
+    return missing

@@ -1,0 +1,219 @@
+"""One layer's tensors and summaries over a run."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.analysis.summary import bin_edges, merge_digests, merge_summaries
+from hapi_probe.errors import OptionError, ShapeError, UnknownNameError
+from hapi_probe.record import Digest, Summary
+from hapi_probe.store.blocks import Blocks
+from hapi_probe.store.rows import Rows
+from hapi_probe.text import counted, listing, printable
+
+_DIGESTS_A_READ = 256
+
+
+class Series:
+    """What was committed of a series when `Run.series` was called.
+
+    `shape` and `dtype` are those of the layer's first recorded tensor, before `reduce`.
+    """
+
+    def __init__(self, described: dict[str, Any], blocks: Blocks) -> None:
+        self.name: str = described["name"]
+        self.kind: str = described["kind"]
+        self.mode: str = described["mode"]
+        self.layer_class: str = described["layer_class"]
+        self.shape: tuple[int, ...] = tuple(described["shape"])
+        self.dtype: str = described["dtype"]
+        self._blocks = self._all_blocks = blocks
+        self._only_samples: np.ndarray | None = None
+
+    def __repr__(self) -> str:
+        steps = self.steps
+        span = f" from {steps[0]} to {steps[-1]}" if len(steps) > 1 else ""
+        kept = "tensors and summaries" if len(self.tensor_steps) else "summaries only"
+        return (
+            f"<Series {self._title}: {self.dtype} {list(self.shape)}, "
+            f"{counted(len(steps), 'step')}{span}, {kept}>"
+        )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.values, dtype)
+
+    @property
+    def steps(self) -> np.ndarray:
+        """The recorded steps."""
+        return np.unique(self._blocks.steps)
+
+    @property
+    def tensor_steps(self) -> np.ndarray:
+        """The recorded steps whose tensor was kept, and not only its summary."""
+        return np.unique(self._blocks.steps[self._blocks.has_tensor])
+
+    def at(self, step: int) -> np.ndarray:
+        """That step's tensor, in its exact shape; several ranks' rows are joined in rank order."""
+        blocks = self._at(step)
+        if not blocks.has_tensor.all():
+            raise self._no_tensors(f" at step {step}")
+        if blocks.first_unlike() is not None:
+            shapes = listing(list(blocks.shape(block)) for block in range(len(blocks)))
+            raise ShapeError(
+                f"At step {step} the ranks' tensors of {self._title} differ in shape ({shapes}). "
+                "Read one at a time, with open_run(path, rank=0)."
+            )
+        tensors = [blocks.tensor(block) for block in range(len(blocks))]
+        tensor = tensors[0] if len(tensors) == 1 else np.concatenate([*map(np.atleast_1d, tensors)])
+        if self._only_samples is None:
+            return tensor
+        return np.atleast_1d(tensor)[np.isin(blocks.samples(), self._only_samples)]
+
+    def select(
+        self,
+        *,
+        epoch: int | None = None,
+        steps: int | slice | Iterable[int] | None = None,
+        samples: int | Iterable[int] | None = None,
+    ) -> Series:
+        """The part of this series in an epoch (-1 is its last), at some steps, or of some samples.
+
+        Rows keep their stored order. Summaries and histograms stay those of whole batches.
+        """
+        narrower, blocks = copy.copy(self), self._blocks
+        if epoch is not None:
+            epochs = np.unique(blocks.epochs)
+            if not -len(epochs) <= operator.index(epoch) <= epochs.max(initial=-1):
+                raise UnknownNameError(
+                    f"{self._title} has no epoch {epoch}. Recorded: {listing(epochs, 12)}."
+                )
+            blocks = blocks[blocks.epochs == (epochs[epoch] if epoch < 0 else epoch)]
+        if isinstance(steps, slice):
+            steps = range(*steps.indices(blocks.steps.max(initial=-1) + 1))
+        if isinstance(steps, range):
+            blocks = blocks[np.array([step in steps for step in blocks.steps.tolist()], bool)]
+        elif steps is not None:
+            blocks = blocks[np.isin(blocks.steps, _integers(steps, "steps"))]
+        if samples is not None:
+            wanted = _integers(samples, "samples")
+            if self._only_samples is not None:
+                wanted = np.intersect1d(wanted, self._only_samples)
+            blocks.follow()
+            step_of_row = np.repeat(blocks.steps, blocks.row_counts)
+            blocks = blocks[np.isin(blocks.steps, step_of_row[np.isin(blocks.samples(), wanted)])]
+            narrower._only_samples = wanted
+        narrower._blocks = blocks
+        return narrower
+
+    @property
+    def values(self) -> Rows:
+        """The rows of every kept tensor end to end, read when sliced."""
+        blocks = self._row_blocks()
+        like = blocks if len(blocks) else self._all_blocks[:1]
+        if not like.has_tensor.any():
+            raise self._no_tensors("")
+        if (other := blocks.first_unlike()) is not None:
+            raise ShapeError(
+                f"The rows of {self._title} differ in shape: step {blocks.steps[0]} is "
+                f"{list(blocks.shape(0))} and step {blocks.steps[other]} is "
+                f"{list(blocks.shape(other))}. Read a step at a time, with series.at(step)."
+            )
+        return Rows(blocks, like, self._chosen_rows(blocks))
+
+    @property
+    def samples(self) -> np.ndarray:
+        """For each row of `values`, its index in the dataset; -1 where that cannot be known."""
+        blocks = self._row_blocks()
+        blocks.follow()
+        return self._of_chosen_rows(blocks, blocks.samples())
+
+    @property
+    def row_steps(self) -> np.ndarray:
+        """For each row of `values`, its step."""
+        blocks = self._row_blocks()
+        return self._of_chosen_rows(blocks, np.repeat(blocks.steps, blocks.row_counts))
+
+    @property
+    def summary(self) -> dict[str, np.ndarray]:
+        """Statistics of the whole tensor, a row per recorded step."""
+        self._blocks.follow()
+        rows = self._blocks.summaries()
+        starts = np.flatnonzero(np.diff(self._blocks.steps, prepend=-1))
+        if len(starts) < len(rows):
+            rows = merge_summaries(rows, starts)
+        return {
+            name: column.astype(np.int64) if name in ("count", "nonfinite") else column.copy()
+            for name, column in zip(Summary._fields, rows.T, strict=True)
+        }
+
+    def digest(self, step: int) -> Digest:
+        """That step's summary, histogram counts and, for an activation, its units' activity."""
+        return merge_digests(self._at(step).digests())
+
+    def digests(self) -> Iterator[tuple[int, Digest]]:
+        """`(step, digest)` for every recorded step; faster than `digest` on each."""
+        starts = np.flatnonzero(np.diff(self._blocks.steps, prepend=-1)).tolist()
+        bounds = [*starts, len(self._blocks)]
+        for first in range(0, len(starts), _DIGESTS_A_READ):
+            some = bounds[first : first + _DIGESTS_A_READ + 1]
+            self._blocks.follow()
+            digests = self._blocks[some[0] : some[-1]].digests()
+            for start, stop in itertools.pairwise(some):
+                merged = merge_digests(digests[start - some[0] : stop - some[0]])
+                yield int(self._blocks.steps[start]), merged
+
+    def histogram(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """`(counts, edges)` of that step's finite values, as `numpy.histogram` returns them."""
+        summary, counts, _ = self.digest(step)
+        return counts, bin_edges(summary.min, summary.max)
+
+    @property
+    def _title(self) -> str:
+        return f"'{printable(self.name)}' ({self.mode} {self.kind})"
+
+    def _at(self, step: int) -> Blocks:
+        if not isinstance(step, int | np.integer):
+            raise OptionError(f"A step is an integer from `series.steps`, not {step!r}.")
+        steps = self._blocks.steps
+        start, stop = np.searchsorted(steps, [step, step + 1])
+        if start == stop:
+            nearest = np.unique(steps[max(start - 2, 0) : start + 2])
+            raise UnknownNameError(
+                f"Step {step} of {self._title} was not recorded. "
+                f"Nearest recorded steps: {listing(nearest) or 'none'}."
+            )
+        self._blocks.follow()
+        return self._blocks[start:stop]
+
+    def _row_blocks(self) -> Blocks:
+        kept = self._blocks.has_tensor
+        return self._blocks[kept] if kept.any() and not kept.all() else self._blocks
+
+    def _chosen_rows(self, blocks: Blocks) -> np.ndarray | None:
+        if self._only_samples is None:
+            return None
+        blocks.follow()
+        return np.flatnonzero(np.isin(blocks.samples(), self._only_samples))
+
+    def _of_chosen_rows(self, blocks: Blocks, column: np.ndarray) -> np.ndarray:
+        chosen = self._chosen_rows(blocks)
+        return column if chosen is None else column[chosen]
+
+    def _no_tensors(self, where: str) -> UnknownNameError:
+        advice = "Record with `tensors=True` to keep them"
+        if self._all_blocks.has_tensor.any():
+            advice = "`series.tensor_steps` lists the steps that have one, and `run.notes` says why"
+        return UnknownNameError(f"{self._title} has only summaries{where}, no tensors. {advice}.")
+
+
+def _integers(given: int | Iterable[int], what: str) -> np.ndarray:
+    values = np.array(list(given) if isinstance(given, Iterable) else [given])
+    if values.size and values.dtype.kind not in "iu":
+        raise OptionError(f"`{what}` takes an integer or several, not {given!r}.")
+    return values.astype(np.int64)

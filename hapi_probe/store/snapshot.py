@@ -1,0 +1,115 @@
+"""What a run's ranks had committed at one moment."""
+
+from __future__ import annotations
+
+import glob
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.errors import StoreError, UnknownNameError
+from hapi_probe.store import layout
+from hapi_probe.store.claim import rank_count
+from hapi_probe.store.folder import Folder, LocalFolder
+from hapi_probe.store.marker import (
+    SILENCE_SECONDS,
+    Marker,
+    decode_marker,
+    marker_key,
+    with_failure,
+)
+
+
+@dataclass
+class Snapshot:
+    folder: Folder
+    root: dict[str, Any]
+    markers: dict[int, Marker]
+    ranks: list[int]  # those in view, whether or not they left a marker
+
+    @property
+    def viewed(self) -> dict[int, Marker]:
+        return {rank: self.markers[rank] for rank in self.ranks if rank in self.markers}
+
+    def statuses(self) -> dict[int, str]:
+        """The status of each rank in view that belongs to the last segment it could be in."""
+        segments = self.root["segments"]
+        starting = time.time() - segments[-1]["started"] < SILENCE_SECONDS
+        statuses = {}
+        for rank in [r for r in self.ranks if r < segments[-1]["ranks"]] or self.ranks:
+            marker = self.markers.get(rank)
+            last = max(n for n, segment in enumerate(segments) if rank < segment["ranks"])
+            if marker is not None and marker.segment == last:
+                statuses[rank] = marker.status
+            else:
+                leader = self.markers.get(0)
+                awaited = starting and (rank == 0 or leader is None or leader.is_live)
+                statuses[rank] = "running" if awaited else "failed"
+        return statuses
+
+    def horizon(self, mode: str) -> float:
+        """The first step that a running rank may still add rows to."""
+        if len(self.ranks) == 1:
+            return math.inf
+        first = self.root["segments"][-1]["first_step"][mode]
+        running = [self.markers.get(r) for r, s in self.statuses().items() if s == "running"]
+        reached = [max(first, marker.next_step.get(mode, 0) if marker else 0) for marker in running]
+        return min(reached, default=math.inf)
+
+    def table(self, marker: Marker, rank: int, mode: str, name: str) -> dict[str, np.ndarray]:
+        path = f"{layout.rank_key(rank)}/{mode}/{name}"
+        return {
+            column: marker.reader(self.folder, f"{path}/{layout.key_for(column)}").read()
+            for column in marker.tables.get(f"{mode}/{name}", [])
+        }
+
+
+class Source:
+    """Finds one run again and again, also after it was renamed to make way for a newer one."""
+
+    def __init__(self, folder: Folder, rank: int | None, run_id: str | None = None) -> None:
+        self.folder, self.rank = folder, rank
+        self.id = run_id or layout.read_root(folder)["id"]
+        self._decoded: dict[int, tuple[bytes, Marker]] = {}
+
+    def root(self) -> dict[str, Any]:
+        candidates = [self.folder]
+        for folder in candidates:
+            try:
+                root = layout.read_root(folder)
+                if root["id"] == self.id:
+                    self.folder = folder
+                    return root
+            except StoreError:
+                pass
+            if folder is candidates[0] and isinstance(folder, LocalFolder):
+                renamed = glob.glob(glob.escape(str(folder.path.resolve())) + "_*")
+                candidates += map(LocalFolder, renamed)
+        layout.read_root(self.folder)
+        raise StoreError(f"The run in {self.folder} has been replaced by another. Open it again.")
+
+    def snapshot(self) -> Snapshot:
+        root = self.root()
+        ranks = list(range(rank_count(root)))
+        if self.rank is not None:
+            if self.rank not in ranks:
+                raise UnknownNameError(
+                    f"{self.folder} has no rank {self.rank!r}: its ranks are 0 to {ranks[-1]}."
+                )
+            ranks = [self.rank]
+        # Rank 0 is always read: it holds the weights.
+        found = {rank: self._marker(rank) for rank in sorted({0, *ranks})}
+        markers = {rank: marker for rank, marker in found.items() if marker is not None}
+        return Snapshot(self.folder, root, markers, ranks)
+
+    def _marker(self, rank: int) -> Marker | None:
+        content = self.folder.read(marker_key(rank))
+        if content is None:
+            return None
+        if rank not in self._decoded or self._decoded[rank][0] != content:
+            where = f"{self.folder}/{marker_key(rank)}"
+            self._decoded[rank] = content, decode_marker(content, where)
+        return with_failure(self._decoded[rank][1], self.folder, self.id, rank)

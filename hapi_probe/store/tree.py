@@ -1,0 +1,150 @@
+"""A rank's subtree while it is written: its arrays, and the order that makes a commit safe."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.errors import RunNotFoundError, StoreError
+from hapi_probe.store import layout
+from hapi_probe.store.arrays import TABLE_CHUNK_BYTES, ArraySpec, ArrayWriter
+from hapi_probe.store.claim import create_root
+from hapi_probe.store.folder import Folder, LocalFolder
+from hapi_probe.store.marker import (
+    Marker,
+    decode_marker,
+    flag_key,
+    marker_key,
+    read_marker,
+    unmarked_failures,
+)
+
+# Only plain zarr needs an array's own metadata, and in object storage each file is a request.
+_REMOTE_METADATA_SECONDS = 60.0
+
+
+class RankTree:
+    def __init__(self, folder: Folder, root: dict[str, Any], rank: int) -> None:
+        self.folder, self.root, self.rank = folder, root, rank
+        self.path = layout.rank_key(rank)
+        marker = read_marker(folder, root["id"], rank)
+        if marker is None:
+            raise StoreError(f"{folder} has vanished.")
+        self.marker = marker
+        self._committed = marker.encode()
+        self._earlier_bytes = marker.stored_bytes
+        self._arrays: dict[str, ArrayWriter] = {}
+        self._groups = {self.path}
+        self._uncommitted: dict[str, ArrayWriter] = {}
+        self._undescribed: dict[str, ArrayWriter] = {}
+        self._described_at = 0.0
+        self._tail_bytes: dict[str, int] = {}
+
+    @property
+    def stored_bytes(self) -> int:
+        """At most this much is on the disk after a commit: tails count uncompressed."""
+        written = sum(a.full_chunk_bytes + a.tail_bytes for a in self._arrays.values())
+        return self._earlier_bytes + written
+
+    def rows(self, path: str) -> int:
+        if path in self._arrays:
+            return self._arrays[path].rows
+        return self.marker.arrays[path][0] if path in self.marker.arrays else 0
+
+    def group(self, path: str, attributes: dict[str, Any] | None = None) -> None:
+        if path not in self._groups:
+            self.group(path.rpartition("/")[0])
+            key = f"{path}/{layout.METADATA}"
+            if attributes or self.folder.read(key) is None:
+                self.folder.write({key: layout.group_metadata(attributes)})
+            self._groups.add(path)
+
+    def append(
+        self,
+        path: str,
+        rows: np.ndarray,
+        dimensions: Sequence[str],
+        attributes: dict[str, Any] | None = None,
+        chunk_bytes: int = TABLE_CHUNK_BYTES,
+    ) -> int:
+        """Add rows to an array, which is made if need be, and return the first one's position."""
+        array = self._arrays.get(path)
+        if array is None:
+            self.group(path.rpartition("/")[0])
+            if path in self.marker.arrays:
+                spec = ArraySpec.from_marker(path, self.marker.arrays[path])
+            else:
+                spec = ArraySpec.for_rows(path, rows, chunk_bytes)
+            array = ArrayWriter(self.folder, spec, dimensions, attributes or {}, self.rows(path))
+            self._arrays[path] = array
+        first = array.rows
+        array.append(rows)
+        self._uncommitted[path] = array
+        return first
+
+    def commit(self, state: str = "running") -> None:
+        """Data first, then the marker that lists it, then the shapes that plain zarr reads."""
+        if not self._is_ours():
+            raise StoreError(f"{self.folder} has vanished, or another writer has taken it over")
+        tails: dict[str, bytes] = {}
+        for path, array in self._uncommitted.items():
+            tail = array.tail()
+            tails |= tail
+            self._tail_bytes[path] = sum(map(len, tail.values()))
+            self.marker.arrays[path] = array.for_marker()
+        self.folder.write(tails)
+        full = sum(array.full_chunk_bytes for array in self._arrays.values())
+        self.marker.stored_bytes = self._earlier_bytes + full + sum(self._tail_bytes.values())
+        self._undescribed |= self._uncommitted
+        self._uncommitted = {}
+        self._write_marker("running")
+        due = time.monotonic() > self._described_at + _REMOTE_METADATA_SECONDS
+        if due or state != "running" or isinstance(self.folder, LocalFolder):
+            described = [array.metadata() for array in self._undescribed.values()]
+            self.folder.write({key: text for files in described for key, text in files.items()})
+            self._undescribed, self._described_at = {}, time.monotonic()
+        if state != "running":
+            self._write_marker(state)
+
+    def _write_marker(self, state: str) -> None:
+        self.marker.state, self.marker.heartbeat = state, time.time()
+        content = self.marker.encode()
+        self.folder.write({marker_key(self.rank): content})
+        self._committed = content
+
+    def abandon(self, reason: str, state: str) -> bool:
+        """Close the last commit as incomplete; False if not even that could be written."""
+        key = marker_key(self.rank)
+        marker = decode_marker(self._committed, key)
+        unmarked_failures.add((self.root["id"], self.rank))
+        try:
+            if isinstance(self.folder, LocalFolder) and not self.folder.read(layout.METADATA):
+                # The folder was deleted: leave an empty run that says so.
+                marker = Marker(segment=marker.segment, writer=marker.writer)
+                create_root(self.folder, self.root)
+            elif not self._is_ours(if_unmarked=True):
+                return True
+            marker.state, marker.incomplete = state, True
+            marker.notes.append(reason)
+            self.folder.write({key: marker.encode()}, retry=False)
+            self.folder.remove(flag_key(self.rank))
+        except (OSError, StoreError):
+            if isinstance(self.folder, LocalFolder):
+                with contextlib.suppress(OSError):
+                    (self.folder.path / flag_key(self.rank)).touch()
+            return False
+        unmarked_failures.discard((self.root["id"], self.rank))
+        return True
+
+    def _is_ours(self, if_unmarked: bool = False) -> bool:
+        try:
+            root = layout.read_root(self.folder)
+        except RunNotFoundError:
+            return False
+        if (root["id"], len(root["segments"])) != (self.root["id"], len(self.root["segments"])):
+            return False
+        return if_unmarked or self.folder.read(marker_key(self.rank)) is not None
