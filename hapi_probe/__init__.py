@@ -1,1 +1,110 @@
 """Check your data, record any layer's output, and find where a PaddlePaddle run went wrong."""
+
+from __future__ import annotations
+
+import importlib
+import zlib  # noqa: F401  (Paddle 2.6's GPU wheel crashes unless this is imported before it)
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from hapi_probe._version import __version__
+from hapi_probe.errors import (
+    DataError,
+    DataWarning,
+    HealthError,
+    HealthWarning,
+    MissingDependencyError,
+    OptionError,
+    ProbeError,
+    ProbeWarning,
+    RecordingError,
+    RecordingWarning,
+    RunExistsError,
+    RunNotFoundError,
+    ShapeError,
+    StoreError,
+    UnknownNameError,
+    UnsupportedError,
+)
+from hapi_probe.taps import tap
+
+if TYPE_CHECKING:
+    from hapi_probe.capture.once import layer_outputs
+    from hapi_probe.diagnose import replay
+    from hapi_probe.preflight import DataReport, check_data
+    from hapi_probe.probe import Probe
+    from hapi_probe.record import Finding
+    from hapi_probe.store.run import Run, open_run
+    from hapi_probe.store.series import Series
+
+# Imported on first use, so that reading a run needs no Paddle and `--help` no NumPy.
+_HOMES = {
+    "DataReport": "preflight",
+    "Finding": "record",
+    "Probe": "probe",
+    "Run": "store.run",
+    "Series": "store.series",
+    "check_data": "preflight",
+    "layer_outputs": "capture.once",
+    "open_run": "store.run",
+    "replay": "diagnose",
+}
+
+__all__ = [
+    "DataError",
+    "DataReport",
+    "DataWarning",
+    "Finding",
+    "HealthError",
+    "HealthWarning",
+    "MissingDependencyError",
+    "OptionError",
+    "Probe",
+    "ProbeError",
+    "ProbeWarning",
+    "RecordingError",
+    "RecordingWarning",
+    "Run",
+    "RunExistsError",
+    "RunNotFoundError",
+    "Series",
+    "ShapeError",
+    "StoreError",
+    "UnknownNameError",
+    "UnsupportedError",
+    "__version__",
+    "check_data",
+    "layer_outputs",
+    "open_run",
+    "replay",
+    "tap",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "paddle":
+            raise
+        return _without_paddle(name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _without_paddle(name: str) -> Any:
+    """Fails when it is called, so that one import line serves with and without Paddle."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise MissingDependencyError(
+            f"{name} needs PaddlePaddle, which is not installed. Install one of:\n"
+            "  pip install paddlepaddle        (the extra hapi-probe[cpu])\n"
+            "  pip install paddlepaddle-gpu    (the extra hapi-probe[gpu])"
+        )
+
+    return refuse

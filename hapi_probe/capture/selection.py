@@ -1,0 +1,169 @@
+"""Which layers, parts and taps the `layers` option names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from paddle.nn import Layer
+
+from hapi_probe import globs
+from hapi_probe.bridge import layers as bridge
+from hapi_probe.capture.tap_survey import survey
+from hapi_probe.errors import OptionError, UnknownNameError
+from hapi_probe.options import as_tuple
+from hapi_probe.text import closest, listing
+
+# The series' name for the network itself, which `named_sublayers` leaves out.
+ROOT_NAME = "network"
+
+
+@dataclass
+class _Choice:
+    """One item of `layers`."""
+
+    label: str
+    layers: list[str]
+    pattern: str | None = None  # for a string, which can also name a tap
+    narrows: bool = False  # it names a call or a part, not the whole layer
+    gave: set[str] = field(default_factory=set)  # the layers and taps that it got a tensor from
+
+
+class Selection:
+    """`tapping` holds the functions and frames, beside the network, whose code may call `tap`."""
+
+    def __init__(self, option: Any, network: Layer, tapping: Iterable[Any] = ()) -> None:
+        self.network = bridge.unwrapped(network)
+        self.named = bridge.named_layers(network)
+        self.root_name = ROOT_NAME if ROOT_NAME not in self.named else f"({ROOT_NAME})"
+        self.named = {name or self.root_name: layer for name, layer in self.named.items()}
+        self.innermost = option is None
+        self._choices = [] if option is None else [self._choose(c) for c in as_tuple(option)]
+        chosen = {name for choice in self._choices for name in choice.layers}
+        self.layers = {n: layer for n, layer in self.named.items() if self.innermost or n in chosen}
+        self._wanted: dict[tuple[str, str, bool], bool] = {}
+        self._offered: dict[str, None] = {}
+        self._ran: set[str] = set()
+        self._doubtful = self._check_taps([c for c in self._choices if not c.layers], tapping)
+
+    @property
+    def labels(self) -> list[str]:
+        """The chosen layers, and the patterns that wait for taps."""
+        return [*self.layers, *(choice.label for choice in self._choices if not choice.layers)]
+
+    def wants(self, owner: str, series: str, *, tapped: bool = False) -> bool:
+        """Whether this part of a chosen layer's output, or of a tap, is recorded."""
+        key = owner, series, tapped
+        if key not in self._wanted:
+            takers = [c for c in self._choices if self._takes(c, owner, series, tapped)]
+            for choice in takers:
+                choice.gave.add(owner)
+            self._offered[series] = None
+            self._wanted[key] = self.innermost or bool(takers)
+        return self._wanted[key]
+
+    def note_call(self, name: str) -> None:
+        self._ran.add(name)
+
+    def parameters(self) -> dict[str, Any]:
+        """Those of the chosen layers and of the layers inside them."""
+        inside = {id(p) for layer in self.layers.values() for p in layer.parameters()}
+        named = bridge.named_parameters(self.network)
+        return {name: parameter for name, parameter in named.items() if id(parameter) in inside}
+
+    def confirm_taps(self) -> None:
+        """After the first recorded step, refuse a name that could only have been a tap's."""
+        doubtful, self._doubtful = self._doubtful, []
+        for choice in doubtful:
+            if not choice.gave:
+                raise self._no_match(choice.label, self._offered)
+
+    def shortfalls(self) -> list[str]:
+        idle: dict[str, None] = {}
+        empty: dict[str, None] = {}
+        lines = []
+        for choice in self._choices:
+            silent = [name for name in choice.layers if name not in choice.gave]
+            if len(choice.layers) > 1 and choice.gave:
+                # A glob also sweeps up lists of layers, which cannot run.
+                silent = [n for n in silent if type(self.named[n]).forward is not Layer.forward]
+            if not choice.layers and not choice.gave:
+                lines.append(f"The tap {choice.label!r} never ran on a recorded step.")
+            elif choice.narrows and not choice.gave and self._ran.intersection(silent):
+                hint = closest(choice.label, self._offered)
+                lines.append(f"No output has a part or a call named {choice.label!r}. {hint}")
+            elif not (choice.narrows and choice.gave):
+                for name in silent:
+                    (empty if name in self._ran else idle)[repr(name)] = None
+        if idle:
+            lines.append(
+                f"Chosen, and never ran on a recorded step: {listing(idle, 20)}. Hooks fire on "
+                "`layer(x)`, not on `layer.forward(x)`; for an LSTM's or GRU's cell, choose the "
+                "LSTM or GRU itself."
+            )
+        if empty:
+            lines.append(f"Chosen, and returned no tensor: {listing(empty, 20)}.")
+        return lines
+
+    @staticmethod
+    def _takes(choice: _Choice, owner: str, series: str, tapped: bool) -> bool:
+        if tapped and choice.pattern is not None and globs.matches(choice.pattern, owner):
+            return True
+        if tapped or (choice.narrows and owner in choice.layers):
+            return choice.pattern is not None and globs.matches_series(choice.pattern, series)
+        return owner in choice.layers
+
+    def _choose(self, item: Any) -> _Choice:
+        # The network itself is meant only when it is named, or has no layers inside.
+        inner = dict(list(self.named.items())[1:]) or self.named
+        if isinstance(item, str):
+            if item in self.named:
+                return _Choice(item, [item], item)
+            if whole := [name for name in inner if globs.matches(item, name)]:
+                return _Choice(item, whole, item)
+            layer = globs.split_series(item)[0]
+            owners = (
+                [layer] if layer in self.named else [n for n in inner if globs.matches(layer, n)]
+            )
+            return _Choice(item, owners, item, narrows=True)
+        if isinstance(item, Layer):
+            label = f"The {type(item).__name__} given in `layers` is not part of the network."
+            names = [n for n, layer in self.named.items() if layer is bridge.unwrapped(item)]
+        elif isinstance(item, type) and issubclass(item, Layer):
+            hint = closest(item.__name__, sorted({type(x).__name__ for x in inner.values()}))
+            label = f"The network has no layer of the class {item.__name__}. {hint}"
+            names = [name for name, layer in inner.items() if isinstance(layer, item)]
+        elif callable(item) and not isinstance(item, type):
+            label = f"The function in `layers` accepts none of the layers: {listing(inner, 20)}."
+            names = [name for name, layer in inner.items() if item(name, layer)]
+        else:
+            raise OptionError(
+                f"`layers` holds {item!r}. It takes names, globs, layer classes, layers, and "
+                "functions of (name, layer)."
+            )
+        if not names:
+            raise UnknownNameError(label)
+        return _Choice(names[0], names)
+
+    def _check_taps(self, unmatched: list[_Choice], tapping: Iterable[Any]) -> list[_Choice]:
+        """Refuse the names that no tap can have, and return those that only a run can decide."""
+        if not unmatched:
+            return []
+        taps = survey([*self.named.values(), *tapping])
+        doubtful = []
+        for choice in unmatched:
+            patterns = (choice.label, globs.split_series(choice.label)[0])
+            if not any(globs.matches(p, name) for p in patterns for name in taps.names):
+                if not taps.computed:
+                    raise self._no_match(choice.label, sorted(taps.names))
+                doubtful.append(choice)
+        return doubtful
+
+    def _no_match(self, pattern: str, taps: Iterable[str]) -> UnknownNameError:
+        names = dict.fromkeys([*(list(self.named)[1:] or self.named), *taps])
+        hint = closest(pattern, names)
+        deep = pattern.replace("**", "*").replace("*", "**")
+        if any(globs.matches(deep, name) for name in names):
+            hint += f" `*` stops at a dot: did you mean {deep!r}?"
+        return UnknownNameError(f"{pattern!r} in `layers` matches no layer and no tap. {hint}")

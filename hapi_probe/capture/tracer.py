@@ -1,0 +1,146 @@
+"""Name the tensors that pass through the chosen layers and taps in one step."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+
+from hapi_probe import taps
+from hapi_probe.bridge import layers as bridge
+from hapi_probe.bridge import tensors
+from hapi_probe.capture.selection import Selection
+
+# (series name, kind, tensor, layer class). The tensor may be changed as soon as this returns.
+Sink = Callable[[str, str, Any, str], None]
+TAP_CLASS = "tap"
+
+
+class Tracer:
+    """Hooks a network between `start` and `stop`.
+
+    A forward pass that is repeated inside a backward pass is not a new call: its outputs go to
+    `on_repeat`, under the names that they first had.
+    """
+
+    def __init__(
+        self,
+        selection: Selection,
+        sink: Sink,
+        *,
+        inputs: bool = False,
+        on_repeat: Sink | None = None,
+        on_fault: Callable[[str, Exception], None] | None = None,
+    ) -> None:
+        self._selection, self._sink, self._inputs = selection, sink, inputs
+        self._on_repeat, self._on_fault = on_repeat, on_fault
+        self._names = {id(layer): name for name, layer in selection.layers.items()}
+        self._ancestors = _ancestors(selection) if selection.innermost else {}
+        self._hooks = bridge.Hooks()
+        self._eager: bridge.EagerMode | None = None
+        self._forget()
+
+    def start(self) -> None:
+        self._thread = threading.get_ident()
+        self._eager = bridge.EagerMode()
+        for layer in self._selection.layers.values():
+            if self._inputs:
+                self._hooks.before(layer, self._before)
+            self._hooks.after(layer, self._after)
+        taps.listeners.append(self._tapped)
+
+    def stop(self) -> None:
+        self._hooks.remove()
+        if self._eager is not None:
+            self._eager.restore()
+            self._eager = None
+        if self._tapped in taps.listeners:
+            taps.listeners.remove(self._tapped)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._calls: dict[str, int] = {}
+        self._outer: set[int] = set()
+        self._given: dict[int, list[list[tuple[str, Any]]]] = collections.defaultdict(list)
+        # For each recomputed segment: its context, kept alive for its id, and its calls' names.
+        self._segments: dict[tuple[int, str], tuple[Any, collections.deque[str]]] = {}
+
+    def _before(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if bridge.backward_call() is None:
+            given = [*tensors.parts(args), *tensors.parts(kwargs)]
+            if len(given) == 1 and given[0][0].count(":") == 1:
+                given = [("", given[0][1])]
+            # Copied now, since the layer may work in place.
+            copies = [(part, tensors.snapshot(t)) for part, t in given if tensors.has_values(t)]
+            self._given[id(layer)].append(copies)
+
+    def _after(self, layer: Layer, output: Any) -> None:
+        if ancestors := self._ancestors.get(id(layer)):
+            self._outer |= ancestors
+        waiting = self._given.get(id(layer))
+        given = waiting.pop() if waiting else []
+        if id(layer) not in self._outer:
+            self._offer(self._names[id(layer)], output, given, type(layer).__name__)
+
+    def _tapped(self, name: str, value: Any) -> None:
+        if threading.get_ident() == self._thread and paddle.in_dynamic_mode():
+            self._offer(name, value, [], TAP_CLASS)
+
+    def _offer(self, owner: str, output: Any, given: list[tuple[str, Any]], cls: str) -> None:
+        try:
+            sink: Sink | None = self._sink
+            if bridge.backward_call() is None:
+                call = self._next_call(owner)
+            else:
+                sink, call = self._on_repeat, self._repeated_call(owner)
+            if sink is None or not call:
+                return
+            wanted = False
+            for series, tensor in tensors.parts(output, call):
+                if tensors.has_values(tensor) and self._selection.wants(
+                    owner, series, tapped=cls is TAP_CLASS
+                ):
+                    wanted = True
+                    sink(series, "outputs", tensor, cls)
+            for part, tensor in given if wanted else ():
+                sink(call + part, "inputs", tensor, cls)
+        except Exception as error:
+            if self._on_fault is None:
+                raise
+            self._on_fault(f"recording {owner!r}", error)
+
+    def _next_call(self, owner: str) -> str:
+        number = self._calls[owner] = self._calls.get(owner, 0) + 1
+        self._selection.note_call(owner)
+        call = owner if number == 1 else f"{owner}#{number}"
+        if self._on_repeat is not None and (segment := bridge.recompute_segment()) is not None:
+            known = self._segments.setdefault((id(segment), owner), (segment, collections.deque()))
+            known[1].append(call)
+        return call
+
+    def _repeated_call(self, owner: str) -> str:
+        known = self._segments.get((id(bridge.recompute_segment()), owner))
+        if known is None:
+            return ""
+        known[1].rotate(-1)
+        return known[1][-1]
+
+
+def _ancestors(selection: Selection) -> dict[int, frozenset[int]]:
+    """For each layer, all that contain it; a shared layer has several parents."""
+    parents = collections.defaultdict(set)
+    for layer in selection.named.values():
+        for _, child in bridge.children(layer):
+            parents[id(child)].add(id(layer))
+    found = {}
+    for key in list(parents):
+        reached, frontier = set(), set(parents[key])
+        while frontier:
+            reached |= frontier
+            frontier = {above for each in frontier for above in parents[each]} - reached
+        found[key] = frozenset(reached - {key})
+    return found

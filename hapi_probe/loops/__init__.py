@@ -1,0 +1,1 @@
+"""The ways that people run a model, each turned into a session's passes and steps."""

@@ -1,0 +1,159 @@
+"""The steps of a plain loop: `with probe.step() as step`."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+import paddle
+
+from hapi_probe.bridge import layers, tensors
+from hapi_probe.capture.dynamic import DynamicBackend
+from hapi_probe.capture.samples import row_means
+from hapi_probe.capture.step import Call, Step, Subject
+from hapi_probe.errors import OptionError, UnsupportedError
+from hapi_probe.loops.attached import Attachment
+from hapi_probe.record import STEP_COLUMNS, TIMES
+from hapi_probe.recorder import Recorder
+from hapi_probe.report import Plan
+from hapi_probe.session import Session
+
+_RESERVED = {*STEP_COLUMNS, *TIMES, "seconds", "samples_per_second"} - {"batch_size"}
+
+
+def attach_network(
+    recorder: Recorder,
+    network: Any,
+    optimizers: Sequence[Any],
+    verbose: bool,
+    tapping: Iterable[Any],
+) -> Attachment:
+    if not paddle.in_dynamic_mode():
+        raise UnsupportedError(
+            "In static mode a Layer only builds a program. Use probe.attach(executor, program)."
+        )
+    for optimizer in optimizers:
+        if not (hasattr(optimizer, "step") and hasattr(optimizer, "minimize")):
+            raise OptionError(
+                f"attach takes one network and then its optimizers, not a "
+                f"{type(optimizer).__name__}. Put several networks in a paddle.nn.LayerDict."
+            )
+    subject = Subject(network, optimizers)
+    backend = DynamicBackend(subject, recorder.options, recorder, tapping)
+    session = Session(recorder, subject, backend, Plan(), verbose)
+    session.open({})
+    return Attachment(session, entry_points=layers.entry_points(network))
+
+
+class PlainStep:
+    """One step of a plain loop."""
+
+    def __init__(self, session: Session, entry_points: Sequence[Any], mode: str) -> None:
+        self._session, self._entry_points, self._mode = session, entry_points, mode
+        self._hooks = layers.Hooks()
+        self._step: Step | None = None
+
+    @property
+    def number(self) -> int:
+        """This step's number among the steps of its mode."""
+        return self._running().number
+
+    @property
+    def recorded(self) -> bool:
+        """Whether tensors are taken on this step."""
+        return self._running().recorded
+
+    def __enter__(self) -> PlainStep:
+        self._step = self._session.begin_step(self._mode)
+        for layer in self._entry_points:
+            self._hooks.before(layer, self._called)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._hooks.remove()
+        step, self._step = self._step, None
+        if step is self._session.step:
+            self._session.end_step(error)
+
+    def log(self, **values: Any) -> None:
+        """Keep numbers or one-element tensors as this step's metrics, such as `loss=loss`.
+
+        `batch_size` corrects the one taken from the network's first input.
+        """
+        started, step = time.perf_counter(), self._running()
+        for name, value in values.items():
+            if name in _RESERVED:
+                raise OptionError(
+                    f"{name!r} is a column of the Probe's own. Log it by another name."
+                )
+            if name == "batch_size":
+                step.batch_size = int(value)
+            else:
+                step.metrics[name] = _as_metric(name, value)
+        self._session.clock.probe += time.perf_counter() - started
+
+    def samples(self, *, loss: Any = None, label: Any = None, prediction: Any = None) -> None:
+        """Keep each sample's own loss, label and prediction, for `run.hardest`.
+
+        Each has the batch as its first axis. Several losses of a sample are averaged, and of
+        several scores the index of the highest is kept. Does nothing on an unrecorded step.
+        """
+        step = self._running()
+        for name, given in {"loss": loss, "label": label, "prediction": prediction}.items():
+            if given is None or not step.recorded:
+                continue
+            values = given if tensors.is_tensor(given) else np.asarray(given)
+            if tuple(values.shape[:1]) != (step.batch_size,):
+                raise OptionError(
+                    f"`{name}` has the shape {list(values.shape)}, and step.samples needs a row "
+                    f"for each of the batch's {step.batch_size} samples."
+                )
+            with tensors.aside():
+                if name == "loss":
+                    values = row_means(values)
+                elif math.prod(values.shape[1:]) > 1:
+                    values = values.reshape([step.batch_size, -1]).argmax(1)
+                step.per_sample[name] = tensors.snapshot(values)
+
+    def _called(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        step = self._running()
+        if not step.calls:
+            size = tensors.first_length([args, kwargs])
+            step.batch_size = step.batch_size or size or 0
+        elif layers.backward_call() is not None:
+            return
+        step.calls.append(Call(layer, args, dict(kwargs)))
+
+    def _running(self) -> Step:
+        if self._step is None:
+            raise OptionError("This step is not running. Use it as `with probe.step() as step:`.")
+        return self._step
+
+
+def _as_metric(name: str, value: Any) -> Any:
+    if isinstance(value, paddle.Tensor) and math.prod(value.shape) == 1:
+        if not tensors.on_host(value):
+            return value.detach()  # reading it now would make the host wait for the device
+        value = tensors.to_numpy(value)
+    try:
+        number = np.asarray(value) if not isinstance(value, paddle.Tensor) else None
+    except ValueError:
+        number = None
+    if number is None or number.size != 1 or number.dtype.kind not in "biuf":
+        found = (
+            f"has the shape {list(value.shape)}" if tensors.is_tensor(value) else f"is {value!r}"
+        )
+        raise OptionError(
+            f"step.log takes single numbers, and `{name}` {found}. Log its mean, or record all "
+            f"of it with tap({name!r}, ...)."
+        )
+    return float(number.item())

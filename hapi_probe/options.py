@@ -1,0 +1,118 @@
+"""A Probe's options, checked once."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NoReturn
+
+from hapi_probe.errors import OptionError
+from hapi_probe.record import KINDS
+from hapi_probe.store.claim import IF_EXISTS
+from hapi_probe.text import closest, listing
+
+Schedule = int | Callable[[int], bool]
+Reducer = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Options:
+    layers: Any
+    out: str | os.PathLike[str] | None
+    every: Schedule
+    eval_every: Schedule | None
+    capture: tuple[str, ...]
+    tensors: bool
+    reduce: Reducer | Mapping[str, Reducer] | None
+    max_rows: int | None
+    check: str | bool
+    health: str | bool
+    profile: range | None
+    dashboard: bool
+    if_exists: str
+    max_bytes: float | None
+    strict: bool
+    ignore: tuple[str, ...]
+    storage_options: Mapping[str, Any] | None = field(repr=False)
+
+    def check_values(self, warning_codes: Collection[str]) -> None:
+        if self.out is not None and not (isinstance(self.out, str | os.PathLike) and self.out):
+            _refuse("out", self.out, "a folder or an fsspec URL")
+        schedule = "a whole number from 1 up, or a function of the step"
+        if not (_is_count(self.every) or callable(self.every)):
+            _refuse("every", self.every, schedule)
+        if not (self.eval_every is None or _is_count(self.eval_every) or callable(self.eval_every)):
+            _refuse("eval_every", self.eval_every, schedule)
+        if not self.capture:
+            _refuse("capture", self.capture, f"one or more of {listing(map(repr, KINDS))}")
+        for kind in self.capture:
+            _check_choice("capture", kind, KINDS)
+        if not (self.reduce is None or callable(self.reduce) or _maps_to_functions(self.reduce)):
+            _refuse("reduce", self.reduce, "a function of a tensor, or a dict of these by glob")
+        if not (self.max_rows is None or _is_count(self.max_rows)):
+            _refuse("max_rows", self.max_rows, "a whole number from 1 up")
+        if not (self.max_bytes is None or _is_size(self.max_bytes)):
+            _refuse("max_bytes", self.max_bytes, "a number of bytes")
+        if not (self.profile is None or _is_span(self.profile)):
+            _refuse("profile", self.profile, "a range of consecutive steps, as in range(10, 15)")
+        _check_choice("check", self.check, ("quick", "full", False))
+        _check_choice("health", self.health, ("warn", "stop", False))
+        _check_choice("if_exists", self.if_exists, IF_EXISTS)
+        for switch in ("tensors", "dashboard", "strict"):
+            _check_choice(switch, getattr(self, switch), (True, False))
+        for code in self.ignore:
+            if code not in warning_codes:
+                hint = closest(str(code), warning_codes)
+                raise OptionError(f"`ignore` holds {code!r}, which is no warning's code. {hint}")
+
+    def described(self) -> dict[str, Any]:
+        """For the run's root. `storage_options` may hold secrets, and is left out."""
+        return {f.name: _as_json(getattr(self, f.name)) for f in fields(self) if f.repr}
+
+
+def as_tuple(given: Any) -> tuple[Any, ...]:
+    return tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,)
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0
+
+
+def _is_span(value: object) -> bool:
+    return isinstance(value, range) and value.step == 1 and 0 <= value.start < value.stop
+
+
+def _maps_to_functions(value: object) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(key, str) and callable(function) for key, function in value.items()
+    )
+
+
+def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        _refuse(name, value, f"one of {listing(map(repr, choices))}")
+
+
+def _refuse(name: str, value: object, expected: str) -> NoReturn:
+    raise OptionError(f"`{name}` is {value!r}, and should be {expected}.")
+
+
+def _as_json(value: Any) -> Any:
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_as_json(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, range | float | os.PathLike):
+        return str(value)
+    # Never the repr: that of a partial or a closure could show anything.
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"

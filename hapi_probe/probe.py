@@ -1,0 +1,219 @@
+"""The callback: options and lifecycle."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import paddle
+
+from hapi_probe import diagnose
+from hapi_probe.analysis.health import HEALTH_CODES
+from hapi_probe.bridge import hapi
+from hapi_probe.errors import OptionError, RunNotFoundError, UnsupportedError
+from hapi_probe.loops.attached import Attachment, Watch
+from hapi_probe.loops.batches import BatchSteps, model_session
+from hapi_probe.loops.fit import FitLoop
+from hapi_probe.loops.plain import PlainStep, attach_network
+from hapi_probe.options import Options, Reducer, Schedule, as_tuple
+from hapi_probe.preflight import WARNING_CODES
+from hapi_probe.record import MODES
+from hapi_probe.recorder import Recorder
+from hapi_probe.report import Plan
+from hapi_probe.store.run import Run
+from hapi_probe.text import listing
+
+
+class Probe(paddle.callbacks.Callback):
+    """Checks the data, and records layers, loss and metrics into a run.
+
+    Pass it in `callbacks` to `fit`, `evaluate` or `predict`, or use `attach` in a loop of your own.
+    Every call that one Probe serves adds to the same run.
+
+    Args:
+        layers: Names, globs, layer classes, layers or functions of `(name, layer)`. By default the
+            innermost layers that run, and every tap; `[]` for metrics and timing alone.
+        out: The run's folder or fsspec URL. By default a new dated folder in `runs/`.
+        every: Record training steps 0, `every`, ...; or a function of the step.
+        eval_every: The same for the batches of an eval or predict pass. By default `every` in the
+            validation passes of `fit`, and every batch anywhere else.
+        capture: Any of "outputs", "inputs", "gradients", "weights" and "weight_gradients".
+        tensors: Keep whole tensors as well as summaries. By default only if `layers` is given.
+        reduce: A function of a tensor, or a dict of these by glob, applied before it is kept.
+        max_rows: Keep only the first rows of each batch.
+        check: The data check before the first step: "quick", "full" or False.
+        health: "warn", "stop" (raise `HealthError` on a non-finite loss or gradient) or False.
+        profile: A range of training steps to run Paddle's profiler over.
+        dashboard: Write VisualDL logs.
+        if_exists: What becomes of an earlier run in `out`: "rotate", "error", "append", "replace".
+        max_bytes: Past this size tensors stop. By default half of the free disk.
+        strict: Raise on a fault of the Probe's own, instead of warning once and going on.
+        ignore: Codes of data and health warnings to silence.
+        storage_options: Passed to fsspec where `out` is a URL; never stored.
+    """
+
+    def __init__(
+        self,
+        layers: Any = None,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        every: Schedule = 50,
+        eval_every: Schedule | None = None,
+        capture: str | Sequence[str] = ("outputs",),
+        tensors: bool | None = None,
+        reduce: Reducer | Mapping[str, Reducer] | None = None,
+        max_rows: int | None = None,
+        check: Literal["quick", "full", False] = "quick",
+        health: Literal["warn", "stop", False] = "warn",
+        profile: range | None = None,
+        dashboard: bool = True,
+        if_exists: Literal["rotate", "error", "append", "replace"] = "rotate",
+        max_bytes: float | None = None,
+        strict: bool = False,
+        ignore: str | Sequence[str] = (),
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        options = Options(
+            layers=layers,
+            out=out,
+            every=every,
+            eval_every=eval_every,
+            capture=as_tuple(capture),
+            tensors=layers is not None if tensors is None else tensors,
+            reduce=reduce,
+            max_rows=max_rows,
+            check=check,
+            health=health,
+            profile=profile,
+            dashboard=dashboard,
+            if_exists=if_exists,
+            max_bytes=max_bytes,
+            strict=strict,
+            ignore=as_tuple(ignore),
+            storage_options=storage_options,
+        )
+        options.check_values([*WARNING_CODES, *HEALTH_CODES, *diagnose.CODES])
+        self._recorder = Recorder(options)
+        self._calls: list[FitLoop] = []  # more than one while a callback evaluates inside `fit`
+        self._attachment: Attachment | None = None
+
+    def __repr__(self) -> str:
+        return f"<Probe of {self._recorder.folder or 'a run that has not begun'}>"
+
+    @property
+    def path(self) -> Path | str | None:
+        """The run's folder or URL; with the default `out`, None until the run begins."""
+        folder = self._recorder.folder
+        return None if folder is None else folder.location
+
+    @property
+    def run(self) -> Run:
+        """The run, opened for reading."""
+        folder, root = self._recorder.folder, self._recorder.root
+        if folder is None or root is None:
+            raise RunNotFoundError("This Probe has recorded nothing yet. Pass it to `fit` first.")
+        return Run(folder, run_id=root["id"])
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        if self._attached() is not None:
+            raise OptionError(
+                "This Probe is attached to a loop. End its `with probe.attach(...)` block before "
+                "passing it in `callbacks`."
+            )
+        call = hapi.running_call(model)
+        if call is None:
+            raise UnsupportedError(
+                "As a callback, a Probe works in paddle.Model's fit, evaluate and predict. "
+                "For another loop, use `with probe.attach(model):`."
+            )
+        self._calls = [loop for loop in self._calls if loop.is_open]
+        self._calls.append(FitLoop(self._recorder, model, call))
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._end("train")
+
+    def on_eval_end(self, logs: Any = None) -> None:
+        self._end("eval")
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        self._end("predict")
+
+    def _end(self, mode: str) -> None:
+        self._calls = [loop for loop in self._calls if loop.is_open]
+        if self._calls and self._calls[-1].on_end(mode):
+            self._calls.pop()
+
+    def attach(
+        self,
+        target: Any,
+        *others: Any,
+        mode: str | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        verbose: int = 1,
+    ) -> Attachment:
+        """Record a loop of your own, until the `with` block ends.
+
+        `attach(model)` makes a step of each `train_batch`, `eval_batch` and `predict_batch`.
+        `attach(network, *optimizers)` takes its steps from `probe.step()`.
+        `attach(executor, program)` makes a step of each run of the program, in `mode`, and logs
+        the variables in `metrics`.
+        """
+        if self._attached() is not None or any(loop.is_open for loop in self._calls):
+            raise OptionError("This Probe is already recording. End that block or call first.")
+        recorder, tapping = self._recorder, [sys._getframe(1)]
+        if isinstance(target, paddle.static.Executor):
+            from hapi_probe.loops.program import attach_program
+
+            self._attachment = attach_program(
+                recorder, target, others, mode or "train", metrics or {}, bool(verbose)
+            )
+            return self._attachment
+        if mode is not None or metrics is not None:
+            raise OptionError("`mode` and `metrics` belong to attach(executor, program) alone.")
+        if isinstance(target, paddle.nn.Layer):
+            optimizers = [each for other in others for each in as_tuple(other) if each is not None]
+            self._attachment = attach_network(recorder, target, optimizers, bool(verbose), tapping)
+        elif isinstance(target, paddle.Model) and not others:
+            session = model_session(recorder, target, Plan(), bool(verbose), tapping)
+            session.open({})
+            self._attachment = Attachment(session)
+            BatchSteps(session, self._attachment.patches)
+        else:
+            raise OptionError(
+                "attach takes a paddle.Model alone, a Layer and its optimizers, or an Executor "
+                f"and a program, not {listing(type(x).__name__ for x in (target, *others))}."
+            )
+        return self._attachment
+
+    def step(self, mode: str = "train") -> PlainStep:
+        """One step of a plain loop: `with probe.step() as step:`."""
+        attachment = self._attached()
+        if attachment is None or attachment.entry_points is None:
+            raise OptionError(
+                "probe.step() belongs inside `with probe.attach(network, optimizer):`. With a "
+                "Model or an Executor attached, each of its calls is already a step."
+            )
+        return PlainStep(attachment.session, attachment.entry_points, mode)
+
+    def watch(self, loader: Iterable[Any], mode: str = "train") -> Watch:
+        """The loader, with the data check, the guard against hanging, epochs and sample indices."""
+        if mode not in MODES:
+            raise OptionError(f"`mode` is one of {listing(map(repr, MODES))}, not {mode!r}.")
+        if isinstance(loader, paddle.io.Dataset) or not isinstance(loader, Iterable):
+            raise OptionError(
+                f"watch takes a DataLoader or another iterable of batches, not a "
+                f"{type(loader).__name__}. Wrap a dataset in paddle.io.DataLoader first."
+            )
+        if (attachment := self._attached()) is not None:
+            attachment.checked(loader, mode)
+        return Watch(self._attached, loader, mode)
+
+    def _attached(self) -> Attachment | None:
+        if self._attachment is not None and not self._attachment.session.is_open:
+            self._attachment = None
+        return self._attachment

@@ -1,0 +1,22 @@
+"""`tap`: record a value that is no layer's output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from hapi_probe.errors import OptionError
+
+T = TypeVar("T")
+
+# Whoever is recording at this moment; empty on a step that is not recorded.
+listeners: list[Callable[[str, Any], None]] = []
+
+
+def tap(name: str, tensor: T) -> T:
+    """Offer a tensor to the Probe under `name`, and return it. Does nothing without a Probe."""
+    if not isinstance(name, str):
+        raise OptionError('tap takes the name first, as in tap("attention", weights).')
+    for listener in listeners:
+        listener(name, tensor)
+    return tensor
