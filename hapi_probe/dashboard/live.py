@@ -6,11 +6,14 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from hapi_probe.dashboard.board import Dashboard, rebuild
-from hapi_probe.record import Event
+from hapi_probe.dashboard.board import Dashboard
+from hapi_probe.dashboard.log import FILE_NAME, LogFile
+from hapi_probe.dashboard.projector import write_projector
+from hapi_probe.dashboard.seal import Seal, committed_steps
+from hapi_probe.dashboard.stored import rebuild
+from hapi_probe.record import MODES, Event, StepRecord
 from hapi_probe.store import layout
 from hapi_probe.store.folder import LocalFolder
-from hapi_probe.store.marker import read_marker
 from hapi_probe.store.run import Run
 
 _OTHER_RANKS_SECONDS = 5.0
@@ -22,30 +25,52 @@ class LiveDashboard:
     def __init__(self, folder: LocalFolder, root: dict[str, Any]) -> None:
         self._folder, self._run_id = folder, root["id"]
         self._logs = folder.path / layout.DASHBOARD
-        segment = root["segments"][-1]
-        self._ranks = segment["ranks"]
-        marker = read_marker(folder, self._run_id, 0)
-        reached = marker.next_step if marker else {}
-        first = segment["first_step"]
-        if any(first.values()) and all(step <= first[mode] for mode, step in reached.items()):
-            # A resumed run: a kill may have left the logs short, or torn.
-            rebuild(self._run(), self._logs)
-        self._dashboard = Dashboard(self._logs)
+        self._ranks = root["segments"][-1]["ranks"]
+        self._has_new_rows = False
+        self._seal = self._sound_beginning()
+        logs = {}
+        for mode in MODES:
+            _, size, checksum = self._seal.logs.get(mode, (FILE_NAME, 0, 0))
+            logs[mode] = LogFile(self._logs / mode / FILE_NAME, size, checksum)
+        self._dashboard = Dashboard(logs, root.get("layers", ()))
 
     def extend(self, events: Iterable[Event]) -> None:
         for event in events:
             self._dashboard.add(event)
+            if isinstance(event, StepRecord) and event.entries and event.mode == "eval":
+                self._has_new_rows = self._has_new_rows or any(
+                    entry.kind == "outputs" and entry.kept is not None for entry in event.entries
+                )
 
     def flush(self) -> None:
         self._dashboard.flush()
 
     def close(self, merge: bool) -> None:
-        self.flush()
+        """Call after the last commit; `merge` draws the other ranks' batches too."""
+        self._dashboard.finish()
         if merge and self._ranks > 1:
             run, deadline = self._run(), time.monotonic() + _OTHER_RANKS_SECONDS
             while run.status == "running" and time.monotonic() < deadline:
                 time.sleep(0.05)
             rebuild(run, self._logs)
+            return
+        if self._has_new_rows and (rows := write_projector(self._run(), self._logs)):
+            self._seal.note(rows)
+        for log in self._dashboard.logs.values():
+            self._seal.note(log)
+        self._seal.steps = committed_steps(self._folder, self._run_id)
+        self._seal.all_ranks &= self._ranks == 1
+        self._seal.write(self._logs)
+
+    def _sound_beginning(self) -> Seal:
+        """The logs to append to; a kill may have left them short, torn, or ahead of the store."""
+        steps, seal = committed_steps(self._folder, self._run_id), Seal.read(self._logs)
+        if seal is not None:
+            if seal.steps == steps and seal.holds(self._logs, contents=False):
+                return seal
+        elif not steps and not any(self._logs.glob(f"*/{FILE_NAME}")):
+            return Seal(self._run_id)
+        return rebuild(self._run(), self._logs)
 
     def _run(self) -> Run:
         return Run(self._folder, run_id=self._run_id)

@@ -6,33 +6,38 @@ a torn record, which stops its server from starting.
 
 from __future__ import annotations
 
-import struct
+import zlib
 from pathlib import Path
-from typing import Any
 
 # The viewer reads only the last-named file of a folder, so every call appends to this one.
 FILE_NAME = "vdlrecords.probe.log"
+_MOST_WAITING_BYTES = 1_000_000
 
 
 class LogFile:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / FILE_NAME
-        self._waiting: list[bytes] = []
+    """`size` and `checksum` are of all that the file should hold, earlier calls included."""
 
-    def add(self, record: Any) -> None:
-        content = record.SerializeToString()
-        self._waiting.append(struct.pack("<Q", len(content)) + content)
+    def __init__(self, path: Path, size: int = 0, checksum: int = 0) -> None:
+        self.path, self.size, self.checksum = path, size, checksum
+        self._waiting = bytearray()
+
+    def add(self, record: bytes) -> None:
+        self._waiting += record
+        if len(self._waiting) > _MOST_WAITING_BYTES:
+            self.flush()
 
     def flush(self) -> None:
         if not self._waiting:
             return
-        content, self._waiting = memoryview(b"".join(self._waiting)), []
+        content, self._waiting = memoryview(self._waiting), bytearray()
         self.path.parent.mkdir(exist_ok=True)
         with open(self.path, "ab", buffering=0) as file:
-            whole = file.tell()
+            whole, rest = file.tell(), content
             try:
-                while content:
-                    content = content[file.write(content) :]
-            except OSError:
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except BaseException:
                 file.truncate(whole)
                 raise
+        self.size += len(content)
+        self.checksum = zlib.crc32(content, self.checksum)

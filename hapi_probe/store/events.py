@@ -2,31 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from hapi_probe.errors import ShapeError, UnknownNameError
 from hapi_probe.record import KINDS, MODES, STEP_COLUMNS, TIMES, Entry, Event, PassEnd, StepRecord
 from hapi_probe.store.layout import is_absent
 from hapi_probe.store.run import Run
+from hapi_probe.store.series import Series
+
+# (a recorded step, the number of recorded steps before it in its pass) -> whether it is wanted
+Choice = Callable[[StepRecord, int], bool]
 
 
-def stored_events(run: Run) -> Iterator[Event]:
+def stored_events(run: Run, with_maps: Choice = lambda record, earlier: False) -> Iterator[Event]:
     """Each mode's steps with their digests, merged over ranks, and then the findings.
 
-    Entries carry no tensors, and records no samples: read those from the run where needed.
+    Records carry no samples. The only tensors are the first row of each output with four axes,
+    on the steps that `with_maps` chooses.
     """
     for mode in MODES:
-        yield from _steps(run, mode)
+        yield from _steps(run, mode, with_maps)
     yield from run.findings
 
 
-def _steps(run: Run, mode: str) -> Iterator[Event]:
+def _steps(run: Run, mode: str, with_maps: Choice) -> Iterator[Event]:
     table = run.metrics(mode)
     logged = {n: ~is_absent(c) for n, c in table.items() if n not in STEP_COLUMNS + TIMES}
     all_series = [run.series(name, kind, mode) for kind in KINDS for name in run.names(kind, mode)]
     digests = [series.digests() for series in all_series]
     upcoming = [next(stream, None) for stream in digests]
+    outputs = {series.name: series for series in all_series if series.kind == "outputs"}
+    recorded: collections.Counter[int] = collections.Counter()
     ends = np.diff(table["epoch"], append=-1) != 0
     for row, step in enumerate(table["step"].tolist()):
         record = StepRecord(
@@ -43,6 +53,20 @@ def _steps(run: Run, mode: str) -> Iterator[Event]:
                 entry.layer_class, entry.digest = series.layer_class, found[1]
                 record.entries.append(entry)
                 upcoming[n] = next(digests[n], None)
+        if record.entries:
+            if with_maps(record, recorded[record.epoch]):
+                for entry in record.entries:
+                    if entry.kind == "outputs":
+                        entry.kept = _first_maps(outputs[entry.name], step)
+            recorded[record.epoch] += 1
         yield record
         if ends[row]:
             yield PassEnd(mode, record.epoch)
+
+
+def _first_maps(series: Series, step: int) -> np.ndarray | None:
+    with contextlib.suppress(UnknownNameError, ShapeError):  # no tensor, or unlike ones
+        rows = series.select(steps=step).values
+        if rows.ndim == 4:
+            return rows[:1]
+    return None

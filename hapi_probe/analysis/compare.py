@@ -1,0 +1,114 @@
+"""How far apart two tensors, summaries or fingerprints are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+_BLOCK = 1 << 20
+
+
+class Tolerance(NamedTuple):
+    """Two values agree if `|a - b| <= atol + rtol * max(|a|, |b|)`, or if both are NaN."""
+
+    rtol: float = 0.0
+    atol: float = 0.0
+
+    @property
+    def is_exact(self) -> bool:
+        return not (self.rtol or self.atol)
+
+
+class Gap(NamedTuple):
+    """The sizes are the largest among the values that disagree, and infinite beside a NaN."""
+
+    text: str
+    max_abs: float | None = None
+    max_rel: float | None = None
+
+
+def distances(
+    a: np.ndarray, b: np.ndarray, tolerance: Tolerance, scale: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Absolute and relative distances; 0 where values agree. `scale` replaces their magnitude."""
+    wide = np.result_type(a.dtype, b.dtype, np.float64)
+    with np.errstate(all="ignore"):
+        wide_a, wide_b = a.astype(wide), b.astype(wide)
+        if a.dtype.kind == b.dtype.kind == "i":  # float64 would round large ones together
+            high, low = np.maximum(a, b).astype(np.uint64), np.minimum(a, b).astype(np.uint64)
+            apart = (high - low).astype(np.float64)
+        else:
+            apart = np.abs(wide_a - wide_b)
+        if scale is None:
+            scale = np.maximum(np.abs(wide_a), np.abs(wide_b))
+        finite = np.isfinite(wide_a) & np.isfinite(wide_b)
+        near = apart <= tolerance.atol + tolerance.rtol * scale
+        agree = np.where(finite, near, (a == b) | (np.isnan(wide_a) & np.isnan(wide_b)))
+        absolute = np.where(agree, 0, np.where(finite, apart, np.inf))
+        return absolute, np.where(agree, 0, np.where(finite, apart / scale, np.inf))
+
+
+def tensor_gap(a: np.ndarray, b: np.ndarray, tolerance: Tolerance) -> Gap | None:
+    if a.shape != b.shape:
+        return shape_gap(a.shape, b.shape)
+    flat_a, flat_b = a.reshape(-1), b.reshape(-1)
+    unequal = np.flatnonzero(flat_a != flat_b)
+    count, worst, max_abs, max_rel = 0, 0, 0.0, 0.0
+    for start in range(0, len(unequal), _BLOCK):
+        places = unequal[start : start + _BLOCK]
+        absolute, relative = distances(flat_a[places], flat_b[places], tolerance)
+        count += int(np.count_nonzero(absolute))
+        max_rel = max(max_rel, float(relative.max()))
+        if absolute.max() > max_abs:
+            worst, max_abs = int(places[absolute.argmax()]), float(absolute.max())
+    if not count:
+        return None
+    where = [int(index) for index in np.unravel_index(worst, a.shape)]
+    return Gap(
+        f"{count:,} of {a.size:,} values differ, by up to {max_abs:.3g} "
+        f"(at {where}: {flat_a[worst]!s} against {flat_b[worst]!s})",
+        max_abs,
+        max_rel,
+    )
+
+
+def shape_gap(a: tuple[int, ...], b: tuple[int, ...]) -> Gap:
+    return Gap(f"shape {list(a)} against {list(b)}")
+
+
+def summary_gaps(
+    a: Mapping[str, np.ndarray], b: Mapping[str, np.ndarray], tolerance: Tolerance
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """For each statistic, its `distances` at each step.
+
+    A moment is measured against the size of the values, so that a mean near zero is not held to
+    a tighter bound than the values themselves would be.
+    """
+    size = np.maximum(a["abs_mean"], b["abs_mean"])
+    spread = np.maximum(np.hypot(a["mean"], a["std"]), np.hypot(b["mean"], b["std"]))
+    gaps = {name: distances(a[name], b[name], Tolerance()) for name in ("count", "nonfinite")}
+    scales = {"mean": size, "abs_mean": size, "std": spread, "min": None, "max": None}
+    for name, scale in scales.items():
+        gaps[name] = distances(a[name], b[name], tolerance, scale)
+    if tolerance.is_exact:  # the least rounding can move a value off zero
+        gaps["zero_share"] = distances(a["zero_share"], b["zero_share"], tolerance)
+    return gaps
+
+
+def fingerprint_gap(a: np.ndarray, b: np.ndarray, rtol: float) -> Gap | None:
+    """Rows are (projection, norm) of a tensor each; their order is left to a refactoring."""
+    if len(a) != len(b):
+        return Gap(f"{len(a)} tensors against {len(b)}")
+    apart = _apart(a, b, rtol)
+    if not apart.any() or not _apart(a[np.lexsort(a.T)], b[np.lexsort(b.T)], rtol).any():
+        return None
+    largest = float(apart.max())
+    size = f"by about {largest:.2g} of the norm" if largest < np.inf else "one not being finite"
+    share = f"{np.count_nonzero(apart)} of {len(a)} tensors, " if len(a) > 1 else ""
+    return Gap(share + size, max_rel=largest)
+
+
+def _apart(a: np.ndarray, b: np.ndarray, rtol: float) -> np.ndarray:
+    return distances(a, b, Tolerance(rtol), np.maximum(a[:, 1:], b[:, 1:]))[1].max(axis=1)

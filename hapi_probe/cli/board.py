@@ -1,0 +1,39 @@
+"""`hapi-probe board`: runs in VisualDL, until Ctrl-C."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import tempfile
+import time
+from pathlib import Path
+
+from hapi_probe.cli import choose, output
+from hapi_probe.dashboard.server import Server, choose_port
+from hapi_probe.dashboard.shelf import Shelf
+from hapi_probe.errors import StoreError
+
+_LOOK_SECONDS = 2.0
+
+
+def run(options: argparse.Namespace) -> int:
+    choose.runs_under(options.runs)
+    port = choose_port(options.port)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        output.ending_as_by_ctrl_c(),
+        tempfile.TemporaryDirectory(prefix="hapi-probe-") as scratch,
+        contextlib.closing(Server(port, Path(scratch))) as server,
+    ):
+        shelf = Shelf(options.runs, Path(scratch), output.complain)
+        if not (folders := shelf.folders()):
+            raise StoreError("None of the runs can be read.")
+        server.show(folders)
+        if options.json:
+            output.show_json({"url": server.address, "folders": folders})
+        else:
+            output.show([f"VisualDL is at {server.address} (Ctrl-C ends it)."])
+        while True:
+            time.sleep(_LOOK_SECONDS)
+            server.show(shelf.folders())
+    return 0

@@ -1,0 +1,92 @@
+"""`hapi-probe check`: the data check, on an object of the user's own module."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+import sys
+import warnings
+from typing import Any
+
+import numpy  # noqa: F401  (Paddle 2.6's GPU wheel crashes unless this is imported before it)
+
+import hapi_probe
+from hapi_probe.cli import output
+from hapi_probe.errors import DataError, DataWarning, OptionError
+from hapi_probe.text import closest
+
+
+def run(options: argparse.Namespace) -> int:
+    prints = sys.stderr if options.json else sys.stdout  # the user's must stay out of the JSON
+    try:
+        with contextlib.redirect_stdout(prints), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DataWarning)  # the report lists them
+            warnings.filterwarnings("ignore", "No ccache found")  # Paddle, on every import
+            report = hapi_probe.check_data(
+                _load(options.data),
+                options.model and _load(options.model),
+                batch_size=options.batch_size,
+                check=options.check,
+                ignore=options.ignore,
+            )
+    except DataError as error:
+        if options.json:
+            where = {"index": error.index, "field": error.field, "split": error.split}
+            output.show_json({"ok": False, "error": {"message": str(error), **where}})
+        else:
+            output.show(f"DataError: {error}".split("\n"))
+        return 1
+    ok = not (options.strict and report.warnings)
+    if options.json:
+        output.show_json({"ok": ok, **report.to_dict()})
+    else:
+        paragraphs = [str(report), *(f"DataWarning: {warning}" for warning in report.warnings)]
+        output.show("\n".join(paragraphs).split("\n"))
+    return 0 if ok else 1
+
+
+def _load(reference: str) -> Any:
+    """The object that `module:object` or `file.py:object` names; a function or class is called."""
+    source, _, path = reference.rpartition(":")
+    if not source or not path:
+        raise OptionError(f"'{reference}' is not module:object. Write it as in train:make_dataset.")
+    found = _imported(source)
+    for name in path.split("."):
+        if not hasattr(found, name):
+            public = [each for each in dir(found) if not each.startswith("_")]
+            raise OptionError(f"{source} has no '{path}'. {closest(name, public)}")
+        found = getattr(found, name)
+    # Not `callable`: a loader and a layer are that too.
+    if inspect.isroutine(found) or isinstance(found, type | functools.partial):
+        try:
+            return found()
+        except DataError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise OptionError(f"{path}() raised {type(error).__name__}: {error}") from error
+    return found
+
+
+def _imported(source: str) -> Any:
+    folder, name = os.path.split(source.removesuffix(".py"))
+    for place in (os.getcwd(), os.path.abspath(folder)):
+        if sys.path[:1] != [place]:
+            sys.path.insert(0, place)
+    arguments, sys.argv = sys.argv, [source]  # a script may parse them as it is imported
+    try:
+        return importlib.import_module(name)
+    except DataError:
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            files = os.listdir(sys.path[0]) if os.path.isdir(sys.path[0]) else []
+            modules = sorted(file.removesuffix(".py") for file in files if file.endswith(".py"))
+            hint = closest(name, modules) if modules else "Run this in the folder that holds it."
+            raise OptionError(f"There is no module '{source}' here. {hint}") from error
+        raise OptionError(f"Importing {source} raised {type(error).__name__}: {error}") from error
+    finally:
+        sys.argv = arguments

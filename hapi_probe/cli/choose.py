@@ -1,0 +1,135 @@
+"""From what was typed to runs, series and steps, or to a suggestion."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from hapi_probe import globs
+from hapi_probe.discover import find_runs
+from hapi_probe.errors import RunNotFoundError, UnknownNameError
+from hapi_probe.record import KINDS, MODES
+from hapi_probe.store.run import Run, open_run
+from hapi_probe.store.series import Series
+from hapi_probe.text import closest, listing
+
+Numbers = Sequence[Sequence[int | range]]
+
+
+def run_at(location: str, rank: int | None = None) -> Run:
+    try:
+        return open_run(location, rank=rank)
+    except RunNotFoundError as error:
+        if inside := find_runs(location):
+            raise RunNotFoundError(
+                f"{location} is not a run, but holds some. Name one: {listing(inside)}."
+            ) from error
+        raise RunNotFoundError(f"{error}{_similar(location)}") from error
+
+
+def runs_under(locations: Sequence[str], *, may_be_empty: bool = False) -> list[str]:
+    found = []
+    for location in locations:
+        inside = find_runs(location)
+        if not inside and not (may_be_empty and os.path.isdir(location)):
+            raise RunNotFoundError(
+                f"{location} holds no run. Give a Probe's `out`, or a folder above it."
+                f"{_similar(location)}"
+            )
+        found += inside
+    return list(dict.fromkeys(found))
+
+
+def views(run: Run, options: argparse.Namespace) -> list[tuple[str, str]]:
+    """The (mode, kind) pairs that the options allow and the run has series of."""
+    return [
+        (mode, kind)
+        for mode in ([options.mode] if options.mode else MODES)
+        for kind in ([options.kind] if options.kind else KINDS)
+        if run.names(kind, mode)
+    ]
+
+
+def matching(run: Run, options: argparse.Namespace, patterns: Sequence[str]) -> list[Series]:
+    """The series that the names or globs match, in the first view in which each matches one."""
+    allowed = views(run, options)
+    for mode, kind in allowed:
+        names = run.names(kind, mode)
+        matches = [
+            [pattern]
+            if pattern in names
+            else [n for n in names if globs.matches_series(pattern, n)]
+            for pattern in patterns or ["**"]
+        ]
+        if all(matches):
+            wanted = set().union(*matches)
+            return [run.series(name, kind, mode) for name in names if name in wanted]
+    raise UnknownNameError(_no_match(run, options, patterns, allowed))
+
+
+def narrowed(series: Series, options: argparse.Namespace) -> Series:
+    if options.epoch is not None:
+        series = series.select(epoch=options.epoch)
+    if options.steps:
+        series = series.select(steps=among(series.steps, options.steps, "step", series.name))
+    if not len(series.steps):
+        raise UnknownNameError(f"'{series.name}' was not recorded in epoch {options.epoch}.")
+    return series
+
+
+def among(present: np.ndarray, wanted: Numbers, noun: str, owner: str) -> np.ndarray:
+    """The sorted `present` numbers that are wanted. A lone one must be there; -1 is the last."""
+    chosen = np.zeros(len(present), bool)
+    for part in (part for parts in wanted for part in parts):
+        if isinstance(part, range):
+            within = (present >= part.start) & (present < part.stop)
+            chosen |= within & ((present - part.start) % part.step == 0)
+        elif -len(present) <= part < 0:
+            chosen[part] = True
+        elif part in present:
+            chosen |= present == part
+        else:
+            nearest = sorted(sorted(present.tolist(), key=lambda n: abs(n - part))[:4])
+            raise UnknownNameError(
+                f"{noun.capitalize()} {part} of '{owner}' was not recorded. "
+                f"Nearest recorded {noun}s: {listing(nearest) or 'none'}."
+            )
+    if not chosen.any():
+        raise UnknownNameError(
+            f"No recorded {noun} of '{owner}' is in that range. "
+            f"Recorded: {listing(present) or 'none'}."
+        )
+    return present[chosen]
+
+
+def _no_match(
+    run: Run, options: argparse.Namespace, patterns: Sequence[str], allowed: list[tuple[str, str]]
+) -> str:
+    everywhere = {(mode, kind): run.names(kind, mode) for mode in MODES for kind in KINDS}
+    names = dict.fromkeys(name for view in allowed for name in everywhere[view])
+    what = " ".join(filter(None, [options.mode, options.kind or "series"]))
+    unknown = [p for p in patterns if not any(globs.matches_series(p, name) for name in names)]
+    if patterns and not unknown:
+        return f"{listing(patterns)} are not of one mode and kind. Name them in separate calls."
+    pattern = unknown[0] if unknown else "**"
+    elsewhere = [
+        f"--mode {mode} --kind {kind}"
+        for (mode, kind), listed in everywhere.items()
+        if any(globs.matches_series(pattern, name) for name in listed)
+    ]
+    hint = f"Try {' or '.join(elsewhere[:3])}." if elsewhere else closest(pattern, names)
+    return f"{run.folder} has no {what}{f' named {pattern!r}' if unknown else ''}. {hint}"
+
+
+def _similar(location: str) -> str:
+    parent, name = os.path.split(location.rstrip("/"))
+    if "://" in location or os.path.exists(location) or not os.path.isdir(parent or "."):
+        return ""
+    near = difflib.get_close_matches(name, os.listdir(parent or "."), n=3, cutoff=0.5)
+    paths = [os.path.join(parent, each) for each in near]
+    paths = [path for path in [os.path.join("runs", name), *paths] if os.path.isdir(path)]
+    return f" Closest: {listing(dict.fromkeys(paths))}." if paths else ""

@@ -1,0 +1,84 @@
+"""`hapi-probe export`: a series or a table to a file."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from hapi_probe import text
+from hapi_probe.cli import choose, output
+from hapi_probe.errors import OptionError, UnknownNameError
+from hapi_probe.export import SUFFIXES, export_series, export_table
+from hapi_probe.files import checked_suffix
+from hapi_probe.record import MODES
+from hapi_probe.store.run import Run
+from hapi_probe.store.series import Series
+
+_TABLES = ("metrics", "epochs")
+
+
+def run(options: argparse.Namespace) -> int:
+    path = Path(options.output).expanduser()
+    checked_suffix(path, SUFFIXES)
+    if options.metrics == bool(options.name):
+        raise OptionError("Say what to export: one series' name, `metrics` or `epochs`.")
+    opened = choose.run_at(options.run, options.rank)
+    with output.ending_as_by_ctrl_c():
+        # A layer that is itself called "metrics" is reached with --kind.
+        if options.metrics or (options.name in _TABLES and not options.kind):
+            table = _table(opened, options)
+            rows, files = len(table["step"]), export_table(table, path)
+        elif options.summary:
+            series = _series(opened, options)
+            table = {"step": series.steps, **series.summary}
+            rows, files = len(series.steps), export_table(table, path)
+        else:
+            series = _series(opened, options)
+            rows = len(series.row_steps)
+            with output.progress(series.name, rows) as advance:
+                files = export_series(series, path, advance)
+            if lacking := len(series.steps) - len(series.tensor_steps):
+                output.complain(f"Left out {text.counted(lacking, 'step')} with no tensor kept.")
+    if options.json:
+        output.show_json({"files": list(map(str, files)), "rows": rows})
+    else:
+        size = text.size(files[0].stat().st_size)
+        indices = f", and their sample indices to {files[1]}" if len(files) > 1 else ""
+        output.show([f"Wrote {text.counted(rows, 'row')} to {files[0]} ({size}){indices}."])
+    return 0
+
+
+def _series(opened: Run, options: argparse.Namespace) -> Series:
+    found = choose.matching(opened, options, [options.name])
+    if len(found) > 1:
+        names = text.listing(series.name for series in found)
+        raise OptionError(f"'{options.name}' is several series. Name one of them: {names}.")
+    series = choose.narrowed(found[0], options)
+    if options.samples:
+        known = np.unique(series.samples)
+        wanted = choose.among(known[known >= 0], options.samples, "sample", series.name)
+        series = series.select(samples=wanted)
+    return series
+
+
+def _table(opened: Run, options: argparse.Namespace) -> dict[str, np.ndarray]:
+    if options.samples or options.summary:
+        raise OptionError("--samples and --summary are for a series. Leave them out.")
+    modes = [mode for mode in MODES if len(opened.metrics(mode)["step"])]
+    mode = options.mode or next(iter(modes), "train")
+    if mode not in modes:
+        hint = f" Try --mode {modes[0]}." if modes else ""
+        raise UnknownNameError(f"{opened.folder} has no {mode} steps.{hint}")
+    name = options.name or "metrics"
+    table = opened.epochs(mode) if name == "epochs" else opened.metrics(mode)
+    for column, wanted in (
+        ("epoch", None if options.epoch is None else [[options.epoch]]),
+        ("step", options.steps),
+    ):
+        if wanted:
+            chosen = choose.among(np.unique(table[column]), wanted, column, name)
+            rows = np.isin(table[column], chosen)
+            table = {title: values[rows] for title, values in table.items()}
+    return table

@@ -1,0 +1,58 @@
+"""`hapi-probe ls`: a line for each run."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from hapi_probe import text
+from hapi_probe.cli import choose, output
+from hapi_probe.errors import StoreError
+from hapi_probe.overview import describe_run
+from hapi_probe.store.run import open_run
+
+_HEADER = ("run", "status", "created (UTC)", "steps", "last epoch", "series", "size", "findings")
+
+
+def run(options: argparse.Namespace) -> int:
+    runs = [_described(path) for path in choose.runs_under(options.runs, may_be_empty=True)]
+    if options.json:
+        output.show_json(runs)
+    elif runs:
+        output.show(output.table(_HEADER, map(_cells, runs)))
+    else:
+        output.show([f"No runs in {text.listing(options.runs)}."])
+    errors = [facts["error"] for facts in runs if "error" in facts]
+    for error in errors:
+        output.complain(error)
+    # One damaged run must not fail the listing of the others.
+    return 2 if runs and len(errors) == len(runs) else 0
+
+
+def _described(path: str) -> dict[str, Any]:
+    try:
+        facts = describe_run(open_run(path))
+    except (StoreError, OSError, ValueError, LookupError, TypeError) as error:
+        return {"path": path, "status": "unreadable", "error": f"{path}: {error}"}
+    for mode in facts["modes"].values():
+        mode["epochs"] = len(mode["epochs"])
+    return facts
+
+
+def _cells(facts: dict[str, Any]) -> list[str]:
+    if "error" in facts:
+        return [facts["path"], facts["status"], *[""] * (len(_HEADER) - 2)]
+    modes = facts["modes"]
+    judged = next((mode for mode in ("eval", "train") if modes.get(mode, {}).get("metrics")), None)
+    metrics = list(modes[judged]["metrics"].items()) if judged else []
+    last = ", ".join([f"{name} {value:.4g}" for name, value in metrics if name != "lr"][:3])
+    return [
+        facts["path"],
+        facts["status"],
+        str(facts["created"])[:16].replace("T", " "),
+        ", ".join(f"{mode['steps']:,} {name}" for name, mode in modes.items()),
+        f"{judged} {last}" if last else "",
+        str(facts["series"]),
+        text.size(facts["bytes"]),
+        text.listing(dict.fromkeys(finding["code"] for finding in facts["findings"]), 3),
+    ]

@@ -1,0 +1,110 @@
+"""Printing. Every line goes through `printable`, so that a name stays text."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from hapi_probe.text import printable
+
+
+class Heading(str):
+    """A line that is bold on a terminal."""
+
+
+def show(lines: Iterable[str]) -> None:
+    styled = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    with _reader_may_leave():
+        for line in lines:
+            if styled and isinstance(line, Heading):
+                from rich.console import Console
+
+                Console().out(printable(line), style="bold", highlight=False)
+            else:
+                print(printable(line))
+
+
+def show_json(document: Any) -> None:
+    with _reader_may_leave():
+        print(json.dumps(_plain(document), indent=2, allow_nan=False))
+
+
+def complain(message: str) -> None:
+    line = " ".join(part.strip() for part in message.split("\n"))
+    print(f"hapi-probe: {printable(line)}", file=sys.stderr, flush=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    """Aligned, and never cut or wrapped: a name must survive `grep` and copying."""
+    from rich.cells import cell_len
+
+    cells = [[printable(cell) for cell in row] for row in [header, *rows]]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    lines = [
+        "  ".join(c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)).rstrip()
+        for row in cells
+    ]
+    return [Heading(lines[0]), *lines[1:]]
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal's standard error; the function it gives moves it on."""
+    if not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    from rich import progress as parts
+    from rich.console import Console
+
+    columns = (
+        parts.TextColumn("{task.description}", markup=False),
+        *(parts.BarColumn(), parts.TaskProgressColumn(), parts.TimeRemainingColumn()),
+    )
+    with parts.Progress(*columns, console=Console(stderr=True)) as bar:
+        task = bar.add_task(printable(title), total=total)
+        yield lambda count: bar.advance(task, count)
+
+
+@contextlib.contextmanager
+def ending_as_by_ctrl_c() -> Iterator[None]:
+    """Let a request to end the process run `finally` blocks, as Ctrl-C does."""
+    earlier = {}
+    if threading.current_thread() is threading.main_thread():
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)
+            under_nohup = name == "SIGHUP" and number and signal.getsignal(number) == signal.SIG_IGN
+            if number and not under_nohup:
+                earlier[number] = signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def _reader_may_leave() -> Iterator[None]:
+    """`| head` closes the pipe early, which changes neither the work nor the exit status."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,58 @@
+"""`hapi-probe plot`: a figure of a run."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from hapi_probe import plots
+from hapi_probe.cli import choose, output
+from hapi_probe.errors import OptionError
+from hapi_probe.files import checked_suffix
+from hapi_probe.plots.sheet import SUFFIXES
+from hapi_probe.record import MODES
+from hapi_probe.store.run import Run
+
+_ALL_CURVES = (["metrics"], ["curves"])
+
+
+def run(options: argparse.Namespace) -> int:
+    path = Path(options.output).expanduser()
+    checked_suffix(path, SUFFIXES)
+    opened = choose.run_at(options.run, options.rank)
+    what = options.what or _implied(opened, options)
+    if options.sample is not None and what != "maps":
+        raise OptionError("--sample chooses feature maps. Leave it out, or use --maps.")
+    plots.save(_figure(opened, what, options), path)
+    if options.json:
+        output.show_json({"files": [str(path)], "plot": what})
+    else:
+        output.show([f"Wrote {path}."])
+    return 0
+
+
+def _implied(opened: Run, options: argparse.Namespace) -> str:
+    if options.sample is not None:
+        return "maps"
+    views = choose.views(opened, options)
+    if not options.names:
+        return "distribution" if views or options.kind else "curves"
+    layers = {name for mode, kind in views for name in opened.names(kind, mode)}
+    metrics = {name for mode in MODES for name in opened.metrics(mode)} - layers
+    are_metrics = options.names in _ALL_CURVES or metrics.issuperset(options.names)
+    return "curves" if are_metrics and not options.kind else "distribution"
+
+
+def _figure(opened: Run, what: str, options: argparse.Namespace) -> Figure:
+    if what == "curves":
+        if options.steps or options.epoch is not None:
+            raise OptionError("Curves span the whole run. Leave out --steps and --epoch.")
+        names = [] if options.names in _ALL_CURVES else options.names
+        return plots.plot_curves(opened, names, options.mode)
+    chosen = [choose.narrowed(s, options) for s in choose.matching(opened, options, options.names)]
+    heading = f"{opened.folder}: {chosen[0].mode} {chosen[0].kind}"
+    if what == "maps":
+        return plots.plot_maps(chosen, heading, options.sample)
+    return plots.plot_distributions(chosen, heading)

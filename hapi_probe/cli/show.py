@@ -1,0 +1,168 @@
+"""`hapi-probe show`: one run on one screen."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from hapi_probe import text
+from hapi_probe.cli import choose, output
+from hapi_probe.errors import UnknownNameError
+from hapi_probe.overview import describe_run, describe_series
+from hapi_probe.record import TIMES
+from hapi_probe.store.run import Run
+
+_MOST_EPOCHS, _HARDEST, _BARS = 10, 5, 16
+
+
+def run(options: argparse.Namespace) -> int:
+    opened = choose.run_at(options.run, options.rank)
+    facts = describe_run(opened)
+    facts["layers"], facts["hardest"] = _layers(opened, options), _hardest(opened)
+    if options.json:
+        output.show_json(facts)
+        return 0
+    sections = [
+        _opening(facts),
+        *(_mode_lines(name, mode) for name, mode in facts["modes"].items()),
+        _finding_lines(facts),
+        *_layer_tables(facts["layers"]),
+        _hardest_lines(facts["hardest"]),
+    ]
+    output.show([line for section in sections if section for line in ["", *section]][1:])
+    return 0
+
+
+def _layers(opened: Run, options: argparse.Namespace) -> list[dict[str, Any]]:
+    views = choose.views(opened, options)
+    if options.names or (not views and (options.mode or options.kind)):
+        chosen = choose.matching(opened, options, options.names)
+    else:
+        chosen = [
+            opened.series(name, kind, mode)
+            for mode, kind in views
+            if mode == views[0][0]
+            for name in opened.names(kind, mode)
+        ]
+    chosen = [series for series in chosen if len(series.steps)]
+    if options.step is None:
+        return [describe_series(series, int(series.steps[-1])) for series in chosen]
+    steps = np.unique([step for series in chosen for step in series.steps])
+    choose.among(steps, [[options.step]], "step", str(opened.folder))
+    return [describe_series(s, options.step) for s in chosen if options.step in s.steps]
+
+
+def _hardest(opened: Run) -> list[dict[str, Any]]:
+    try:
+        rows = opened.hardest(_HARDEST)
+    except UnknownNameError:
+        return []
+    return [dict(zip(rows.dtype.names or (), row, strict=True)) for row in rows.tolist()]
+
+
+def _opening(facts: dict[str, Any]) -> list[str]:
+    details = [
+        f"created {facts['created']}",
+        f"Paddle {facts['versions'].get('paddle', '?')} on {facts['device']}",
+        text.counted(facts["series"], "series", "series"),
+        text.size(facts["bytes"]),
+    ]
+    if len(facts["ranks"]) > 1:
+        details.append(text.counted(len(facts["ranks"]), "rank"))
+    if facts["missing_ranks"]:
+        details.append(f"rank {text.listing(facts['missing_ranks'])} missing")
+    found = {finding["message"] for finding in facts["findings"]}
+    notes = [f"Note: {note}" for note in facts["notes"] if note not in found]
+    return [output.Heading(f"{facts['path']}: {facts['status']}"), ", ".join(details), *notes]
+
+
+def _mode_lines(name: str, mode: dict[str, Any]) -> list[str]:
+    epochs, seconds = mode["epochs"], mode["seconds"]
+    shares = [f"{part.partition('_')[0]} {mode[part] / (seconds or 1):.0%}" for part in TIMES]
+    heading = (
+        f"{name}: {text.counted(mode['steps'], 'step')} in {text.counted(len(epochs), 'epoch')}, "
+        f"{text.duration(seconds)} ({', '.join(shares)})"
+    )
+    names = list(dict.fromkeys(metric for epoch in epochs for metric in epoch["metrics"]))
+    rows = [
+        [
+            str(epoch["epoch"]),
+            *(_number(epoch["metrics"].get(metric)) for metric in names),
+            f"{epoch['samples']:,}",
+            text.duration(epoch["seconds"]),
+        ]
+        for epoch in epochs
+    ]
+    if len(rows) > _MOST_EPOCHS:
+        rows[2 : 3 - _MOST_EPOCHS] = [["..."] + [""] * (len(names) + 2)]
+    return [output.Heading(heading), *output.table(["epoch", *names, "samples", "time"], rows)]
+
+
+def _finding_lines(facts: dict[str, Any]) -> list[str]:
+    if not facts["findings"]:
+        return ["No findings."]
+    lines: list[str] = [output.Heading(text.counted(len(facts["findings"]), "finding"))]
+    for finding in facts["findings"]:
+        step = None if finding["step"] is None else f"{finding['mode']} step {finding['step']}"
+        lines.append(" ".join(filter(None, [f"[{finding['code']}]", finding["layer"], step])))
+        lines += [f"  {line}" for line in finding["message"].split("\n")]
+    return lines
+
+
+def _layer_tables(layers: list[dict[str, Any]]) -> list[list[str]]:
+    tables = []
+    for mode, kind in dict.fromkeys((layer["mode"], layer["kind"]) for layer in layers):
+        some = [layer for layer in layers if layer["kind"] == kind]
+        rows = [_layer_cells(layer) for layer in some]
+        steps = {layer["step"] for layer in some}
+        heading = f"{mode} {kind}"
+        if len(steps) == 1:
+            heading += f" at step {steps.pop()}"
+            for row in rows:
+                del row["step"]
+        if not any(layer["tensor_steps"] for layer in some):
+            heading += " (summaries only)"
+        header = [title for title in rows[0] if any(row[title] for row in rows)]
+        cells = [[row[title] for title in header] for row in rows]
+        tables.append([output.Heading(heading), *output.table(header, cells)])
+    return tables
+
+
+def _layer_cells(layer: dict[str, Any]) -> dict[str, str]:
+    return {
+        "layer": layer["name"],
+        "class": layer["class"],
+        "shape": str(list(layer["shape"])),
+        "step": str(layer["step"]),
+        **{name: f"{layer[name]:.3g}" for name in ("min", "max", "mean", "std")},
+        "zeros": f"{layer['zero_share']:.0%}" if layer["count"] else "",
+        "NaN/Inf": f"{layer['nonfinite']:,}" if layer["nonfinite"] else "",
+        "histogram": _bars(layer["histogram"]["counts"]),
+    }
+
+
+def _bars(counts: list[int]) -> str:
+    """Heights by square root, so that the tails show beside a ReLU's zeros."""
+    glyphs = " ▁▂▃▄▅▆▇█"
+    try:
+        glyphs.encode(sys.stdout.encoding or "utf-8")
+    except UnicodeEncodeError:
+        glyphs = " .:-=+*#@"
+    heights = np.sqrt(np.reshape(counts, (_BARS, -1)).sum(axis=1))
+    return "".join(glyphs[math.ceil(8 * height / (heights.max() or 1))] for height in heights)
+
+
+def _hardest_lines(hardest: list[dict[str, Any]]) -> list[str]:
+    if not hardest or hardest[0]["index"] < 0:
+        return []
+    rows = [[_number(value) for value in sample.values()] for sample in hardest]
+    heading = output.Heading("hardest recorded samples of the last evaluation")
+    return [heading, *output.table(list(hardest[0]), rows)]
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"

@@ -1,0 +1,107 @@
+"""The rows of the last evaluation, for the embedding projector."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from hapi_probe.analysis.maps import channels_first, real
+from hapi_probe.dashboard import wire
+from hapi_probe.dashboard.log import LogFile
+from hapi_probe.dashboard.tags import tag
+from hapi_probe.errors import ShapeError
+from hapi_probe.store.run import Run
+from hapi_probe.store.series import Series
+
+FOLDER = "projector"
+MOST_LAYERS, MOST_ROWS, MOST_COLUMNS = 4, 1000, 512
+_MOST_READ_BYTES = 32_000_000
+
+
+def write_projector(run: Run, folder: Path) -> LogFile | None:
+    """A log of its own for each evaluation, since the projector shows only a tag's first record."""
+    names = run.names(mode="eval")
+    if not names:
+        return None
+    samples, records, last_step = run.samples("eval"), [], 0
+    for name in reversed(names):
+        series = run.series(name, mode="eval")
+        kept = series.tensor_steps
+        if len(kept) and (record := _record(series.select(steps=kept).select(epoch=-1), samples)):
+            records.append(record)
+            last_step = max(last_step, int(kept[-1]))
+        if len(records) == MOST_LAYERS:
+            break
+    if not records:
+        return None
+    path = folder / FOLDER / f"vdlrecords.{last_step:012}.log"
+    log = LogFile(path.with_name("partial"))
+    log.path.unlink(missing_ok=True)
+    log.add(b"".join(records))
+    log.flush()
+    for earlier in path.parent.glob("vdlrecords.*"):
+        if earlier != path:
+            earlier.write_bytes(b"")  # a running server fails once a file that it knows is gone
+    log.path = log.path.replace(path)
+    return log
+
+
+def _record(series: Series, samples: dict[str, np.ndarray]) -> bytes | None:
+    try:
+        rows = series.values
+    except ShapeError:
+        return None
+    if not rows.size or rows.size // len(rows) < 2:
+        return None
+    count = min(len(rows), MOST_ROWS, _MOST_READ_BYTES * len(rows) // rows.nbytes)
+    if count < 2:
+        return None
+    # Evenly spread, since evaluation data is often sorted by label.
+    chosen = np.linspace(0, len(rows) - 1, count).astype(np.int64)
+    with np.errstate(all="ignore"):
+        vectors = _vectors(rows[chosen]).astype(np.float32)
+    finite = np.isfinite(vectors).all(axis=1)
+    if finite.sum() < 2:
+        return None
+    labels = _labels(series, chosen[finite], samples)
+    stamp = wire.stamp(int(series.steps[-1]))
+    return wire.embeddings(tag("rows", series.name), vectors[finite], labels, stamp)
+
+
+def _vectors(rows: np.ndarray) -> np.ndarray:
+    """Rows that are too long are averaged over their positions, and then thinned."""
+    if rows.dtype.kind != "f":
+        rows = real(rows)
+    if rows[0].size > MOST_COLUMNS and rows.ndim > 2:
+        if rows.ndim == 4 and channels_first(rows[0]).shape == rows.shape[1:]:
+            rows = rows.mean(axis=(2, 3))
+        else:
+            rows = rows.mean(axis=tuple(range(1, rows.ndim - 1)))
+    rows = rows.reshape(len(rows), -1)
+    return rows[:, :: math.ceil(rows.shape[1] / MOST_COLUMNS)]
+
+
+def _labels(
+    series: Series, chosen: np.ndarray, samples: dict[str, np.ndarray]
+) -> dict[str, Sequence[str]]:
+    steps, indices = series.row_steps, series.samples
+    places = np.full(len(chosen), -1)
+    for step in np.unique(steps[chosen]) if samples else ():
+        batch, own = np.flatnonzero(samples["step"] == step), np.flatnonzero(steps == step)
+        here = steps[chosen] == step
+        if (indices[own] >= 0).all():
+            by_index = dict(zip(samples["index"][batch].tolist(), batch.tolist(), strict=True))
+            places[here] = [by_index[index] for index in indices[chosen[here]].tolist()]
+        elif len(own) == len(batch) and (samples["index"][batch] < 0).all():
+            places[here] = batch[chosen[here] - own[0]]
+    labels: dict[str, Sequence[str]] = {}
+    for title in ("label", "prediction") if samples else ():
+        column = np.where(places >= 0, samples[title][places], np.nan)
+        if not np.isnan(column).all():
+            labels[title] = [f"{value:.8g}" for value in column.tolist()]
+    known = (indices >= 0).all()
+    labels["sample" if known else "row"] = list(map(str, indices[chosen] if known else chosen))
+    return labels

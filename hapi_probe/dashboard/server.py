@@ -1,0 +1,127 @@
+"""VisualDL's server as a child process, on the loopback address and with telemetry off."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from hapi_probe.errors import OptionError, ProbeError
+
+HOST = "127.0.0.1"
+DEFAULT_PORT = 8040
+_CACHE_SECONDS = 3
+
+
+def choose_port(wanted: int | None) -> int:
+    """The wanted port; 0 is any free one, and None VisualDL's usual one if that is free."""
+    with socket.socket() as trial:
+        if os.name == "posix":  # as the server does; elsewhere it would share a port in use
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            trial.bind((HOST, DEFAULT_PORT if wanted is None else wanted))
+        except OSError as error:
+            if wanted is not None:
+                raise OptionError(
+                    f"Port {wanted} cannot be used ({error.strerror}). Give another with --port."
+                ) from error
+            trial.bind((HOST, 0))
+        return int(trial.getsockname()[1])
+
+
+class Server:
+    """Its output goes to a file in `scratch`, which is read only if it fails."""
+
+    def __init__(self, port: int, scratch: Path) -> None:
+        self.address = f"http://{HOST}:{port}/"
+        self._port, self._scratch = port, scratch
+        self._process: subprocess.Popen[bytes] | None = None
+        self._folders: list[str] = []
+        self._files: dict[Path, tuple[int, int]] = {}
+
+    def show(self, folders: Sequence[str]) -> None:
+        """Serve these folders, and return once the server answers.
+
+        VisualDL keeps its place in each file, so it is started anew when one has been replaced.
+        """
+        files = _log_files(folders)
+        only_grew = all(
+            path in files and files[path][0] == inode and files[path][1] >= size
+            for path, (inode, size) in self._files.items()
+        )
+        self._files = files
+        if self._process is None or list(folders) != self._folders or not only_grew:
+            self.close()
+            self._folders = list(folders)
+            self._start()
+        self._confirm_running()
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process is None:
+            return
+        helpers = []
+        if process.poll() is None:
+            with contextlib.suppress(psutil.Error):  # it parses traces in processes of its own
+                helpers = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        for helper in helpers:
+            with contextlib.suppress(psutil.Error):
+                helper.kill()
+        process.wait()
+
+    def _start(self) -> None:
+        folders = [os.path.join(".", f) if f.startswith("-") else f for f in self._folders]
+        command = [
+            *(sys.executable, "-P", "-m", "visualdl.server.app"),
+            *("--host", HOST, "--port", str(self._port), "--disable-telemetry"),
+            *(
+                "--cache-timeout",
+                str(_CACHE_SECONDS),
+                "--logdir",
+                *(folders or [str(self._scratch)]),
+            ),
+        ]
+        environment = {**os.environ, "no_proxy": HOST, "NO_PROXY": HOST}  # it calls itself
+        if not os.access(os.path.expanduser("~"), os.W_OK):  # it writes its settings there
+            environment["HOME"] = str(self._scratch)
+        with open(self._scratch / "server.txt", "wb") as output:
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
+            )
+        while not self._answers():
+            self._confirm_running()
+            time.sleep(0.1)
+
+    def _answers(self) -> bool:
+        connection = http.client.HTTPConnection(HOST, self._port, timeout=2)
+        try:
+            connection.request("GET", "/alive")
+            return connection.getresponse().status == http.HTTPStatus.NO_CONTENT
+        except (OSError, http.client.HTTPException):
+            return False
+        finally:
+            connection.close()
+
+    def _confirm_running(self) -> None:
+        if self._process is not None and (status := self._process.poll()) is not None:
+            said = (self._scratch / "server.txt").read_text(errors="replace").strip()
+            last_line = said.rpartition("\n")[2]
+            raise ProbeError(f"VisualDL ended with status {status}. Its last line: {last_line}")
+
+
+def _log_files(folders: Sequence[str]) -> dict[Path, tuple[int, int]]:
+    files = {}
+    for path in (path for folder in folders for path in Path(folder).glob("*/vdlrecords.*")):
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            files[path] = status.st_ino, status.st_size
+    return files

@@ -1,0 +1,92 @@
+"""Why two runs part: what went into a step, told from its fingerprints."""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+
+from hapi_probe.analysis.compare import Gap, Tolerance, fingerprint_gap
+from hapi_probe.errors import ShapeError
+from hapi_probe.record import FINGERPRINTS
+from hapi_probe.store.run import Run
+
+# Fingerprints are float32 sums, which round differently on another device.
+_ROUNDING = 1e-5
+_TITLES = {"batch": "the network's inputs", "labels": "the labels"}
+
+
+class Origins:
+    def __init__(self, a: Run, b: Run, mode: str, tolerance: Tolerance) -> None:
+        self._runs, self._mode = (a, b), mode
+        exact = tolerance.is_exact and a.info.get("device") == b.info.get("device")
+        self._rtol = 0.0 if exact else max(tolerance.rtol, _ROUNDING)
+        self._series = {
+            name: (a.series(name, FINGERPRINTS, mode), b.series(name, FINGERPRINTS, mode))
+            for name in a.names(FINGERPRINTS, mode)
+            # Each rank has a fingerprint of its own share of the batch.
+            if name in b.names(FINGERPRINTS, mode) and (name == "weights" or _split_alike(a, b))
+        }
+        self._steps = {
+            name: set(np.intersect1d(first.steps, second.steps).tolist())
+            for name, (first, second) in self._series.items()
+        }
+
+    @property
+    def steps(self) -> set[int]:
+        return set().union(*self._steps.values())
+
+    def differ(self, step: int) -> bool:
+        return any(self._gap(name, step) for name, steps in self._steps.items() if step in steps)
+
+    def explain(self, step: int, pass_start: int) -> tuple[str, str]:
+        """The cause of a difference at a recorded step, and a sentence about it."""
+        known = [name for name in _TITLES if step in self._steps.get(name, ())]
+        data = [
+            f"{_TITLES[name]} differ ({gap.text})"
+            for name in known
+            if (gap := self._gap(name, step))
+        ]
+        # An evaluation notes its weights once, since they do not change within it.
+        earliest = step if self._mode == "train" else pass_start
+        noted = [at for at in self._steps.get("weights", ()) if earliest <= at <= step]
+        weights = self._gap("weights", max(noted)) if noted else None
+        same_samples = self._same_samples(step) if data or not known else None
+        if data or same_samples is False:
+            if same_samples is not None:
+                data.append(
+                    "they come from the same sample indices"
+                    if same_samples
+                    else "the batch holds other samples, or another order"
+                )
+            others = f"The weights differ too ({weights.text})." if weights else ""
+            others = others or ("The parameters are the same." if noted else "")
+            return "data", f"different data: {'; '.join(data)}. {others}".strip()
+        if weights:
+            batch = " The batch is the same." if "batch" in known else ""
+            return "weights", f"different weights ({weights.text}).{batch}"
+        if noted and "batch" in known:
+            return "computation", (
+                "the computation. The batch and the parameters are the same, so look at the code, "
+                "the precision, random layers and buffers."
+            )
+        return "unknown", "not known, since the runs have no fingerprints of this step to compare."
+
+    def _gap(self, name: str, step: int) -> Gap | None:
+        first, second = self._series[name]
+        with contextlib.suppress(ShapeError):
+            return fingerprint_gap(first.at(step), second.at(step), self._rtol)
+        return None
+
+    def _same_samples(self, step: int) -> bool | None:
+        tables = [run.samples(self._mode) for run in self._runs]
+        if not all(tables):
+            return None
+        first, second = (table["index"][table["step"] == step] for table in tables)
+        if any(not len(indices) or (indices < 0).any() for indices in (first, second)):
+            return None
+        return np.array_equal(first, second)
+
+
+def _split_alike(a: Run, b: Run) -> bool:
+    return len(a.ranks) == len(b.ranks)

@@ -1,0 +1,136 @@
+"""Walk one mode of two runs, step by step and in execution order."""
+
+from __future__ import annotations
+
+import collections
+import re
+
+import numpy as np
+
+from hapi_probe.analysis.compare import Tolerance, distances
+from hapi_probe.diff.cause import Origins
+from hapi_probe.diff.report import METRIC, Difference, Parting
+from hapi_probe.diff.series import SeriesPair
+from hapi_probe.globs import split_series
+from hapi_probe.record import KINDS, STEP_COLUMNS, TIMES
+from hapi_probe.store.layout import is_absent
+from hapi_probe.store.run import Run
+
+_LEARNING_RATE = re.compile(r"lr(_\d+)?")
+
+
+class ModeWalk:
+    def __init__(self, a: Run, b: Run, mode: str, tolerance: Tolerance) -> None:
+        self.mode, self._tolerance = mode, tolerance
+        self.counts: collections.Counter[str] = collections.Counter()
+        tables = a.metrics(mode), b.metrics(mode)
+        self.lengths = [len(table["step"]) for table in tables]
+        self.logged = [[n for n in t if n not in STEP_COLUMNS + TIMES] for t in tables]
+        self.metrics = [name for name in self.logged[0] if name in self.logged[1]]
+        steps_a, steps_b = (table["step"] for table in tables)
+        self.steps, in_a, in_b = np.intersect1d(steps_a, steps_b, return_indices=True)
+        self._a = {name: column[in_a] for name, column in tables[0].items()}
+        self._b = {name: column[in_b] for name, column in tables[1].items()}
+        cuts = [[run.info["options"].get(key) for key in ("reduce", "max_rows")] for run in (a, b)]
+        self.cut_alike = cuts[0] == cuts[1]
+        form = {"alike": self.cut_alike, "whole": not any(cuts[0])}
+        self.pairs = [
+            SeriesPair(a.series(name, kind, mode), b.series(name, kind, mode), tolerance, **form)
+            for kind, name in _in_execution_order(a, b, mode)
+        ]
+        self.recorded = set().union(*(pair.steps_a for pair in self.pairs))
+        self.recorded &= set().union(*(pair.steps_b for pair in self.pairs))
+        self._origins = Origins(a, b, mode, tolerance)
+
+    def moment(self, parting: Parting) -> tuple[int, bool]:
+        """Sorts partings of all modes: an evaluation precedes the training step that follows it."""
+        before = self._a.get("train_step", self.steps)[self._row(parting.step)]
+        return int(before), self.mode == "train"
+
+    def learning_rates(self) -> list[Difference]:
+        """Kept apart from the metrics: a rate is a setting, which shows only a step later."""
+        return self._first_metrics([n for n in self.metrics if _LEARNING_RATE.fullmatch(n)])
+
+    def parting(self) -> Parting | None:
+        results = [name for name in self.metrics if not _LEARNING_RATE.fullmatch(name)]
+        metrics = self._first_metrics(results)
+        fingerprinted = self._origins.steps
+        first = metrics[0].step if metrics else None
+        explained: tuple[int, str, str] | None = None
+        layers: list[Difference] = []
+        for step in sorted(self.recorded | fingerprinted):
+            if step in self.recorded:
+                layers = self._layers(step)
+            # Under a tolerance they only explain: it is one of values, and they are sums.
+            if layers or (self._tolerance.is_exact and self._origins.differ(step)):
+                first = step if first is None else min(first, step)
+            if first is not None and step >= first:
+                explained = explained or (step, *self._explain(step))
+                if layers or not self.recorded:
+                    break
+        if first is None:
+            return None
+        cause, reason = "unknown", "not known, since no step from there on is recorded in both."
+        if explained is not None:
+            seen, cause, reason = explained
+            if seen > first:
+                cause = cause if cause == "data" or self.mode != "train" else "unknown"
+                reason = (
+                    f"not recorded at that step; `every=1` would tell. At step {seen}: {reason}"
+                )
+        metrics = [metric for metric in metrics if metric.step == first]
+        return Parting(self.mode, first, layers, metrics, cause, reason)
+
+    def _layers(self, step: int) -> list[Difference]:
+        found = (pair.at(step, self.counts) for pair in self.pairs if self._is_due(pair, step))
+        return [difference for difference in found if difference]
+
+    def _is_due(self, pair: SeriesPair, step: int) -> bool:
+        """An evaluation keeps its weights on its first recorded step, which is each run's own."""
+        once_a_pass = pair.a.kind == "weights" and self.mode != "train"
+        return not once_a_pass or (step in pair.steps_a and step in pair.steps_b)
+
+    def _explain(self, step: int) -> tuple[str, str]:
+        same_pass = self._a["epoch"] == self._a["epoch"][self._row(step)]
+        return self._origins.explain(step, int(self.steps[same_pass][0]))
+
+    def _row(self, step: int) -> int:
+        # A live run may have committed layers since its metrics were read.
+        return min(int(np.searchsorted(self.steps, step)), len(self.steps) - 1)
+
+    def _first_metrics(self, names: list[str]) -> list[Difference]:
+        found = []
+        for name in names:
+            a, b = self._a[name], self._b[name]
+            absolute, relative = distances(a, b, self._tolerance)
+            rows = np.flatnonzero((absolute > 0) & ~is_absent(a) & ~is_absent(b))
+            if len(rows):
+                row = rows[0]
+                detail = f"{a[row]:.9g} against {b[row]:.9g}, by {absolute[row]:.3g}"
+                step, sizes = int(self.steps[row]), (float(absolute[row]), float(relative[row]))
+                found.append(Difference(self.mode, step, METRIC, name, detail, "values", *sizes))
+        return sorted(found, key=lambda difference: difference.step)
+
+
+def _in_execution_order(a: Run, b: Run, mode: str) -> list[tuple[str, str]]:
+    """The series of both runs: the forward pass, the weights that it used, the backward pass."""
+    names = {}
+    for kind in KINDS:
+        in_b = set(b.names(kind, mode))
+        names[kind] = [name for name in a.names(kind, mode) if name in in_b]
+    forward = [(float(place), "outputs", name) for place, name in enumerate(names["outputs"])]
+    # A call begins just before the first output of its layer, or of a layer inside it.
+    starts: dict[tuple[str, str], int] = {}
+    for place, name in enumerate(names["outputs"]):
+        layer, call, _ = split_series(name)
+        while layer:
+            starts.setdefault((layer, call), place)
+            layer = layer.rpartition(".")[0]
+    for name in names["inputs"]:
+        forward.append((starts.get(split_series(name)[:2], 0) - 0.5, "inputs", name))
+    forward.sort(key=lambda entry: entry[0])
+    return [
+        *((kind, name) for _, kind, name in forward),
+        *(("weights", name) for name in names["weights"]),
+        *((k, name) for k in ("gradients", "weight_gradients") for name in reversed(names[k])),
+    ]

@@ -1,0 +1,116 @@
+"""The result of comparing two runs, as data and as text."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from hapi_probe.analysis.compare import Tolerance
+from hapi_probe.text import counted, listing, printable
+
+METRIC = "metric"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One thing that differs at one step. `kind` is that of a series, or "metric"."""
+
+    mode: str
+    step: int
+    kind: str
+    name: str
+    detail: str
+    compared: str  # "tensors", "summaries" or "values"
+    max_abs: float | None = None
+    max_rel: float | None = None
+
+    def __str__(self) -> str:
+        what = self.name if self.kind == METRIC else f"{self.name} ({self.kind})"
+        return f"{what}: {'summaries differ: ' * (self.compared == 'summaries')}{self.detail}"
+
+
+@dataclass
+class Parting:
+    """The first step at which something differs, and the first layers at or after it."""
+
+    mode: str
+    step: int
+    layers: list[Difference]  # in execution order, all of one step
+    metrics: list[Difference]
+    cause: str  # "data", "weights", "computation" or "unknown"
+    reason: str
+
+
+@dataclass
+class Diff:
+    a: str
+    b: str
+    tolerance: Tolerance
+    parting: Parting | None = None
+    mismatches: list[str] = field(default_factory=list)  # such as unequal lengths
+    notes: list[str] = field(default_factory=list)  # which are no differences
+    compared: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def equal(self) -> bool:
+        return self.parting is None and not self.mismatches
+
+    def to_dict(self) -> dict[str, Any]:
+        parting = self.parting
+        found = [*parting.layers, *parting.metrics] if parting else []
+        layer = parting.layers[0] if parting and parting.layers else None
+        return {
+            "equal": self.equal,
+            "a": self.a,
+            "b": self.b,
+            **self.tolerance._asdict(),
+            "mode": parting and parting.mode,
+            "step": parting and parting.step,
+            "layer": layer and layer.name,
+            "kind": layer and layer.kind,
+            "layer_step": layer and layer.step,
+            "max_abs": found[0].max_abs if found else None,
+            "max_rel": found[0].max_rel if found else None,
+            "cause": parting and parting.cause,
+            "reason": parting and parting.reason,
+            "differences": [dataclasses.asdict(difference) for difference in found],
+            "mismatches": self.mismatches,
+            "notes": self.notes,
+            "compared": self.compared,
+        }
+
+    def __str__(self) -> str:
+        limits = f"rtol={self.tolerance.rtol:g}, atol={self.tolerance.atol:g}"
+        within = "" if self.tolerance.is_exact else f" within {limits}"
+        if self.parting is not None:
+            lines = _parting_lines(f"{self.a} and {self.b}", self.parting)
+            lines += [f"Tolerance: {limits}."] if within else []
+        elif self.mismatches:
+            lines = [f"{self.a} and {self.b} differ."]
+        else:
+            counts = self.compared
+            lines = [
+                f"{self.a} and {self.b} are equal{within}: {counted(counts['steps'], 'step')}, "
+                f"{counted(counts['tensors'], 'tensor')} and "
+                f"{counted(counts['summaries'], 'summary', 'summaries')} compared."
+            ]
+        lines += [*self.mismatches, *(f"Note: {note}" for note in self.notes)]
+        return "\n".join(map(printable, lines))
+
+
+def _parting_lines(runs: str, parting: Parting) -> list[str]:
+    first = parting.layers[0] if parting.layers else None
+    metrics = [f"  {metric}" for metric in parting.metrics]
+    opening = f"{runs} part at {parting.mode} step {parting.step}"
+    if first is None:
+        lines = [f"{opening}.", *metrics]
+    elif first.step == parting.step:
+        lines = [f"{opening}, in layer {first.name}.", f"  {first}", *metrics]
+    else:
+        lines = [f"{opening}.", *metrics]
+        lines += [f"Layers are first seen to differ at step {first.step}:", f"  {first}"]
+    others = dict.fromkeys(d.name for d in parting.layers if first and d.name != first.name)
+    if others:
+        lines.append(f"  After it: {listing(others)}.")
+    return [*lines, f"Cause: {parting.reason}"]

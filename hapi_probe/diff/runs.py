@@ -1,0 +1,112 @@
+"""Compare two runs: their values, and whether they hold the same things at all."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Sequence
+
+from hapi_probe.analysis.compare import Tolerance
+from hapi_probe.diff.mode import ModeWalk
+from hapi_probe.diff.report import Diff
+from hapi_probe.errors import OptionError
+from hapi_probe.globs import split_series
+from hapi_probe.record import KINDS, MODES, WEIGHT_KINDS
+from hapi_probe.store.run import Run, open_run
+from hapi_probe.text import counted, listing
+
+RunLike = Run | str | os.PathLike[str]
+
+
+def diff_runs(
+    a: RunLike, b: RunLike, *, rtol: float = 0.0, atol: float = 0.0, mode: str | None = None
+) -> Diff:
+    """Where two runs part. Values agree if `|a - b| <= atol + rtol * max(|a|, |b|)`.
+
+    Each is a `Run`, a folder or a URL. `mode` limits the comparison to one mode.
+    """
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+            raise OptionError(f"`{name}` is a finite number that is not negative, not {value!r}.")
+    runs = [run if isinstance(run, Run) else open_run(run) for run in (a, b)]
+    diff = Diff(str(runs[0].folder), str(runs[1].folder), Tolerance(float(rtol), float(atol)))
+    modes = MODES if mode is None else (mode,)
+    walks = [ModeWalk(runs[0], runs[1], each, diff.tolerance) for each in modes]
+    walks = [walk for walk in walks if any(walk.lengths)]
+    partings = [(walk.moment(found), found) for walk in walks if (found := walk.parting())]
+    if partings:
+        diff.parting = min(partings, key=lambda entry: entry[0])[1]
+    diff.compared = {
+        "steps": sum(len(walk.steps) for walk in walks),
+        "series": sum(len(walk.pairs) for walk in walks),
+        **{what: sum(walk.counts[what] for walk in walks) for what in ("tensors", "summaries")},
+    }
+    _judge_overlap(diff, runs, walks)
+    for walk in walks:
+        _judge_extent(diff, walk)
+        if all(walk.lengths):
+            _judge_series(diff, runs, walk.mode)
+    for run in runs:
+        if (status := run.status) != "finished":
+            diff.notes.append(f"the status of {run.folder} is {status}.")
+    diff.mismatches = list(dict.fromkeys(diff.mismatches))
+    diff.notes = list(dict.fromkeys(diff.notes))
+    return diff
+
+
+def _judge_overlap(diff: Diff, runs: Sequence[Run], walks: Sequence[ModeWalk]) -> None:
+    """Finding no difference means little where next to nothing could be compared."""
+    if any(walk.recorded for walk in walks):
+        return
+    if any(run.names(kind, walk.mode) for run in runs for kind in KINDS for walk in walks):
+        diff.mismatches.append(
+            "The runs have no layer in common at any step: record the same layers on the same "
+            "steps in both."
+        )
+    elif not any(walk.metrics and len(walk.steps) for walk in walks):
+        diff.mismatches.append("The runs have nothing in common to compare: no layer, no metric.")
+
+
+def _judge_extent(diff: Diff, walk: ModeWalk) -> None:
+    first, second = walk.lengths
+    if first != second:
+        diff.mismatches.append(
+            f"The lengths are unequal: {diff.a} has {counted(first, f'{walk.mode} step')}, "
+            f"and {diff.b} has {second:,}."
+        )
+    for rate in walk.learning_rates():
+        diff.mismatches.append(f"The learning rates are unequal: {rate}, from step {rate.step}.")
+    for run, logged in zip((diff.a, diff.b), walk.logged, strict=True):
+        if first and second and (alone := [name for name in logged if name not in walk.metrics]):
+            diff.notes.append(f"only {run} logs {listing(alone)}.")
+    if any(pair.steps_a != pair.steps_b for pair in walk.pairs):
+        shared = counted(len(walk.recorded), f"{walk.mode} step")
+        diff.notes.append(f"layers are compared on the {shared} that both runs recorded.")
+    if walk.pairs and not walk.cut_alike:
+        diff.notes.append("`reduce` or `max_rows` is not the same, so only summaries are compared.")
+    if recast := [pair for pair in walk.pairs if pair.a.dtype != pair.b.dtype]:
+        names = listing(dict.fromkeys(pair.a.name for pair in recast))
+        diff.notes.append(f"{recast[0].a.dtype} against {recast[0].b.dtype} in {names}.")
+
+
+def _judge_series(diff: Diff, runs: Sequence[Run], mode: str) -> None:
+    """A series that one run lacks is a difference, unless that run's Probe did not ask for it."""
+    for run, other in (runs, runs[::-1]):
+        own, others = run.info, other.info
+        same_choice = own["options"].get("layers") == others["options"].get("layers")
+        gone = own.get("layers", {}).keys() - others.get("layers", {}).keys()
+        missing: list[str] = []
+        unasked: list[str] = []
+        for kind in KINDS:
+            present = set(other.names(kind, mode))
+            for name in run.names(kind, mode):
+                if name not in present:
+                    layer = name.rpartition(".")[0] if kind in WEIGHT_KINDS else name
+                    expected = same_choice or split_series(layer)[0] in gone
+                    (missing if expected and present else unasked).append(name)
+        if missing:
+            diff.mismatches.append(f"Only {run.folder} has {listing(dict.fromkeys(missing))}.")
+        if unasked:
+            names = listing(dict.fromkeys(unasked))
+            diff.notes.append(f"{run.folder} recorded more of {names}, which is not compared.")
