@@ -100,6 +100,7 @@ class Note:
     stream_start: int | None = None
     worker: int = 0
     marks: Any = None
+    suspect: bool = False
     fault: Fault | None = None
 
 
@@ -109,6 +110,8 @@ class Explainer(Protocol):
     def explain(self, failure: Failure) -> Any: ...
 
     def mark(self, samples: list[Any], batches_read: int) -> Any: ...
+
+    def suspects(self, batch: Any) -> bool: ...
 
 
 class Fetcher:
@@ -132,7 +135,8 @@ class Fetcher:
     def fetch(self, asked: Any, stopped: Callable[[], bool] = bool) -> tuple[Any, Note]:
         """A batch and its note, or None and a note with the fault. StopIteration ends a stream."""
         source, start = self.source, self._streamed
-        self.samples = samples = []
+        samples: list[Any] = []
+        self.samples = samples
         keys, stage = [], "read"
         try:
             keys = list(asked) if source.batched else [asked]
@@ -156,7 +160,8 @@ class Fetcher:
             return None, self.failed(Failure("none", None, keys, samples))
         self._batches += 1
         order = row_order(source, self._order, samples, batch)
-        return batch, Note(order, None if self.stream is None else start, self.worker or 0, marks)
+        place = None if self.stream is None else start
+        return batch, Note(order, place, self.worker or 0, marks, self.explainer.suspects(batch))
 
     def _read(self, keys: list[Any], stopped: Callable[[], bool]) -> None:
         dataset, keep, position = self.source.dataset, self.samples.append, self.position

@@ -84,6 +84,7 @@ class Tap:
 
 
 class ThreadIterator(_InThread):  # type: ignore[valid-type,misc]
+    _dataset_fetcher: Any
     _shutdown = True  # until Paddle has made something to shut down
 
     def __init__(self, loader: Any, tap: Tap) -> None:
@@ -119,15 +120,26 @@ class ThreadIterator(_InThread):  # type: ignore[valid-type,misc]
 
     def finish(self) -> None:
         self._try_shutdown_all()
+        _drop_reader(self)
         if getattr(dataloader_iter, "_loader", None) is self:
             dataloader_iter._loader = None
+
+
+def _drop_reader(iterator: Any) -> None:
+    """Free the C++ reader now, though a traceback may keep the iterator.
+
+    A worker forked later would collect it, and wait for ever for a thread that it does not have.
+    """
+    iterator._reader = None
 
 
 class _WorkerFetcher:
     """In a worker: sends a note along with each batch, as long as the loader is watched."""
 
     def __init__(self, tap: Tap, number: int, shared: memoryview, start: Any, drop: bool) -> None:
-        self.shared, self.paddles, self.error = shared, None, None
+        self.shared = shared
+        self.paddles: Any = None
+        self.error: BaseException | None = None
         try:
             self.paddles = start()
         except BaseException as error:
@@ -147,7 +159,7 @@ class _WorkerFetcher:
             return list(self.fetcher.fetch(asked))
         if self.error is not None:
             raise self.error
-        return self.paddles.fetch(asked)  # type: ignore[attr-defined]
+        return self.paddles.fetch(asked)
 
 
 def _install_in_worker(tap: Tap, shared: memoryview) -> Any:
@@ -172,10 +184,13 @@ def _install_in_worker(tap: Tap, shared: memoryview) -> Any:
 class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
     """Between passes, a persistent loader's iterator is of Paddle's own class again."""
 
+    _tap: Any
+    _loader: Any
     _shutdown = True
     _shared: memoryview | None = None  # whether watched, then the index each worker is reading
     _watchdog: tuple[threading.Thread, int] | None = None
     _died: int | None = None
+    _dismissed: frozenset[int] = frozenset()  # workers whose part of a stream has ended
 
     @classmethod
     def start(cls, loader: Any, tap: Tap) -> WorkerIterator:
@@ -229,14 +244,18 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
         while alive and wake not in (ready := multiprocessing.connection.wait([wake, *alive])):
             for number in map(alive.pop, ready):
                 self._workers[number].join(_POLL_SECONDS)
-                expected = self._tap.source.stream and not self._worker_status[number]
-                if not expected or self._workers[number].exitcode:
+                if number not in self._dismissed or self._workers[number].exitcode:
                     self._note_death(number)
                     alive = {}
                     break
         if not alive:
             os.read(wake, 1)
         os.close(wake)
+
+    def _shutdown_worker(self, worker_id: int, shutdown: bool = False) -> None:
+        if self._workers[worker_id].is_alive():
+            self._dismissed |= {worker_id}
+        super()._shutdown_worker(worker_id, shutdown)
 
     def _note_death(self, number: int) -> None:
         if self._died is None:
@@ -257,7 +276,7 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
     def _exit_thread_unexpectedly(self) -> None:
         # Paddle would kill the queue before the cause is known to the user's thread.
         for number, worker in enumerate(self._workers):
-            if worker.exitcode or (worker.exitcode == 0 and not self._tap.source.stream):
+            if worker.exitcode or (worker.exitcode == 0 and number not in self._dismissed):
                 self._note_death(number)
 
     def _get_data(self) -> Any:
@@ -311,6 +330,7 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
         if not (self._persistent_workers and whole):
             # After half a pass, Paddle's reset would hand out that pass's leftovers.
             self._try_shutdown_all()
+            _drop_reader(self)
             if loader._iterator is self:
                 loader._iterator = None
             return
@@ -319,4 +339,4 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
             self._shared[0] = 0
         core._set_process_pids(id(self), tuple(worker.pid for worker in self._workers))
         self.__class__ = _InWorkers
-        self._tap = None  # type: ignore[assignment]
+        self._tap = None

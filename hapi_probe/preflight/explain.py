@@ -64,7 +64,12 @@ class Explainer:
             fix = f"Fix: give {name} a __len__ that returns the number of samples as an int."
             return [Problem(f"has no length: {told(error)}", [fix])]
         what = f"could not be sampled: {type(self.source.sampler).__name__} raised"
-        return [Problem(f"{what} {told(failure.error)}", _place(failure.error))]
+        lines = _place(failure.error)
+        if "not iterable" in str(failure.error):
+            lines.append(
+                "Fix: a batch_sampler yields lists of indices; see paddle.io.BatchSampler."
+            )
+        return [Problem(f"{what} {told(failure.error)}", lines)]
 
     def _read(self, failure: Failure) -> list[Problem]:
         error, key, source = failure.error, failure.keys[len(failure.samples)], self.source

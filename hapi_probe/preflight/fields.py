@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import numbers
 from collections.abc import Mapping
@@ -60,6 +61,11 @@ def kind_of(value: Any) -> Kind:
     return Kind(kind.__name__ if module == "builtins" else f"{module}.{kind.__name__}")
 
 
+def row_kind(value: Any) -> Kind:
+    kind = kind_of(value)
+    return kind._replace(shape=kind.shape[1:]) if kind.shape else kind
+
+
 _DTYPE_NAMES: dict[np.dtype, str] = {}
 
 
@@ -103,7 +109,8 @@ def fingerprint(sample: Any) -> bytes:
     for _, value in leaves(sample, whole_lists=True):
         value = to_numpy(value)
         if is_image(value) or (isinstance(value, np.ndarray) and value.dtype != object):
-            digest.update(value.tobytes())
+            with contextlib.suppress(OSError, ValueError):  # an image decodes on first use
+                digest.update(value.tobytes())
         elif isinstance(value, (numbers.Number, str, bytes, list, tuple)):
             digest.update(repr(value).encode(errors="replace"))
         else:

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+import paddle
+
 from hapi_probe.bridge.batches import leaves
 from hapi_probe.bridge.loader import WatchedLoader
-from hapi_probe.bridge.loader_fetch import Failure, Fault
+from hapi_probe.bridge.loader_fetch import Failure, Fault, Source
 from hapi_probe.preflight import aliasing, judge, timing
 from hapi_probe.preflight.problem import Problem, Problems
 from hapi_probe.preflight.reader import Job
+
+_SUSPICIONS = 3  # a network that takes so many batches with NaN masks it on purpose
 
 
 class Flow:
     """The listener of one watched loader.
 
     `tell` raises or warns. `inspect` judges the batch last handed out, for data that could not be
-    tried beforehand; `recheck` reads batches again, for a fault that came without its sample.
+    tried beforehand; `recheck` reads batches again, for a fault that came without its sample;
+    `try_nonfinite` finds out whether the model minds a NaN in the batch last handed out.
     """
 
     def __init__(
@@ -30,13 +37,16 @@ class Flow:
         tell: Callable[[Problems], None],
         inspect: Callable[[WatchedLoader], None],
         recheck: Callable[[list[list[Any]]], Problems],
+        try_nonfinite: Callable[[WatchedLoader], None],
         untried: bool,
     ) -> None:
         self.job, self._rules, self._fed_by_hapi = job, rules, fed_by_hapi
         self._tell, self._inspect, self._recheck, self._untried = tell, inspect, recheck, untried
         self._explainer = job.explainer()
         self._repeats = aliasing.Repeats(job.source)
-        self._passes = self._batches = 0
+        self._try_nonfinite = try_nonfinite
+        self._passes = self._batches = self._suspicions = 0
+        self._rows = 0.0  # in this pass; infinite once they cannot be counted
 
     def explain(self, failure: Failure) -> list[Problem]:
         return self._explainer.explain(failure)
@@ -47,23 +57,40 @@ class Flow:
                 return aliasing.marks(self.job.source, samples, batches_read)
         return None
 
+    def suspects(self, batch: Any) -> bool:
+        """Whether the batch holds NaN or infinity. After a ReLU, the loss would never show it."""
+        if self._rules and self._suspicions < _SUSPICIONS:
+            for _, value in leaves(batch):
+                if isinstance(value, paddle.Tensor) and value.place.is_cpu_place():
+                    value = value.numpy()
+                floats = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+                if floats and not np.isfinite(value).all():
+                    return True
+        return False
+
     def handed(self, watched: WatchedLoader) -> None:
         self._batches += 1
-        note = watched.latest.note
+        note, indices = watched.latest.note, watched.indices
+        self._rows += math.inf if indices is None else len(indices)
         if note is not None and note.marks and not self._passes:
             self._tell(Problems(self._repeats.add(note.worker, note.marks)))
+        if note is not None and note.suspect and self._suspicions < _SUSPICIONS:
+            self._suspicions += 1
+            self._try_nonfinite(watched)
         # hapi fails on such a batch outside its step, where nobody would ask whose fault it is.
-        if self._untried or (self._fed_by_hapi and not _starts_with_an_array(watched.latest.batch)):
+        if self._untried or (self._fed_by_hapi and not starts_with_an_array(watched.latest.batch)):
             self._untried = False
             self._inspect(watched)
 
     def ended(self, batches: int, fault: Fault | None) -> None:
         self._passes += 1
-        job = self.job
+        job, rows, self._rows = self.job, self._rows, 0.0
         if fault is None:
             if not batches:
                 again = self._batches > 0
                 self._tell(Problems([judge.empty_epoch(job.source, job.split, again=again)]))
+            elif self._rules:
+                self._tell(Problems(_short_pass(job.source, batches, rows)))
             return
         if fault.exit_code is not None:
             problems = [judge.death(self._explainer, fault.index, fault.exit_code, fault.worker)]
@@ -83,7 +110,20 @@ class Flow:
         return timing.slowest_transform(self.job.source)
 
 
-def _starts_with_an_array(batch: Any) -> bool:
+def _short_pass(source: Source, batches: int, rows: float) -> list[Problem]:
+    """A sampler's length is often a guess, so only a pass of under half the data counts."""
+    try:
+        promised, size = len(source.sampler), len(source.dataset)
+    except Exception:
+        return []
+    if 2 * batches >= promised or 2 * rows >= size or promised == rows:
+        return []
+    what = f"ended after {batches:,} of the {promised:,} batches that its sampler announced."
+    fix = f"Fix: check __iter__ and __len__ of {type(source.sampler).__name__}."
+    return [Problem(what, [fix], code="early-end")]
+
+
+def starts_with_an_array(batch: Any) -> bool:
     if isinstance(batch, (list, tuple)) and batch and not isinstance(batch[0], Mapping):
         batch = batch[0]
     first = leaves(batch)[:1]

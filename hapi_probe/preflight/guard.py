@@ -22,7 +22,7 @@ from hapi_probe.bridge.loader import Handed, WatchedLoader, unwatched
 from hapi_probe.bridge.loader_fetch import Source
 from hapi_probe.errors import DataError, DataWarning, OptionError
 from hapi_probe.preflight import examine, scale, silent
-from hapi_probe.preflight.flow import Flow
+from hapi_probe.preflight.flow import Flow, starts_with_an_array
 from hapi_probe.preflight.judge import Verdict, empty_epoch
 from hapi_probe.preflight.problem import WARNING_CODES, Problems
 from hapi_probe.preflight.reader import Job, plain
@@ -74,7 +74,7 @@ class DataGuard:
             job, now = self._job(loaders[split], split), time.monotonic()
             small = (_size(job.source) or math.inf) <= _SMALL_DATASET
             seconds = (deadline - now) / (1 if small else len(splits) - done)
-            verdict = self._examine(job, now + max(seconds, _LEAST_SECONDS))
+            verdict = self._check_split(job, now + max(seconds, _LEAST_SECONDS))
             if verdict.checked and not job.source.reworked:
                 self._tried.append(job.source.dataset)
             for note in verdict.notes if self._verbose and self._check == "full" else ():
@@ -96,6 +96,7 @@ class DataGuard:
             tell=lambda problems: self._tell(problems, split),
             inspect=lambda watched: self._inspect(job, watched),
             recheck=recheck,
+            try_nonfinite=lambda watched: self._try_nonfinite(watched, [watched.latest]),
         )
         watched = WatchedLoader(loader, flow)
         self._jobs[watched] = job
@@ -120,25 +121,24 @@ class DataGuard:
     def loss_not_finite(self, watched: WatchedLoader, inputs: list[Any], labels: list[Any]) -> None:
         """Warn of the sample whose NaN or infinity made the loss non-finite, if there is one."""
         feed, job = self._feed(), self._jobs[watched]
-        if (job.split, "nonfinite-data") in self._warned:
-            return
-        batch = _batch(watched.latest, feed, [inputs, labels or []])
-        before = _batch(watched.previous, feed)
-        if feed is None or not feed.runs:
-            # Nothing can be tried, but NaN that the last step survived is masked by the network.
-            if not silent.has_nonfinite(before):
-                effect = "The loss of its batch was the first that was not finite."
-                self._tell(
-                    Problems(silent.nonfinite_values(job.explainer(), batch, effect)), job.split
-                )
-            return
-        # ReLU can hide a NaN from the loss, and still pass it to the gradients.
-        for suspect in filter(silent.has_nonfinite, (batch, before)):
-            with watched.paused():
-                problems = examine.spoilers(job, feed, suspect)
-            if problems:
-                self._tell(Problems(problems), job.split)
+        if feed is not None and feed.runs:
+            # The step before may have passed its NaN to the gradients only.
+            self._try_nonfinite(watched, [watched.latest, watched.previous])
+        elif not silent.has_nonfinite(_batch(watched.previous, feed)):
+            # Nothing can be tried, but NaN that the last step survived would be a masked one.
+            batch = _batch(watched.latest, feed, [inputs, labels or []])
+            effect = "The loss of its batch was the first that was not finite."
+            self._tell(Problems(silent.nonfinite_values(job.explainer(), batch, effect)), job.split)
+
+    def _try_nonfinite(self, watched: WatchedLoader, suspects: list[Handed]) -> None:
+        feed, job = self._feed(), self._jobs[watched]
+        for handed in suspects:
+            if feed is None or (job.split, "nonfinite-data") in self._warned:
                 return
+            if silent.has_nonfinite(batch := _batch(handed, feed)):
+                with watched.paused():
+                    problems = examine.spoilers(job, feed, batch)
+                self._tell(Problems(problems), job.split)
 
     def _job(self, loader: Any, split: str) -> Job:
         source = Source.of(unwatched(loader))
@@ -171,18 +171,29 @@ class DataGuard:
         elif self._trained is not None:
             unlike = scale.against_training(self._trained.scales, verdict.scales, split)
             verdict.problems.extend(unlike)
-        self._tell(verdict.problems, split, "\n".join(verdict.notes))
+        return verdict
+
+    def _check_split(self, job: Job, deadline: float, *, alone: bool = False) -> Verdict:
+        verdict = self._examine(job, deadline, alone=alone)
+        self._tell(verdict.problems, job.split, "\n".join(verdict.notes), verdict.checked)
         return verdict
 
     def _inspect(self, job: Job, watched: WatchedLoader) -> None:
-        """Judge the batch last handed out, as a source of its own."""
+        """Judge the batch last handed out. An error that the step will meet is left to `blame`."""
         source = Source.of([mapped(plain, watched.latest.batch)])
         with watched.paused():
-            self._examine(dataclasses.replace(job, source=source, quick=True), math.inf)
+            verdict = self._examine(dataclasses.replace(job, source=source, quick=True), math.inf)
+        if starts_with_an_array(watched.latest.batch):
+            self._warn(verdict.problems, job.split)
+        else:
+            self._tell(verdict.problems, job.split)
 
-    def _tell(self, problems: Problems, split: str, footer: str = "") -> None:
-        if (error := problems.error(split, self._rank(), footer)) is not None:
+    def _tell(self, problems: Problems, split: str, footer: str = "", tried: int = 0) -> None:
+        if (error := problems.error(split, self._rank(), footer, tried)) is not None:
             raise error
+        self._warn(problems, split)
+
+    def _warn(self, problems: Problems, split: str) -> None:
         new = [w for w in problems.warnings(split) if (split, w.code) not in self._warned]
         for warning in new:
             if warning.code not in self._ignore:
@@ -207,7 +218,7 @@ def check_data(
         raise OptionError(f'check must be "quick" or "full", not {check!r}.')
     guard = DataGuard(check, model, ignore=ignore, verbose=sys.stderr.isatty())
     job = guard._job(_loader_for(unwatched(data), batch_size), "train")
-    verdict = guard._examine(job, time.monotonic() + _QUICK_SECONDS, alone=True)
+    verdict = guard._check_split(job, time.monotonic() + _QUICK_SECONDS, alone=True)
     total = _size(job.source)
     return DataReport(
         checked=verdict.checked if total is None else min(verdict.checked, total),

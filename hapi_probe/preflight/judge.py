@@ -25,6 +25,7 @@ from hapi_probe.preflight.trial import Batch, Result, Trial
 
 _QUICK_SAMPLES = 2048
 _QUICK_READERS = 2
+_QUICK_PATIENCE_SECONDS, _FULL_PATIENCE_SECONDS = 5.0, 15.0
 _STREAM_SAMPLES, _STREAM_BATCHES = 100_000, 5_000  # a stream need not end
 _ALL_BAD_SAMPLES = 2048
 _UNEXPLAINED_BATCHES = 3
@@ -56,7 +57,7 @@ def start_reader(job: Job, number: int, readers: int, waiting: Any = lambda: Non
             raise Lost(str(why)) from None
     return Apart(
         lambda pulse: Reader(job, number, readers, fork, pulse).reads(),
-        patience=5 if job.quick else 15,
+        patience=_QUICK_PATIENCE_SECONDS if job.quick else _FULL_PATIENCE_SECONDS,
         threaded=not source.workers and not source.ready,
         fork=fork,
         waiting=waiting,
@@ -74,6 +75,7 @@ class Judge:
         self.verdict = Verdict()
         self.trial: Trial | None = None
         self._good = good
+        self._seconds, self._model_seconds = deadline - time.monotonic(), 0.0
         self._repeats = aliasing.Repeats(job.source)
         self._told: set[str] = set()
         self._unexplained: list[tuple[Batch, Result, Read]] = []
@@ -90,7 +92,7 @@ class Judge:
                 for read in stack.enter_context(contextlib.closing(self._reads())):
                     self._judge(read)
                     now = time.monotonic()
-                    if self._enough(now, 0 if verdict.batches < 2 else now - began):
+                    if self._enough(now, now - began):
                         break
                     began = now
                     if now - reported > _PROGRESS_SECONDS:
@@ -112,7 +114,9 @@ class Judge:
             return False
         if job.quick:
             plenty = verdict.checked >= _QUICK_SAMPLES and verdict.batches >= 4
-            return bool(verdict.problems.bad) or plenty or now + last_batch_seconds > self.deadline
+            return (
+                bool(verdict.problems.bad) or plenty or self._out_of_time(now, last_batch_seconds)
+            )
         endless = verdict.checked >= _STREAM_SAMPLES or verdict.batches >= _STREAM_BATCHES
         if (
             job.source.stream and endless
@@ -121,9 +125,22 @@ class Judge:
             return True
         return False
 
+    def _out_of_time(self, now: float, last_batch_seconds: float) -> bool:
+        """The first batch is free. A model too slow for another makes way for more reading."""
+        reading, modelling = last_batch_seconds - self._model_seconds, self._model_seconds
+        self._model_seconds = 0.0
+        if self.verdict.batches == 1:
+            self.deadline = max(self.deadline, now + 0.6 * self._seconds)
+            reading /= 2  # it paid for the fork, and for imports
+        if self.trial is not None and modelling > self._seconds and now + reading < self.deadline:
+            self.trial, modelling = None, 0.0
+            tried = text.counted(self.verdict.checked, "sample")
+            self.verdict.notes.append(f"The model was tried on only {tried}.")
+        return now + reading + modelling * (self.verdict.batches > 1) > self.deadline
+
     def _reads(self) -> Generator[Read, None, None]:
         job, source = self.job, self.job.source
-        if source.ready and not source.stream:  # batches that are in memory already
+        if source.ready:  # each rank has made its own list of batches
             job = dataclasses.replace(job, ranks=None)
         count = max(1, source.workers if apart.can_fork() else 1)
         if job.quick and not source.stream:
@@ -190,7 +207,9 @@ class Judge:
             return
         verdict.scales.add(batch)
         if self.trial is not None:
+            began = time.monotonic()
             verdict.problems.extend(self._try(self.trial, batch, read))
+            self._model_seconds = time.monotonic() - began
         elif self.feed is not None and self.feed.specs is not None:
             verdict.problems.extend(against_specs(self.feed, self.explainer, batch))
 
@@ -216,7 +235,8 @@ class Judge:
             self.verdict.problems.bad += read.count
             return []
         retelling = Retelling(trial, self.explainer, batch, result, self._good, read)
-        problems = retelling.problems()
+        met = any(cause == cause_of(its.error or result.error) for _, its, _ in self._unexplained)
+        problems = [] if met else retelling.problems()
         if not problems:
             self._unexplained.append((batch, result, read))
             if len(self._unexplained) >= _UNEXPLAINED_BATCHES:

@@ -63,10 +63,12 @@ class _Group:
     count: int = 0
     indices: set[int] = dataclasses.field(default_factory=set)
 
-    def message(self, split: str) -> str:
+    def message(self, split: str, tried: int = 0) -> str:
         message = self.first.message(split)
         if self.count < 2 or not self.indices:
             return message
+        if self.count == tried:
+            return f"{message}\n  All {tried:,} samples that were tried have this fault."
         shown = ", ".join(map(str, sorted(self.indices)[:100]))
         rest = self.count - min(len(self.indices), 100)
         more = f" and {rest:,} more" if rest else ""
@@ -96,13 +98,15 @@ class Problems:
             if _rank(problem) < _rank(group.first):
                 group.first = problem
 
-    def error(self, split: str, rank: int | None, footer: str = "") -> DataError | None:
+    def error(
+        self, split: str, rank: int | None, footer: str = "", tried: int = 0
+    ) -> DataError | None:
         groups = [group for (code, _), group in self._groups.items() if code is None]
         if not groups:
             return None
         groups.sort(key=lambda group: _rank(group.first))
         first = groups[0].first
-        message = "\n".join([*(group.message(split) for group in groups), footer]).rstrip()
+        message = "\n".join([*(group.message(split, tried) for group in groups), footer]).rstrip()
         error = DataError(message, index=first.index, field=first.field, split=split, rank=rank)
         error.__cause__ = first.error
         return error
@@ -124,7 +128,7 @@ def field_name(path: Path) -> str:
 def told(error: BaseException) -> str:
     """An exception on one line, without Paddle's C++ stack and source locations."""
     words = str(error).split("Error Message Summary:")[-1].strip("-\n ")
-    words = re.sub(r"\[Hint:.*|\(at [^()]*:\d+\)|\[operator <.*", "", words)
+    words = re.sub(r"\[Hint:.*|\[/\S+:\d+\]|\(at [^()]*:\d+\)|\[operator <.*", "", words)
     words = " ".join(words.split())
     kind = type(error)
     module = kind.__module__.partition(".")[0]

@@ -164,6 +164,7 @@ class Reader:
             layouts = [layout_of(sample) for sample in samples]
             try:
                 batch, error = source.collate(list(samples)), None
+                self._try_other_orders(samples, layouts)
             except Exception as caught:
                 batch, error = None, caught
             if batch is not None:
@@ -184,6 +185,14 @@ class Reader:
             read.layouts = [same.setdefault(layout, layout) for layout in layouts]
         elif not source.batched and not source.ready:
             read.keys = keys
+
+    def _try_other_orders(self, samples: list[Any], layouts: list[Layout]) -> None:
+        """Default collation goes by the first sample, and after a shuffle any may be first."""
+        if self.source.collate_fn is None and self.source.batched:
+            unlike = dict(zip(layouts, samples, strict=True))
+            if len(unlike) > 1 and getattr(plan.grid_of(self.source), "shuffle", False):
+                for sample in unlike.values():
+                    self.source.collate([sample, *unlike.values()])
 
     def _fail(self, read: Read, failure: Failure) -> None:
         error = failure.error

@@ -35,6 +35,7 @@ def repairs(batch: Batch, good: Batch | None, classes: int | None) -> Iterator[R
         for cast in _casts(arranged.batch):
             yield Repair(f"{arranged.advice}, and {cast.advice}", cast.batch)
     yield from _resized(batch, good)
+    yield from _other_lengths(batch)
 
 
 def _casts(batch: Batch) -> Iterator[Repair]:
@@ -156,3 +157,17 @@ def _resized(batch: Batch, good: Batch | None) -> Iterator[Repair]:
         )
         resized = small.with_field(0, small.values[0][:, :, rows][:, :, :, columns].copy())
         yield Repair(f"resize {field_name(batch.paths[0])} with Resize({size})", resized, 0)
+
+
+def _other_lengths(batch: Batch) -> Iterator[Repair]:
+    """Sequences of another length, for the same kind of network."""
+    first = batch.values[0]
+    if not isinstance(first, np.ndarray) or first.ndim not in (2, 3) or not first.size:
+        return
+    small = batch.taking(np.arange(min(2, batch.rows)))
+    for axis in range(first.ndim - 1, 0, -1):
+        old = first.shape[axis]
+        for length in sorted(range(1, min(2 * old, 512) + 32), key=lambda n: abs(n - old)):
+            value = small.values[0].take(np.arange(length) % old, axis)
+            advice = f"give {field_name(batch.paths[0])} the shape {list(value.shape[1:])}"
+            yield Repair(advice, small.with_field(0, value), 0)

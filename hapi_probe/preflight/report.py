@@ -11,7 +11,7 @@ import numpy as np
 from hapi_probe import text
 from hapi_probe.bridge.batches import Path, leaves
 from hapi_probe.errors import DataWarning
-from hapi_probe.preflight.fields import Kind, kind_of
+from hapi_probe.preflight.fields import Kind, row_kind
 from hapi_probe.preflight.problem import field_name
 from hapi_probe.preflight.reader import Read
 
@@ -73,7 +73,7 @@ class Fields:
 
     def add(self, read: Read) -> None:
         parts = leaves(read.batch, whole_lists=True)
-        for layout in dict.fromkeys(read.layouts) or [[(p, _row_kind(v)) for p, v in parts]]:
+        for layout in dict.fromkeys(read.layouts) or [[(p, row_kind(v)) for p, v in parts]]:
             for path, kind in layout:
                 if path in self.reports:
                     self.reports[path].add_kind(kind)
@@ -85,11 +85,6 @@ class Fields:
             report = self.reports.get(path) or self.reports.get(path[:-1])
             if report is not None and isinstance(value, np.ndarray):
                 report.add_values(value)
-
-
-def _row_kind(value: Any) -> Kind:
-    kind = kind_of(value)
-    return kind._replace(shape=kind.shape[1:]) if kind.shape else kind
 
 
 @dataclasses.dataclass(repr=False)

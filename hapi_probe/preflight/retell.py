@@ -13,12 +13,10 @@ import numpy as np
 import paddle
 
 from hapi_probe import text
-from hapi_probe.bridge.batches import leaves
-from hapi_probe.bridge.feed import vocabulary
-from hapi_probe.preflight import origin
+from hapi_probe.preflight import origin, wording
 from hapi_probe.preflight.explain import Explainer
-from hapi_probe.preflight.fields import Kind, kind_of, tensor_dtype
-from hapi_probe.preflight.problem import Problem, cause_of, field_name, told
+from hapi_probe.preflight.fields import kind_of, row_kind
+from hapi_probe.preflight.problem import Problem, cause_of
 from hapi_probe.preflight.reader import Opaque, Read
 from hapi_probe.preflight.repairs import Repair, repairs, split_lists
 from hapi_probe.preflight.trial import Batch, OutOfRange, Result, Trial
@@ -86,6 +84,12 @@ class Retelling:
         return self.trial.run(batch).error is None
 
     def _about(self, row: int, what: str, **details: Any) -> Problem:
+        collate_fn = self.explainer.source.collate_fn
+        if collate_fn is not None and self.whole_batch:
+            made = (
+                f"These are the fields as collate_fn ({origin.name_of(collate_fn)}) returns them."
+            )
+            details["lines"] = [made, *details.get("lines", ())]
         return about_row(self.explainer, self.batch, row, what, **details)
 
     def _classes(self) -> int | None:
@@ -129,7 +133,7 @@ class Retelling:
         from_one = value.min() >= 1 and value.max() == size
         if from_one and self._works(self.batch.with_field(place, value - 1)):
             lines.insert(0, f"If the {noun}s count from 1, subtract 1: this batch then runs.")
-        for row in np.flatnonzero(bad.reshape(len(bad), -1).any(1)):
+        for row in np.flatnonzero(bad.reshape(len(bad), -1).any(1)).tolist():
             found = np.ravel(value[row])[np.ravel(bad[row])][0]
             what = f"has the {noun} {found}, but {limit}: {noun}s must be from 0 to {size - 1}."
             yield self._about(row, what, lines=lines, path=path, cause=f"range {path}")
@@ -148,7 +152,7 @@ class Retelling:
             if fixed[path] and usual.dtype is not None:
                 what = f"is {kind}, but in the other samples it is {usual}."
                 lines = [
-                    f"That changes its whole batch. {self._where()}",
+                    f"That changes its whole batch. {wording.where(self.trial, self.result)}",
                     f"Fix: make it {usual.dtype}, like the others.",
                 ]
                 cause = f"odd {path} {kind.dtype}"
@@ -173,6 +177,8 @@ class Retelling:
         lines = fix or ["Fix: return a NumPy array of numbers here, or leave the field out."]
         if isinstance(value, str) and not fix:
             lines = ["Fix: map each string to an integer id, or leave the field out."]
+        if self.explainer.source.collate_fn is not None:
+            return [self._about(0, what, lines=lines, path=path, cause=f"no tensor {path}")]
         key = batch.keys[0] if batch.keys else None
         if key is None:
             return [Problem(what, lines, path=path, cause=f"no tensor {path}")]
@@ -203,8 +209,8 @@ class Retelling:
             what = "makes the model fail, while others in its batch pass."
             path = None if place is None else self.batch.paths[place]
             if place is not None:
-                what = f"({_values(self.batch.values[place][row])}) {what}"
-            lines = [self._where(result), "Fix: repair this sample, or leave it out."]
+                what = f"({wording.values(self.batch.values[place][row])}) {what}"
+            lines = [wording.where(self.trial, result), "Fix: repair this sample, or leave it out."]
             cause = cause_of(result.error)
             problems.append(self._about(row, what, lines=lines, path=path, cause=cause))
         return problems
@@ -236,11 +242,11 @@ class Retelling:
             return []
         self.whole_batch = batch.rows > 1 or not others_pass
         place = self._suspect(repair)
-        lines = [self._where(), *self._feeding()]
+        lines = [wording.where(self.trial, self.result), *wording.feeding(self.trial, batch)]
         if others_pass and good is not None:
-            lines.append(f"The model does take a batch of {_fields(good, 0, None)}.")
+            lines.append(f"The model does take a batch of {wording.fields(good, 0, None)}.")
         lines += _advice(repair) or ["Fix: make the data and the model agree."]
-        if lists := list(split_lists(batch)):
+        if self.explainer.source.collate_fn is None and (lists := list(split_lists(batch))):
             path = batch.paths[lists[0][0]][:1]
             what = f"is a Python list, which collation splits into {len(lists[0])} separate fields."
         elif place is None:
@@ -248,7 +254,7 @@ class Retelling:
             what += ", which the model cannot take as they come."
         else:
             path = batch.paths[place]
-            what = f"is {_row_kind(batch.values[place])}, which the model cannot take."
+            what = f"is {row_kind(batch.values[place])}, which the model cannot take."
         return [self._about(0, what, lines=lines, path=path, cause=cause_of(self.error))]
 
     def _short_batch(self) -> list[Problem]:
@@ -258,7 +264,10 @@ class Retelling:
             if 0 < rows < size and self._works(self.batch.taking(np.resize(range(rows), size))):
                 what = f"has a batch of only {text.counted(rows, 'sample')}, which the model cannot"
                 fix = "pass drop_last=True" if rows < usual else "use a larger batch_size"
-                lines = [self._where(), f"Fix: {fix}; a batch of {size} runs."]
+                lines = [
+                    wording.where(self.trial, self.result),
+                    f"Fix: {fix}; a batch of {size} runs.",
+                ]
                 return [Problem(f"{what} take.", lines, cause="short batch")]
         return []
 
@@ -272,8 +281,11 @@ class Retelling:
                 return not result.past_a_weight or self._shorter_works()
             failing = self.trial.failing_layer(self.error)
             layer = feed.network if failing is None else failing[1]
-            own = type(layer).__module__.startswith("paddle.nn")
-            return own and _from_paddle(self.error) and not result.past_a_weight
+            # A user's layer that holds weights may have used them before it failed.
+            own = layer.parameters(include_sublayers=False)
+            plain = type(layer).__module__.startswith("paddle.nn")
+            plain = plain or ("(InvalidArgument)" in str(self.error) and not own)
+            return plain and _from_paddle(self.error) and not result.past_a_weight
         if result.stage != "loss" or len(result.outputs) != 1:
             return False
         if not _takes(feed.loss, 1 + len(result.labels)):
@@ -301,7 +313,7 @@ class Retelling:
             return repair.place
         if good is not None and len(good.values) == len(batch.values):
             pairs = enumerate(zip(batch.values, good.values, strict=True))
-            return next((i for i, (a, b) in pairs if _row_kind(a) != _row_kind(b)), None)
+            return next((i for i, (a, b) in pairs if row_kind(a) != row_kind(b)), None)
         if isinstance(self.error, TypeError):
             return None
         if self.result.stage == "network":
@@ -310,30 +322,6 @@ class Retelling:
 
     def _repaired(self, candidates: Iterator[Repair]) -> list[str]:
         return _advice(next((repair for repair in candidates if self._works(repair.batch)), None))
-
-    def _feeding(self) -> list[str]:
-        batch = self.batch
-        line = f"The network is given {_fields(batch, 0, batch.inputs)}"
-        if self.trial.split != "predict" and self.trial.feed.loss:
-            line += f", and the loss {_fields(batch, batch.inputs, None)}"
-        keyed = any(path and isinstance(path[0], str) for path in batch.paths)
-        return [f"{line}.", *(["A dict's fields are fed in the order of its sorted keys."] * keyed)]
-
-    def _where(self, result: Result | None = None) -> str:
-        result = result or self.result
-        error, feed = result.error, self.trial.feed
-        assert error is not None
-        if result.stage == "network" and (failing := self.trial.failing_layer(error)):
-            name, layer, given = failing
-            got = ", ".join(str(_kind(value)) for _, value in leaves(given))
-            return f"Layer {name} ({_layer(layer)}) got {got}: {told(error)}"
-        if result.stage in ("feed", "network"):
-            return f"The network ({_layer(feed.network)}) failed: {told(error)}"
-        given = ", ".join(str(_kind(value)) for value in result.outputs)
-        labels = ", ".join(str(_kind(value)) for value in result.labels) or "no label"
-        part = "A metric" if result.stage == "metric" else f"The loss, {origin.name_of(feed.loss)},"
-        later = ", and its backward pass failed" if result.stage == "backward" else ""
-        return f"{part} got the prediction {given} and {labels}{later}: {told(error)}"
 
 
 def _advice(repair: Repair | None) -> list[str]:
@@ -361,41 +349,3 @@ def _takes(function: Any, count: int) -> bool:
 def _from_paddle(error: BaseException) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return frames[-1].f_globals.get("__name__", "").startswith("paddle.")
-
-
-def _kind(value: Any) -> Kind:
-    if isinstance(value, paddle.Tensor):
-        return Kind("ndarray", tensor_dtype(value), tuple(value.shape))
-    return kind_of(value)
-
-
-def _row_kind(value: Any) -> Kind:
-    kind = kind_of(value)
-    return kind._replace(shape=kind.shape[1:]) if kind.shape else kind
-
-
-def _fields(batch: Batch, start: int, stop: int | None) -> str:
-    pairs = list(zip(batch.paths, batch.values, strict=True))[start:stop]
-    return text.listing((f"{field_name(p)} as {kind_of(v)}" for p, v in pairs), 4) or "nothing"
-
-
-def _layer(layer: Any) -> str:
-    weight = getattr(layer, "weight", None)
-    name = type(layer).__name__
-    if not isinstance(weight, paddle.Tensor):
-        return name
-    needs = ""
-    if isinstance(layer, paddle.nn.Linear):
-        needs = f" for {text.counted(weight.shape[0], 'feature')}"
-    elif name in ("Conv1D", "Conv2D", "Conv3D") and "groups" not in layer.extra_repr():
-        needs = f" for {text.counted(weight.shape[1], 'channel')}"
-    elif vocabulary(layer) is not None:
-        return f"{name} for int64 ids below {weight.shape[0]}"
-    return f"{name}{needs}, with {tensor_dtype(weight)} weights"
-
-
-def _values(value: Any) -> str:
-    value = np.asarray(value)
-    if value.size <= 6:
-        return ", ".join(map(str, value.ravel()))
-    return f"values from {value.min():.4g} to {value.max():.4g}"

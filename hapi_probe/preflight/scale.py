@@ -118,14 +118,16 @@ def _scaled_twice(scale: Scale) -> bool:
         return False
     spread = np.ptp(values, axis=1).max()
     low, high = scale.rows[:, 0].min(), scale.rows[:, 1].max()
-    if not 0.001 < spread < 0.025 or (scale.rows[:, 1] - scale.rows[:, 0]).min() > 5:
+    if not 0.001 < spread < 0.025:
         return False
     levels = np.diff(np.unique(values[0].astype("float32")))
     eight_bit = 8 <= len(levels) <= 255 and spread / levels.min() < 300 < values.shape[1]
     divided_twice = low >= 0 and 0.4 < 255 * high < 1.001
+    divided_late = eight_bit and scale.is_image and max(-low, high) < 3 / 255
     normalized_late = high < -0.3 and low > -3
     steady = values.mean(1).max() + 2 * spread >= high  # later batches lie in the same range
-    return bool((scale.is_image or eight_bit) and steady and (divided_twice or normalized_late))
+    telling = divided_twice or divided_late or normalized_late
+    return bool((scale.is_image or eight_bit) and steady and telling)
 
 
 def _normalized_unscaled(scale: Scale, normalize: list[tuple[Any, Any]] | None) -> bool:

@@ -30,7 +30,7 @@ def nonfinite_values(
         path, bad = batch.paths[place], ~np.isfinite(value)
         if not batch.has_rows(value):
             continue
-        for row in np.flatnonzero(bad.reshape(len(bad), -1).any(1)):
+        for row in np.flatnonzero(bad.reshape(len(bad), -1).any(1)).tolist():
             if rows and row not in rows:
                 continue
             at = np.argwhere(np.atleast_1d(bad[row]))[0]
@@ -59,7 +59,7 @@ def spoilers(trial: Trial, explainer: Explainer, batch: Batch) -> list[Problem]:
         effect = "It reaches the loss, which then says nothing about the model."
     if has_nonfinite(batch) and not spoils(cleaned(None)):
         # The network may mask NaN in one field, or in some rows, and not in others.
-        problems = []
+        problems: list[Problem] = []
         for place, value in batch.arrays("f"):
             if not np.isfinite(value).all() and spoils(only := cleaned(place)):
                 problems += nonfinite_values(explainer, only, effect, guilty_rows(only, spoils))
@@ -88,9 +88,8 @@ def broadcast_target(trial: Trial, batch: Batch, result: Result) -> list[Problem
         return []
     if type(loss) not in _ELEMENTWISE and not (same_size and _pairs_all(trial, prediction, target)):
         return []
-    what = (
-        f"is a target of shape {list(target.shape)} in a batch, but the prediction is {list(prediction.shape)}."
-    )
+    what = f"makes a target of shape {list(target.shape)}"
+    what += f", but the prediction has the shape {list(prediction.shape)}."
     effect = "compares each prediction with every target" if same_size else "repeats the smaller"
     lines = [
         f"The loss, {origin.name_of(loss)}, broadcasts them to {joint}, and so {effect}.",
@@ -110,7 +109,7 @@ def _pairs_all(trial: Trial, prediction: paddle.Tensor, target: paddle.Tensor) -
             labels = paddle.to_tensor(labels.reshape(shape)).astype(target.dtype)
             value = trial.feed.loss(guess, labels)
             values.append(float(np.mean(np.array(value[0] if isinstance(value, list) else value))))
-        return not np.isclose(*values, rtol=1e-4)
+        return not np.isclose(values[0], values[1], rtol=1e-4)
 
     with contextlib.suppress(Exception), paddle.no_grad():
         return not minds_order(target.shape) and minds_order(prediction.shape)

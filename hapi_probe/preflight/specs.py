@@ -25,7 +25,7 @@ def against_specs(feed: Feed, explainer: Explainer, batch: Batch) -> list[Proble
         dtype, shape = tensor_dtype(spec), [-1 if n is None else n for n in spec.shape]
         if not isinstance(value, np.ndarray):
             fix = "return a NumPy array of numbers here"
-        elif value.dtype.name != dtype and dtype not in ("float16", "bfloat16"):
+        elif not _is_like(value.dtype, dtype):
             fix = f'cast it with .astype("{dtype}"), or change the InputSpec'
         elif not _fits(value.shape, shape):
             fix = f"give each sample the shape {shape[1:]}, or change the InputSpec"
@@ -38,6 +38,12 @@ def against_specs(feed: Feed, explainer: Explainer, batch: Batch) -> list[Proble
     return []
 
 
+def _is_like(found: np.dtype, declared: str) -> bool:
+    """The kernels that take labels and ids take both widths, and AMP rewrites a spec's dtype."""
+    both = {found.name, declared}
+    return len(both) == 1 or both == {"int32", "int64"} or declared in ("float16", "bfloat16")
+
+
 def _fits(shape: tuple[int, ...], declared: list[int]) -> bool:
-    pairs = zip(shape, declared, strict=False)
+    pairs = zip(shape[1:], declared[1:], strict=False)
     return len(shape) == len(declared) and all(want < 0 or got == want for got, want in pairs)
