@@ -39,9 +39,10 @@ class Pipeline:
         rank: int,
         options: Options,
         monitor: HealthMonitor | None,
+        keeps_tensors: bool,
     ) -> None:
         self.inbox: collections.deque[ProbeWarning | BaseException] = collections.deque()
-        self.keeps_tensors = True
+        self.keeps_tensors = keeps_tensors
         self.broken = False
         self._folder, self._monitor = folder, monitor
         self._writer = RunWriter(folder, root, rank)

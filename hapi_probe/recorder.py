@@ -37,6 +37,7 @@ class Recorder:
         self.next_epoch = dict.fromkeys(MODES, 0)
         self._monitor: HealthMonitor | None = None
         self._pipeline: Pipeline | None = None
+        self._has_room = True  # until the run passes max_bytes
         self._users = 0
         self._has_warned = False
         self._strict_fault: RecordingError | None = None
@@ -107,6 +108,7 @@ class Recorder:
         try:
             if self._pipeline is not None:
                 self._pipeline.close("failed" if failed else "finished")
+                self._has_room = self._pipeline.keeps_tensors
             self.deliver()
         except RecordingError:
             if not failed:  # else the user's own exception is on its way
@@ -142,7 +144,7 @@ class Recorder:
         if where is not None:
             self.folder = folder_at(where)
         segment, rank = root["segments"][-1], self.rank or 0
-        self.root, self._has_warned = root, False
+        self.root, self._has_warned, self._has_room = root, False, True
         self.next_step, self.next_epoch = dict(segment["first_step"]), dict(segment["first_epoch"])
         self._monitor = None
         if self.options.health and rank == 0:
@@ -178,4 +180,6 @@ class Recorder:
         assert self.folder is not None and self.root is not None
         self.folder.outlast_outages()
         rank = self.rank or 0
-        self._pipeline = Pipeline(self.folder, self.root, rank, self.options, self._monitor)
+        self._pipeline = Pipeline(
+            self.folder, self.root, rank, self.options, self._monitor, self._has_room
+        )

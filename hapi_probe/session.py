@@ -148,7 +148,7 @@ class Session:
             this_pass.steps += 1
             self.recorder.next_step[step.mode] += 1
             now = time.perf_counter()
-            self.clock.probe += now - started
+            self.clock.probe += now - started + step.hook_seconds
             record.seconds = self.clock.lap()
             this_pass.waited += record.seconds[0]
             this_pass.seconds += sum(record.seconds)

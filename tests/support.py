@@ -4,9 +4,11 @@ import collections
 import functools
 import os
 import random
+import socket
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
@@ -63,10 +65,10 @@ def mlp():
     return nn.Sequential(nn.Linear(6, 12), nn.ReLU(), nn.Linear(12, 4))
 
 
-def prepared(build=mlp, loss=None, metrics=None, optimizer=None, **options):
+def prepared(build=mlp, loss=None, metrics=None, optimizer=None, inputs=None, **options):
     """A freshly seeded model, the same on every call."""
     seed()
-    model = paddle.Model(build())
+    model = paddle.Model(build(), inputs)
     optimizer = optimizer or functools.partial(paddle.optimizer.Adam, 0.01)
     model.prepare(
         optimizer(parameters=model.parameters()), loss or nn.CrossEntropyLoss(), metrics, **options
@@ -87,6 +89,19 @@ def hook_outputs(network, names):
             lambda layer, _, output, name=name: seen[name, layer.training].append(output.numpy())
         )
     return seen
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
 def python_command(code):

@@ -13,6 +13,8 @@ import numpy as np
 import paddle
 
 _NUMPY_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
+# What a loader gives in static mode.
+_STATIC_TENSOR: Any = getattr(paddle.base.core, "DenseTensor", None) or paddle.base.core.LoDTensor
 
 
 def is_tensor(value: Any) -> bool:
@@ -39,7 +41,9 @@ def first_length(value: Any) -> int | None:
     """The length of the first tensor that has one, which is how hapi finds the batch size."""
     if type(value) is list and value and is_tensor(value[0]) and (shape := value[0].shape):
         return shape[0]
-    return next((tensor.shape[0] for _, tensor in parts(value) if len(tensor.shape)), None)
+    found = parts(value, leaf=lambda item: is_tensor(item) or isinstance(item, _STATIC_TENSOR))
+    shapes = (t.shape() if isinstance(t, _STATIC_TENSOR) else t.shape for _, t in found)
+    return next((shape[0] for shape in shapes if len(shape)), None)
 
 
 @functools.cache

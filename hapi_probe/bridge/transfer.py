@@ -1,9 +1,8 @@
-"""Bring many tensors from a device with one copy, and so with one synchronisation."""
+"""Bring many tensors from a device with one synchronisation."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -34,25 +33,21 @@ class Transfer:
         waiting, self._waiting = self._waiting, []
         if not waiting:
             return
-        # The widest types first, so that each array starts aligned.
-        waiting.sort(key=lambda item: -item[0].element_size())
+        copies = [tensor._copy_to(_host_place(tensor), False) for tensor, _ in waiting]
+        for place in {str(tensor.place): tensor.place for tensor, _ in waiting}.values():
+            paddle.device.synchronize(_device_name(place))
         with tensors.aside():
-            packed = paddle.concat([_as_bytes(tensor) for tensor, _ in waiting])
-            content = packed._copy_to(paddle.CPUPlace(), True).numpy()
-        start = 0
-        for tensor, deliver in waiting:
-            stop = start + math.prod(tensor.shape) * tensor.element_size()
-            name = tensors.dtype_name(tensor)
-            if name == "bfloat16":
-                values = tensors.from_bfloat16(content[start:stop].view(np.uint16))
-            else:
-                values = content[start:stop].view(name)
-            deliver(values.reshape(tensor.shape))
-            start = stop
+            for copy, (_, deliver) in zip(copies, waiting, strict=True):
+                deliver(tensors.to_numpy(copy))
 
 
-def _as_bytes(tensor: Any) -> Any:
-    return paddle.view(tensor.reshape([-1]).contiguous(), "uint8")
+def _host_place(tensor: Any) -> Any:
+    # CUDA copies in the background only into pinned memory.
+    return paddle.CUDAPinnedPlace() if tensor.place.is_gpu_place() else paddle.CPUPlace()
+
+
+def _device_name(place: Any) -> str:
+    return str(place).removeprefix("Place(").removesuffix(")")
 
 
 def _set_metric(metrics: dict[str, Any], name: str, value: np.ndarray) -> None:

@@ -59,7 +59,7 @@ class Collector:
         reporter: Reporter,
         unit_axis: Callable[[tuple[int, ...]], int] = lambda shape: -1,
     ) -> None:
-        self._options, self._step, self._reporter = options, step, reporter
+        self._options, self.step, self._reporter = options, step, reporter
         self._unit_axis = unit_axis
         self._keeps = options.tensors and reporter.keeps_tensors
         self._real_rows = None if step.padding is None else np.flatnonzero(~step.padding)
@@ -85,7 +85,7 @@ class Collector:
         if tensors.on_host(tensor):
             entry.whole = tensors.to_numpy(tensor)
         else:
-            has_batch = kind not in WEIGHT_KINDS and shape[:1] == (self._step.batch_size,)
+            has_batch = kind not in WEIGHT_KINDS and shape[:1] == (self.step.batch_size,)
             device.digest(entry, tensor, self._real_rows if has_batch else None, self._transfer)
         if self._keeps:
             taken.kept = self._kept(entry, tensor)
@@ -119,9 +119,9 @@ class Collector:
             if kept is not None:
                 self._fetch(kept, functools.partial(setattr, entry, "kept"))
         columns: dict[str, np.ndarray] = {}
-        for name, values in self._step.per_sample.items():
+        for name, values in self.step.per_sample.items():
             self._fetch(values, functools.partial(columns.__setitem__, name))
-        for metrics in (*self._step.held_metrics, self._step.metrics):
+        for metrics in (*self.step.held_metrics, self.step.metrics):
             self._transfer.add_metrics(metrics)
         self._transfer.run()
         return [*(t.entry for t in self._taken), *self._fingerprints], self._samples(columns)
@@ -152,7 +152,7 @@ class Collector:
         return kept[:most].copy() if isinstance(kept, np.ndarray) else kept[:most]
 
     def _samples(self, columns: dict[str, np.ndarray]) -> Samples | None:
-        size, indices = self._step.batch_size, self._step.indices
+        size, indices = self.step.batch_size, self.step.indices
         if indices is not None and len(indices) != size:
             indices = None
         columns = {name: values for name, values in columns.items() if values.size == size}

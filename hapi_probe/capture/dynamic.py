@@ -65,7 +65,9 @@ class DynamicBackend:
         collector.add_fingerprints("labels", (t for _, t in tensors.parts(step.labels)))
         if training and not self._kinds.isdisjoint(("gradients", "weight_gradients")):
             parameters = self._parameters if "weight_gradients" in self._kinds else {}
-            self._gradients = Gradients(self._subject.optimizers, parameters, self._reporter.fault)
+            self._gradients = Gradients(
+                step, self._subject.optimizers, parameters, self._reporter.fault
+            )
         self._awaits_batch = True
         for layer in self._entry_points:
             self._hooks.before(layer, self._note_batch)
@@ -103,16 +105,18 @@ class DynamicBackend:
             self._awaits_batch = False
             given = (tensor for _, tensor in tensors.parts([args, kwargs]))
             try:
-                self._collector.add_fingerprints("batch", given)
+                with self._collector.step.in_hook():
+                    self._collector.add_fingerprints("batch", given)
             except Exception as error:
                 self._reporter.fault("taking the batch's fingerprint", error)
 
     def _take(self, name: str, kind: str, tensor: Any, layer_class: str) -> None:
         assert self._collector is not None
-        if kind in self._kinds:
-            self._collector.add(name, kind, tensor, layer_class)
-        if kind == "outputs" and "gradients" in self._kinds:
-            self._follow(name, kind, tensor, layer_class)
+        with self._collector.step.in_hook():
+            if kind in self._kinds:
+                self._collector.add(name, kind, tensor, layer_class)
+            if "gradients" in self._kinds:
+                self._follow(name, kind, tensor, layer_class)
 
     def _follow(self, name: str, kind: str, tensor: Any, layer_class: str) -> None:
         if self._gradients is not None and kind == "outputs":

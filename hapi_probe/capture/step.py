@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -44,6 +46,16 @@ class Step:
     held_metrics: Sequence[dict[str, Any]] = ()
     # Tensors or arrays with a value for each sample, under "loss", "label" and "prediction".
     per_sample: dict[str, Any] = field(default_factory=dict)
+    # Spent in the Probe's hooks, while the network ran.
+    hook_seconds: float = 0.0
+
+    @contextlib.contextmanager
+    def in_hook(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.hook_seconds += time.perf_counter() - started
 
 
 @dataclass

@@ -108,10 +108,14 @@ def _constant_argument(steps: list[dis.Instruction]) -> str | None:
     """The string loaded first, unless it is only the start of a longer expression."""
     if not steps or steps[0].opname != "LOAD_CONST" or not isinstance(steps[0].argval, str):
         return None
-    depth = 1
+    depth, resume_at = 1, 0
     for step in steps[1:]:
+        if step.offset < resume_at:  # the other branch of a conditional argument
+            continue
+        if step.opname == "JUMP_FORWARD":
+            resume_at = step.argval
         depth += dis.stack_effect(step.opcode, step.arg, jump=False)
-        if depth <= 1:
+        if depth <= 1 and step.opcode not in dis.hasjrel:
             return steps[0].argval if depth < 1 else None
     return None
 

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
+import contextlib
+import functools
+import itertools
 import os
 import re
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -34,7 +39,7 @@ class RemoteFolder(Folder):
             )
         self.url = url.rstrip("/")
         self._options = dict(options or {})
-        # A run's own patience, set once it has begun; until then a fault is reported at once.
+        # Set once a run has begun; until then a fault is reported at once.
         self._patience = 0.0
         settings = {"skip_instance_cache": True, **self._options}
         if self.url.startswith(("s3://", "s3a://")):
@@ -51,6 +56,10 @@ class RemoteFolder(Folder):
             ) from error
         except (ValueError, TypeError) as error:
             raise OptionError(f"{self} cannot be opened: {self._scrubbed(error)}") from None
+        if "s3" in self._store.fs.protocol:
+            closing = weakref.finalize(self, _disconnect, self._store.fs, os.getpid())
+            closing.atexit = False
+            atexit.register(closing)  # ahead of zarr's own handler, which stops its event loop
 
     def __str__(self) -> str:
         return self.url
@@ -79,7 +88,13 @@ class RemoteFolder(Folder):
 
     def create(self, key: str, content: bytes) -> None:
         path = f"{self._store.path}/{key}"
-        self._request(lambda: self._store.fs._pipe_file(path, content, mode="create"))
+        try:
+            self._request(lambda: self._store.fs._pipe_file(path, content, mode="create"))
+        except StoreError:
+            # Either somebody was faster, or this server has no conditional writes.
+            if self.read(key) not in (None, content):
+                raise FileExistsError(path) from None
+            self.write({key: content})
 
     def remove(self, key: str) -> None:
         self._request(lambda: self._store.delete(key))
@@ -97,23 +112,30 @@ class RemoteFolder(Folder):
         return self._request(look)
 
     def clear(self) -> None:
-        self._request(self._store.clear)
+        fs = self._store.fs
+        files = self._request(lambda: fs._find(self._store.path))
+        # The root's metadata goes last, so that what an interruption leaves is still a run.
+        root = [file for file in files if file == f"{self._store.path}/zarr.json"]
+        for some in ([file for file in files if file not in root], root):
+            if some:
+                self._request(functools.partial(fs._rm, some))
 
     def _request(self, start: Callable[[], Awaitable[T]], retry: bool = True) -> T:
         async def attempt() -> T:
             return await asyncio.wait_for(start(), _REQUEST_SECONDS if retry else 5)
 
         deadline = time.monotonic() + (self._patience if retry else 0)
-        while True:
+        for attempts in itertools.count(1):
             try:
                 return sync(attempt())
             except FileExistsError:
                 raise
             except Exception as error:
-                if time.monotonic() >= deadline:
+                if attempts > 1 and time.monotonic() >= deadline:
                     problem = self._explained(error)
                     break
-            time.sleep(0.5)
+            time.sleep(min(0.1 * attempts, 1))
+        self._patience = 0.0  # the outage is a long one: do not sit it out again
         # Raised out here, with no cause: a traceback would print the error unscrubbed.
         raise StoreError(f"{self} cannot be reached: {problem}")
 
@@ -130,6 +152,14 @@ class RemoteFolder(Folder):
         for secret in _secrets({**os.environ, **self._options}):
             text = text.replace(secret, "***")
         return text
+
+
+def _disconnect(fs: Any, owner: int) -> None:
+    """s3fs leaves this to whoever runs it in their own event loop, and complains otherwise."""
+    client = getattr(fs, "_s3creator", None)
+    if client is not None and os.getpid() == owner:
+        with contextlib.suppress(Exception):
+            sync(client.__aexit__(None, None, None), timeout=2)
 
 
 def _secrets(settings: Mapping[str, Any]) -> Iterator[str]:

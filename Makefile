@@ -1,0 +1,32 @@
+PYTHON ?= python3
+# The Paddle to install: the extra `cpu` or `gpu`, and optionally a pinned requirement.
+EXTRA ?= cpu
+PADDLE ?=
+TEST_ENV ?= .venv-test
+
+.PHONY: demo test lint bench
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/demo.py $(ARGS)
+
+test: $(TEST_ENV)/installed
+	$(TEST_ENV)/bin/python -m pytest -n 2 --dist loadfile -ra $(ARGS)
+
+lint: $(TEST_ENV)/installed
+	$(TEST_ENV)/bin/ruff check .
+	$(TEST_ENV)/bin/ruff format --check .
+	$(TEST_ENV)/bin/mypy
+
+bench: .venv-demo/installed
+	.venv-demo/bin/python benchmarks/overhead.py $(ARGS)
+	.venv-demo/bin/python benchmarks/growth.py
+
+.venv-demo/installed: setup.cfg
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRA),demo]" $(PADDLE)
+	touch $@
+
+$(TEST_ENV)/installed: setup.cfg
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRA),test,lint]" $(PADDLE)
+	touch $@

@@ -1,0 +1,88 @@
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+import hapi_probe
+from hapi_probe import OptionError, UnknownNameError, layer_outputs
+from hapi_probe import tap as keep
+from hapi_probe.capture.tap_survey import survey
+
+IMAGE = np.ones((1, 1, 28, 28), "float32")
+LENET = paddle.vision.LeNet()
+
+
+@pytest.mark.parametrize(
+    ("layers", "names"),
+    [
+        ("fc.1", ["fc.1"]),
+        ("fc.*", ["fc.0", "fc.1", "fc.2"]),
+        ("*", ["features", "fc"]),
+        ("**.2", ["features.2", "fc.2"]),
+        ("f**c**", ["fc.0", "fc.1", "fc.2", "fc"]),
+        ("features.[0-1]", ["features.0", "features.1"]),
+        (nn.Conv2D, ["features.0", "features.3"]),
+        (LENET.fc[2], ["fc.2"]),
+        (LENET, ["network"]),
+        (lambda name, layer: name.endswith("5"), ["features.5"]),
+        (["fc.2", nn.ReLU, "fc.2"], ["features.1", "features.4", "fc.2"]),
+        ([], []),
+    ],
+)
+def test_ways_to_choose(layers, names):
+    assert list(layer_outputs(LENET, IMAGE, layers=layers)) == names
+
+
+@pytest.mark.parametrize(
+    ("layers", "advice"),
+    [
+        (["fc.0", "feature.1"], "'feature.1'.*Closest: features.1"),
+        ("feat*3", r"did you mean 'feat\*\*3'"),
+        (nn.Conv1D, "no layer of the class Conv1D. Closest: Conv2D"),
+        (nn.ReLU(), "not part of the network"),
+        (lambda name, layer: False, "accepts none"),
+    ],
+)
+def test_a_choice_that_matches_nothing_is_an_error(layers, advice):
+    with pytest.raises(UnknownNameError, match=advice):
+        layer_outputs(LENET, IMAGE, layers=layers)
+
+
+def test_something_that_is_no_choice_is_an_error():
+    with pytest.raises(OptionError, match="holds 3"):
+        layer_outputs(LENET, IMAGE, layers=[3])
+
+
+def test_names_that_look_like_patterns_are_taken_literally_first():
+    network = nn.Sequential(("a:0", nn.ReLU()), ("b[1]", nn.Tanh()), ("a", nn.Sigmoid()))
+    assert list(layer_outputs(network, IMAGE, layers=["a:0", "b[1]"])) == ["a:0", "b[1]"]
+
+
+def _helper(x):
+    return hapi_probe.tap("deep", x + x)
+
+
+class Fixed(nn.Layer):
+    def forward(self, x):
+        return _helper(keep("near", x if x.ndim else -x))
+
+
+class Numbered(nn.Layer):
+    def forward(self, x):
+        return [keep(f"head{n}", x + n) for n in range(2)]
+
+
+def test_tap_names_are_read_from_the_code():
+    fixed = survey([Fixed()])
+    assert (fixed.names, fixed.computed) == ({"near", "deep"}, False)
+    assert survey([Numbered()]).computed
+    assert survey([lambda x, n: keep("a" + n, x)]).computed
+    assert survey([lambda x, n: keep("a{}".format(n), x)]).computed  # noqa: UP032
+    assert not survey([LENET]).names
+
+
+@pytest.mark.parametrize(("network", "name"), [(Fixed(), "deep"), (Numbered(), "head1")])
+def test_a_misspelt_tap_is_an_error(network, name):
+    assert list(layer_outputs(network, IMAGE, layers=name)) == [name]
+    with pytest.raises(UnknownNameError, match=f"Closest: {name}"):
+        layer_outputs(network, IMAGE, layers=name + "s")

@@ -1,0 +1,64 @@
+"""Two real ranks on the CPU."""
+
+from pathlib import Path
+
+import numpy as np
+
+from hapi_probe import Probe, open_run
+from tests.scale.launching import assert_merged_run_is_true, launch
+from tests.support import prepared, table
+
+
+def test_fit_evaluate_and_predict_make_one_run_in_one_default_folder():
+    status, printed = launch("hapi")
+    assert status == 0, printed
+    (folder,) = Path("runs").iterdir()
+    run = open_run(folder)
+    scores, labels = assert_merged_run_is_true(run)
+
+    losses = np.log(np.exp(scores).sum(axis=1)) - scores[np.arange(21), labels]
+    for epoch in (1, 2):  # fit's last validation pass, and evaluate
+        found = [run.epochs("eval")[name][epoch] for name in ("loss", "acc")]
+        np.testing.assert_allclose(
+            found, [losses.mean(), (scores.argmax(1) == labels).mean()], 1e-5
+        )
+    assert run.hardest(3)["index"].tolist() == np.argsort(-losses)[:3].tolist()
+    assert sorted(run.series("2", mode="predict").samples) == list(range(21))
+    assert ["hapi-probe" in text for text in printed] == [True, False]
+    assert not (folder / "rank1/train/weights").exists()
+    assert len(list(folder.glob("dashboard/train/*vdlrecords*"))) == 1
+
+
+def test_a_plain_loop_rotates_an_earlier_run_once_and_shows_single_ranks():
+    prepared().fit(table(), batch_size=16, verbose=0, callbacks=[Probe(out="runs/net")])
+    status, printed = launch("plain", "runs/net")
+    assert status == 0, printed
+    assert len(list(Path("runs").iterdir())) == 2
+    assert_merged_run_is_true(open_run("runs/net"))
+    truth = [np.load(f"truth{rank}.npz") for rank in range(2)]
+    second = open_run("runs/net", rank=1)
+    np.testing.assert_array_equal(second.series("1").at(4), truth[1]["train4"])
+    assert second.metrics()["loss"].tolist() == truth[1]["losses"].tolist()
+    both = (truth[0]["losses"] + truth[1]["losses"]) / 2
+    np.testing.assert_allclose(open_run("runs/net").metrics()["loss"], both)
+
+
+def test_when_a_rank_dies_the_rest_opens_and_the_run_says_what_is_missing():
+    assert launch("death", "run")[0] != 0
+    run = open_run("run")
+    assert (run.status, 1 in run.missing_ranks) == ("failed", True)
+    assert "rank 1 is missing after train step 2" in " ".join(run.notes)
+    assert run.series("1").values.shape == (3 * 8, 12)
+
+
+def test_a_data_error_names_its_rank_ends_the_job_and_leaves_no_folder():
+    status, printed = launch("bad_label", "run")
+    errors = [line for text in printed for line in text.splitlines() if "DataError: " in line]
+    assert status != 0 and errors and not Path("run").exists()
+    assert all("DataError: rank " in line and "sample 23" in line for line in errors)
+
+
+def test_a_health_error_names_its_rank_and_ends_the_job():
+    status, printed = launch("nan", "run")
+    assert status != 0
+    assert "HealthError: rank 1" in printed[1]

@@ -1,0 +1,76 @@
+import socket
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hapi_probe import RunExistsError, StoreError, open_run
+from hapi_probe.store import claim, marker
+from tests.store.writing import record, start, write
+
+CHOICES = ("rotate", "error", "append", "replace")
+
+
+def one_step(value, if_exists="rotate", step=0):
+    write([record(step, {"x": np.array([value])})], if_exists=if_exists)
+
+
+def test_rotate_keeps_every_earlier_run():
+    for value in range(3):
+        one_step(value)
+    values = {p.name: open_run(p).series("x").at(0).item() for p in Path().iterdir()}
+    assert values.pop("run") == 2 and sorted(values.values()) == [0, 1]
+
+
+def test_error_replace_and_append():
+    one_step(1, "append")
+    with pytest.raises(RunExistsError, match="already holds a run"):
+        one_step(2, "error")
+    one_step(3, "append", step=1)
+    earlier = open_run("run")
+    assert earlier.series("x").values[:].tolist() == [1, 3]
+    assert earlier.metrics()["segment"].tolist() == [0, 1]
+    one_step(4, "replace")
+    assert open_run("run").series("x").values[:].tolist() == [4]
+    with pytest.raises(StoreError, match="replaced"):
+        earlier.metrics()
+
+
+def test_replace_spares_files_that_were_put_beside_a_run():
+    one_step(1)
+    Path("run/final.pdparams").touch()
+    with pytest.raises(RunExistsError, match=r"final\.pdparams"):
+        one_step(2, "replace")
+
+
+@pytest.mark.parametrize("if_exists", CHOICES)
+def test_a_live_run_and_a_foreign_folder_are_never_touched(if_exists):
+    writer = start("live")
+    Path("photos").mkdir()
+    Path("photos/cat.png").touch()
+    for path, reason in (("live", "live run"), ("photos", "not a run"), ("photos/cat.png", "not")):
+        with pytest.raises(RunExistsError, match=reason):
+            start(path, if_exists)
+    writer.commit("finished")
+    assert sorted(path.name for path in Path().iterdir()) == ["live", "photos"]
+    assert [path.name for path in Path("photos").iterdir()] == ["cat.png"]
+
+
+def test_a_writer_on_another_host_is_dead_once_its_heartbeat_stops(monkeypatch):
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(socket, "gethostname", lambda: "elsewhere")
+        writer = start()
+    writer.add(record(0, {"x": np.ones(1)}))
+    writer.commit()
+    assert open_run("run").status == "running"
+    with monkeypatch.context() as beating:
+        beating.setattr(time, "sleep", lambda seconds: writer.commit())
+        with pytest.raises(RunExistsError, match="on elsewhere"):
+            start(if_exists="append")
+    for module in (marker, claim):
+        monkeypatch.setattr(module, "SILENCE_SECONDS", 0.5)
+    resumed = start(if_exists="append")
+    assert resumed.tree.root["segments"][-1]["first_step"]["train"] == 1
+    with pytest.raises(StoreError, match="another writer"):
+        writer.commit()

@@ -1,0 +1,39 @@
+import gzip
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+from hapi_probe import open_run
+from tests.support import ROOT, child_environment, digits
+
+
+def run_example(name, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
+    done = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "hapi_probe/" not in done.stderr  # no warning of ours on healthy data
+    return done.stdout
+
+
+def test_the_demo_learns_the_digits_and_reads_a_layer_back():
+    printed = run_example("demo.py")
+    assert open_run("runs/lenet").epochs("eval")["acc"][-1] >= 0.9
+    assert "shape (64, 84)" in printed and "hapi-probe board runs/lenet" in printed
+
+
+def test_the_demo_takes_idx_files():
+    for part, (start, stop) in {"train": (0, 128), "t10k": (128, 160)}.items():
+        images, labels = digits(start, stop).arrays
+        pixels = (
+            struct.pack(">4I", 2051, len(labels), 28, 28) + (images * 255).astype("u1").tobytes()
+        )
+        Path(f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(pixels))
+        header = struct.pack(">2I", 2049, len(labels))
+        Path(f"{part}-labels-idx1-ubyte").write_bytes(header + labels.astype("u1").tobytes())
+    run_example("demo.py", "--data", ".", "--epochs", "1")
+    assert open_run("runs/lenet").metrics()["batch_size"].tolist() == [64, 64]
+
+
+def test_the_four_ways_give_the_same_run():
+    assert run_example("four_ways.py").count("same as the first way: True") == 4
