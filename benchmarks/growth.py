@@ -60,7 +60,8 @@ def main() -> None:
             marks.append(time.perf_counter())
             one, metrics, values = np.diff(marks)
             print(
-                f"{steps:7} {layers:6} {seconds / steps / layers * 1e6:8.0f} µs {peak / 1e6:10.0f} MB "
+                f"{steps:7} {layers:6} {seconds / steps / layers * 1e6:8.0f} µs "
+                f"{peak / 1e6:10.0f} MB "
                 f"{files:7} {run.stored_bytes / 1e6:5.0f} MB {one * 1e3:5.0f} ms "
                 f"{metrics * 1e3:5.0f} ms {n_bytes / values / 1e6:5.0f} MB/s",
                 flush=True,

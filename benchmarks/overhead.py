@@ -78,7 +78,7 @@ class Job:
         self.seconds, self._unfinished = 0.0, row.ranks
         self.folder = stack.enter_context(tempfile.TemporaryDirectory())
         os.mkfifo(f"{self.folder}/news")
-        self._news = stack.enter_context(open(f"{self.folder}/news", "r+b", buffering=0))
+        self._news = stack.enter_context(open(f"{self.folder}/news", "r+b", 0))  # noqa: SIM115
         command = [__file__, "--job", json.dumps([row, self.folder])]
         if row.ranks > 1:
             launcher = ["-m", "paddle.distributed.launch", "--nproc_per_node", str(row.ranks)]
@@ -88,7 +88,7 @@ class Job:
             "GLOO_SOCKET_IFNAME": "lo",
             "PADDLE_DISTRI_BACKEND": "gloo",
         }
-        log = stack.enter_context(open(f"{self.folder}/output", "w"))
+        log = stack.enter_context(open(f"{self.folder}/output", "w"))  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, *command], env=os.environ | settings, stdout=log, stderr=log
         )

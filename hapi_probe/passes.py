@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from hapi_probe.bridge import tensors
+from hapi_probe.capture.step import Step
 from hapi_probe.clock import Clock
 from hapi_probe.options import Schedule
 
@@ -21,9 +22,27 @@ class Pass:
     epoch: int | None = None  # given with its first step
     steps: int = 0
     recorded: bool = False
-    batch_size: int = 0  # of the batch last handed out
     waited: float = 0.0
     seconds: float = 0.0
+    batch_size: int = 0  # of the batch last handed out
+    fresh: bool = False  # no step has taken that batch yet
+    # The pass that this one displaced while it was still running, as in `zip` of two loaders.
+    rival: Pass | None = None
+    on_batch: Callable[[Pass], None] = lambda this_pass: None
+
+    def give_batch(self, step: Step) -> None:
+        """Tell the step what is known of the batch last handed out."""
+        rival, loader = self.rival, self.loader
+        contested = rival is not None and rival.fresh and rival.loader is not loader
+        self.fresh = False
+        if rival is not None:
+            rival.fresh, rival.rival = False, None
+        step.loader, step.indices, step.padding = loader, None, None
+        step.batch_size = 0 if contested else self.batch_size
+        if loader is not None and not contested:
+            step.indices = loader.indices
+            # In training the repeated samples are trained on, so they stay.
+            step.padding = None if step.mode == "train" else loader.padding
 
 
 @dataclass
@@ -48,20 +67,26 @@ class TimedLoader:
         iterator = None
         try:
             while True:
-                started, batch = time.perf_counter(), None
+                started = time.perf_counter()
                 try:
                     iterator = iter(self.this_pass.loader) if iterator is None else iterator
                     batch = next(iterator)
                 except StopIteration:
                     return
                 finally:
-                    self._note(time.perf_counter() - started, tensors.first_length(batch) or 0)
+                    self._waited(time.perf_counter() - started)
+                self._arrived(tensors.first_length(batch) or 0)
                 yield batch
         finally:
             del iterator  # ends its reader now, and not when a traceback lets go of this frame
 
-    def _note(self, seconds: float, batch_size: int) -> None:
+    def _waited(self, seconds: float) -> None:
         self.clock.data += seconds
-        self.this_pass.batch_size = batch_size
         if isinstance(self.given, TimedLoader):
-            self.given._note(seconds, batch_size)
+            self.given._waited(seconds)
+
+    def _arrived(self, batch_size: int) -> None:
+        self.this_pass.batch_size, self.this_pass.fresh = batch_size, True
+        self.this_pass.on_batch(self.this_pass)
+        if isinstance(self.given, TimedLoader):
+            self.given._arrived(batch_size)

@@ -131,22 +131,26 @@ class Probe(paddle.callbacks.Callback):
                 "As a callback, a Probe works in paddle.Model's fit, evaluate and predict. "
                 "For another loop, use `with probe.attach(model):`."
             )
+        for loop in self._calls:
+            if not loop.in_callback:  # Ctrl-C fell between the parts of `fit` that are wrapped
+                loop.close(failed=True)
         self._calls = [loop for loop in self._calls if loop.is_open]
         self._calls.append(FitLoop(self._recorder, model, call))
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._end("train")
+        self._finish("on_train_end")
 
     def on_eval_end(self, logs: Any = None) -> None:
-        self._end("eval")
+        self._finish("on_eval_end")
 
     def on_predict_end(self, logs: Any = None) -> None:
-        self._end("predict")
+        self._finish("on_predict_end")
 
-    def _end(self, mode: str) -> None:
+    def _finish(self, event: str) -> None:
+        """At the Probe's turn, so that the callbacks after it can read the whole run."""
         self._calls = [loop for loop in self._calls if loop.is_open]
-        if self._calls and self._calls[-1].on_end(mode):
-            self._calls.pop()
+        if self._calls and self._calls[-1].in_callback:
+            self._calls[-1].finish(event)
 
     def attach(
         self,

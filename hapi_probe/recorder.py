@@ -48,6 +48,10 @@ class Recorder:
         return rank if count > 1 else None
 
     @property
+    def is_open(self) -> bool:
+        return self._users > 0
+
+    @property
     def is_writing(self) -> bool:
         return self._pipeline is not None and not self._pipeline.broken
 
@@ -100,11 +104,11 @@ class Recorder:
             fault, self._strict_fault = self._strict_fault, None
             raise fault
 
-    def close(self, failed: bool) -> bool:
-        """Returns whether this was the outermost call, so that the run is now closed."""
+    def close(self, failed: bool) -> None:
+        """Close the run, unless an outer call is still using it."""
         self._users -= 1
         if self._users:
-            return False
+            return
         try:
             if self._pipeline is not None:
                 self._pipeline.close("failed" if failed else "finished")
@@ -116,7 +120,6 @@ class Recorder:
         finally:
             self._pipeline = None
             self._has_warned &= not self.options.strict
-        return True
 
     def _begin(self, check: Callable[[], None], layer_classes: dict[str, str]) -> None:
         facts = {

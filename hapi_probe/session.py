@@ -66,11 +66,12 @@ class Session:
 
     def begin_pass(self, mode: str, loader: Any = None, *, validation: bool = False) -> Pass:
         """Begin an epoch; `validation` marks one inside `fit`, which records as rarely as it."""
+        rival = self._passes.get(mode)
         self.end_pass(mode)
         schedule = self.options.every
         if mode != "train":
             schedule = self.options.eval_every or (schedule if validation else 1)
-        self._passes[mode] = Pass(schedule, loader)
+        self._passes[mode] = Pass(schedule, loader, rival=rival, on_batch=self._batch_arrived)
         return self._passes[mode]
 
     def end_pass(self, mode: str, only: Pass | None = None) -> None:
@@ -83,7 +84,7 @@ class Session:
             # The time after the last step is the epoch's only while its loader was running.
             seconds = self.clock.lap() if ended.loader is not None else (0.0, 0.0, 0.0)
             self.recorder.emit(PassEnd(mode, ended.epoch, seconds))
-            if self._report is not None and ended.loader is not None:
+            if self._report is not None and ended.loader is not None and self.is_open:
                 self._report.pass_ended(mode, ended.waited / ended.seconds, ended.loader)
 
     def begin_step(self, mode: str, inputs: Sequence[Any] = (), labels: Sequence[Any] = ()) -> Step:
@@ -100,11 +101,8 @@ class Session:
         due = bool(schedule(count)) if callable(schedule) else count % schedule == 0
         step = Step(mode, number, due and self.recorder.is_writing, not this_pass.recorded)
         step.inputs, step.labels = inputs, labels
-        step.batch_size = tensors.first_length(inputs) or this_pass.batch_size
-        if (loader := this_pass.loader) is not None:
-            step.loader, step.indices = loader, loader.indices
-            # In training the repeated samples are trained on, so they stay.
-            step.padding = None if mode == "train" else loader.padding
+        this_pass.give_batch(step)
+        step.batch_size = tensors.first_length(inputs) or step.batch_size
         if mode == "train":
             step.metrics = learning_rates(self.subject.optimizers)
         self.step = step
@@ -164,7 +162,7 @@ class Session:
         if step is not None and step.recorded:
             self.backend.release()
 
-    def close(self, failed: bool) -> None:
+    def close(self, failed: bool, announce: bool = True) -> None:
         if not self.is_open:
             return
         self.is_open = False
@@ -180,12 +178,24 @@ class Session:
             for line in shortfalls:
                 self.recorder.emit(Note(line))
         finally:
-            closed = self.recorder.close(failed)
+            self.recorder.close(failed)
         if not failed and not self.recorder.rank:
             for line in shortfalls:
                 warnings.warn(RecordingWarning(line), stacklevel=2)
-        if closed and self._report is not None:
-            self._report.closing()
+        if announce:
+            self.announce()
+
+    def announce(self) -> None:
+        """Print the closing lines, once the run is closed."""
+        report, self._report = self._report, None
+        if report is not None and not self.recorder.is_open:
+            report.closing()
+
+    def _batch_arrived(self, this_pass: Pass) -> None:
+        """A batch that is fetched inside a step is that step's, unless the network has run."""
+        step = self.step
+        if step is not None and self._passes.get(step.mode) is this_pass and not step.calls:
+            this_pass.give_batch(step)
 
     def _pass_for(self, mode: str) -> Pass:
         """The running pass. Without a watched loader, training in between begins a new one."""

@@ -229,7 +229,7 @@ def test_a_slow_disk_slows_training_and_drops_nothing(monkeypatch):
 
 
 def test_past_max_bytes_tensors_stop_and_summaries_go_on():
-    probe = Probe("0", out="run", every=1, max_bytes=200_000, health=False)
+    probe = Probe("0", out="run", every=1, max_bytes=250_000, health=False)
     with pytest.warns(RecordingWarning, match="max_bytes") as caught:
         run_steps(probe, 10)
         run_steps(probe, 5)

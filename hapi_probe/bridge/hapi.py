@@ -13,6 +13,7 @@ import paddle
 from paddle.hapi.callbacks import CallbackList
 
 from hapi_probe.bridge.patch import Patches
+from hapi_probe.bridge.tensors import from_bfloat16
 
 _LOADERS = {
     "fit": {"train": "train_loader", "eval": "eval_loader"},
@@ -98,5 +99,5 @@ def named_losses(terms: list[float]) -> dict[str, float]:
 def _mean(loss: Any) -> float:
     loss = np.asarray(loss)
     if loss.dtype == np.uint16:  # bfloat16's raw bits
-        loss = np.asarray(loss.astype(np.uint32) << 16).view(np.float32)
+        loss = from_bfloat16(loss)
     return float(loss.item() if loss.size == 1 else loss.mean(dtype=np.float64))

@@ -62,10 +62,13 @@ class Collector:
         self._options, self.step, self._reporter = options, step, reporter
         self._unit_axis = unit_axis
         self._keeps = options.tensors and reporter.keeps_tensors
-        self._real_rows = None if step.padding is None else np.flatnonzero(~step.padding)
         self._taken: list[_Taken] = []
         self._fingerprints: list[Entry] = []
         self._transfer = Transfer()
+
+    @property
+    def _real_rows(self) -> np.ndarray | None:
+        return None if self.step.padding is None else np.flatnonzero(~self.step.padding)
 
     def shapes(self) -> list[tuple[Entry, tuple[int, ...]]]:
         """Each entry so far, with the shape of what is kept of it."""

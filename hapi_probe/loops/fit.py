@@ -24,7 +24,9 @@ class FitLoop:
         self._session: Session | None = None
         self._steps: BatchSteps | None = None
         self._watched: dict[str, Any] = {}
-        call.around_callbacks(self._patches, self._dispatch)
+        self._last_event = f"on_{call.mode}_end"
+        self.in_callback = False
+        call.around_callbacks(Patches(), self._dispatch)  # the list is this call's own
 
     def _dispatch(self, notify: Any, event: str, *args: Any) -> None:
         steps = self._steps
@@ -34,25 +36,28 @@ class FitLoop:
                 steps = self._open()
             # What a callback does with the model is not a step of this call.
             was_suspended, steps.suspended = steps.suspended, True
+            self.in_callback = True
             notify(event, *args)
-            steps.suspended = was_suspended
+            self.in_callback, steps.suspended = False, was_suspended
+            if event == self._last_event:
+                self.finish(event)
         except BaseException:
             self.close(failed=True)
             raise
 
-    def on_end(self, mode: str) -> bool:
+    def finish(self, event: str) -> None:
         """Close if this is the end of the call, and not only of a validation pass."""
-        if mode == self._call.mode:
+        if event == self._last_event and self._session is not None:
             self.close(failed=False)
-        return mode == self._call.mode
+            self._session.announce()
 
-    def close(self, failed: bool) -> None:
+    def close(self, failed: bool, announce: bool = True) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(self._patches.remove)
             for watched in self._watched.values():
                 stack.callback(watched.close)
             if self._session is not None:
-                self._session.close(failed)
+                self._session.close(failed, announce)
 
     @property
     def is_open(self) -> bool:
@@ -95,6 +100,8 @@ class FitLoop:
             returned = run(TimedLoader(this_pass, session.clock, loader), callbacks, mode, *args)
             steps.suspended = True
             session.end_pass(mode)
+            if mode == "predict":  # hapi stacks the outputs next, where an error would go unseen
+                self.close(failed=False, announce=False)
             return returned
         except BaseException:
             self.close(failed=True)

@@ -130,7 +130,8 @@ class RunWriter:
         series = {**described, "path": path, "arrays": [], "batch_first": True}
         # A branch that first runs late still takes its place in the order of execution.
         listed = self._marker.series
-        listed.insert(0 if after is None else listed.index(after) + 1, series)
+        places = (n for n in range(len(listed), 0, -1) if listed[n - 1] is after)
+        listed.insert(next(places, 0), series)
         self._series[mode, entry.kind, entry.name] = series
         return series
 

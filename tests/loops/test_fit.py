@@ -193,7 +193,9 @@ def test_beside_paddles_own_callbacks():
 
 def footprint(model):
     owners = [model, model._optimizer, *model._metrics, *model.network.sublayers(True)]
-    wrappers = [k for o in owners for k, v in vars(o).items() if "hapi_probe" in type(v).__module__]
+    wrappers = [
+        k for o in owners if o for k, v in vars(o).items() if "hapi_probe" in type(v).__module__
+    ]
     layers = model.network.sublayers(True)
     hooks = sum(len(x._forward_pre_hooks) + len(x._forward_post_hooks) for x in layers)
     threads = {thread.name for thread in threading.enumerate()}
@@ -225,6 +227,15 @@ def test_nothing_is_left_behind_however_fit_ends(error, where):
     armed.clear()
     fit(model, probe)
     assert (probe.run.status, len(probe.run.metrics()["step"])) == ("finished", done + 4)
+
+
+def test_nothing_is_left_behind_when_predict_cannot_stack_its_outputs():
+    model, probe = prepared(nn.Identity, optimizer=lambda parameters: None), Probe()
+    before = footprint(model)
+    with pytest.raises(ValueError, match="dimension"):
+        batches = [[paddle.ones([1, width])] for width in (2, 3)]
+        model.predict(batches, stack_outputs=True, verbose=0, callbacks=[probe])
+    assert footprint(model) == before
 
 
 def test_the_model_can_be_copied_and_exported_in_the_middle_of_fit():

@@ -211,7 +211,7 @@ def test_misuse_gets_advice(misuse, advice):
     with pytest.raises(OptionError, match=advice), probe.attach(mlp()), probe.step() as step:
         misuse(probe, step)
     assert probe.run.status == "failed"
-    with pytest.raises(OptionError, match="inside `with probe.attach"):
+    with pytest.raises(OptionError, match=r"inside `with probe\.attach"):
         probe.step()
 
 
@@ -221,6 +221,22 @@ def test_a_watched_loader_raises_where_a_bare_one_would_hang():
     with pytest.raises(DataError) as caught, probe.attach(mlp(), verbose=0):
         list(probe.watch(loader))
     assert caught.value.index == 5
+
+
+def test_sample_indices_follow_the_batch_that_the_step_used():
+    network, probe, data = mlp(), Probe("0", every=1, capture="inputs"), table(8)
+    with probe.attach(network, verbose=0):
+        first, second = (probe.watch(DataLoader(data, batch_size=4, shuffle=True)) for _ in "ab")
+        batches = iter(first)
+        for _ in range(2):
+            with probe.step():
+                network(next(batches)[0])
+        for (x, _), _ in zip(first, second, strict=False):  # which of the two is not known
+            with probe.step():
+                network(x)
+    series = probe.run.series("0", "inputs")
+    np.testing.assert_array_equal(data.arrays[0][series.samples[:8]], series.values[:8])
+    assert series.samples[8:].tolist() == [-1] * 8
 
 
 def test_a_script_that_just_ends_loses_nothing():

@@ -177,13 +177,17 @@ def test_an_outage(patience, status, url, cable, monkeypatch):
     def between(number):
         if number == 5:
             wait_until(lambda: checked_steps(url) == 6)
-        cable.plugged = not 5 <= number < 25
-        time.sleep(0.1 * (not cable.plugged))
+            cable.plugged = False
+        elif number == 25:
+            time.sleep(3)
+            wait_until(lambda: status == "finished" or not probe._recorder.is_writing)
+            cable.plugged = True
 
+    probe = probe_at(url)
     monkeypatch.setenv("HAPI_PROBE_OUTAGE_SECONDS", patience)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        run_steps(probe_at(url), 30, between)
+        run_steps(probe, 30, between)
     assert sum(w.category is RecordingWarning for w in caught) == (status == "incomplete")
     assert open_run(url).status == status
     assert checked_steps(url) == (30 if status == "finished" else 6)
