@@ -61,7 +61,7 @@ def to_numpy(value: Any) -> Any:
     """A tensor of either graph mode as an array; anything else as it is."""
     if isinstance(value, paddle.Tensor):
         return value.numpy()
-    return np.array(value) if hasattr(value, "recursive_sequence_lengths") else value
+    return np.array(value) if isinstance(value, type(_static_tensor())) else value
 
 
 def row_count(batch: Any) -> int | None:

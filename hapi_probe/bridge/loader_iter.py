@@ -6,7 +6,9 @@ Everything else is Paddle's own: the same thread, queues, seeds and order.
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
+import glob
 import mmap
 import multiprocessing
 import multiprocessing.connection
@@ -131,6 +133,13 @@ def _drop_reader(iterator: Any) -> None:
     A worker forked later would collect it, and wait for ever for a thread that it does not have.
     """
     iterator._reader = None
+
+
+def _free_shared_memory(pid: int) -> None:
+    """Remove the batches that an ended worker had sent, and nobody took."""
+    for path in glob.glob(f"/dev/shm/paddle_{pid}_*"):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
 
 
 class _WorkerFetcher:
@@ -323,6 +332,9 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
         self._data_queue._writer.close()  # wakes the thread, even in half a message
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(_EXIT_SECONDS)
+        for worker in self._workers:
+            if worker.exitcode or self._batches_outstanding:
+                _free_shared_memory(worker.pid)
 
     def finish(self) -> None:
         loader, self._loader = self._loader, None

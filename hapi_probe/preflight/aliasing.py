@@ -66,11 +66,14 @@ class Watch:
         varied = shared and first.size > 1 and bool((first != first.flat[0]).any())
         return path if varied and len({p.get(label) for _, _, p in self._seen}) > 1 else None
 
+    @property
+    def keeps_changes(self) -> bool:
+        """Workers that are forked anew for each epoch take their changes with them."""
+        source = self.source
+        return not (source.stream or source.ready or (source.workers and not source.persistent))
+
     def changed_by_reading(self) -> list[Problem]:
         source = self.source
-        # Workers that are forked anew for each epoch take their changes with them.
-        if source.stream or source.ready or (source.workers and not source.persistent):
-            return []
         key, first, _ = self._seen[0]
         before, kept = _prints(first), self._stored(key)
         self._generators.restore()

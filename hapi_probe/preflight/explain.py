@@ -92,8 +92,9 @@ class Explainer:
                 self._advice[cause] = remedies.first_that_works(
                     remedies.for_failed_step(step)
                 ) or remedies.training_transform(self.split, None)
-        advice = self._advice.get(cause) or _hints(source, error, key)
-        lines += [*_place(error), *(advice or ["Fix: repair this sample, or leave it out."])]
+        if not self._advice.get(cause):
+            self._advice[cause] = _hints(source, error, key) or [_last_resort(source, key)]
+        lines += [*_place(error), *self._advice[cause]]
         return [self.about(key, f"could not be read: {told(error)}", lines=lines, cause=cause)]
 
     def _none(self, failure: Failure) -> list[Problem]:
@@ -165,7 +166,7 @@ class Explainer:
             remedies = Remedies(self.source, key, self.train)
             fix = (
                 remedies.training_transform(self.split, path)
-                or remedies.first_that_works(remedies.for_image(), path)
+                or remedies.first_that_works(remedies.for_unbatchable(), path)
                 or conversion(self.source, value)
                 or ["Fix: return a NumPy array of numbers here, or leave the field out."]
             )
@@ -197,6 +198,8 @@ class Explainer:
         unlike = [path for path in mine if mine[path] != theirs[path]]
         if self.source.collate_fn is None:
             unlike = [p for p in unlike if not self._pair(sample, usual, p)]
+        elif not self._batches(sample, sample):
+            unlike = []
         if not unlike:
             return self._refused(key, sample, error)
         path = unlike[0]
@@ -269,6 +272,11 @@ def _hints(source: Source, error: BaseException, key: Any = None) -> list[str]:
         return ["Fix: a Dataset needs __getitem__ and __len__, an IterableDataset __iter__."]
     if source.stream and not source.workers and "'nonetype' object has no attribute" in words:
         return ["With num_workers=0, get_worker_info() returns None: does the stream allow that?"]
+    if isinstance(origin.attributes(source.dataset).get("transform"), (list, tuple)):
+        return ["The transform is a list. Fix: wrap its steps in Compose([...])."]
+    frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, KeyError) and any(f"{os.sep}pandas{os.sep}" in f.filename for f in frames):
+        return ["pandas looks up labels, not positions. Fix: index rows with .iloc[i]."]
     index = index_of(key)
     if isinstance(error, LookupError) and index is not None and not source.stream:
         size = len(source.dataset)
@@ -277,6 +285,15 @@ def _hints(source: Source, error: BaseException, key: Any = None) -> list[str]:
         if not _reads(source.dataset, size - 1) and _reads(source.dataset, 0):
             return [f"Fix: check __len__, which says {size}; the last sample cannot be read."]
     return []
+
+
+def _last_resort(source: Source, key: Any) -> str:
+    if source.stream or index_of(key) is None:
+        return "Fix: repair this sample, or leave it out."
+    with contextlib.suppress(Exception):
+        if not any(_reads(source.dataset, peer) for peer in _peer_keys(source) if peer != key):
+            return "Other samples fail too. Fix: look at __getitem__, its paths and its transform."
+    return "Fix: repair this sample, or leave it out."
 
 
 def _reads(dataset: Any, key: int) -> bool:

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -151,7 +152,7 @@ class Judge:
             def reader(number: int) -> Apart:
                 return stack.enter_context(start_reader(job, number, count, self.pulse.beat))
 
-            turns = collections.deque(range(count))
+            turns, answers = collections.deque(range(count)), [0] * count
             for number in turns if not job.quick else ():
                 reader(number).ask()
             while turns:
@@ -161,20 +162,25 @@ class Judge:
                 except StopIteration:
                     continue
                 except Lost as lost:
-                    yield self._death(lost)
-                    raise
+                    yield self._death(lost, number, count, answers[number])
+                    return
                 if not job.quick:
                     reader(number).ask()
                 turns.append(number)
+                answers[number] += 1
                 read.problems += self._repeats.add(number, read.marks)
                 yield read
             self.verdict.finished = True
 
-    def _death(self, lost: Lost) -> Read:
+    def _death(self, lost: Lost, number: int, readers: int, answers: int) -> Read:
         """A crash counts if the same sample causes it again, and is not the fork's doing."""
         source = self.job.source
-        if lost.exit_code is None or lost.index is None or source.stream:
+        if lost.exit_code is None:
             raise lost
+        if lost.index is None or source.stream:
+            if not source.workers or self._lives(self.job, number, readers, answers + 1):
+                raise lost
+            return Read(1, problems=[death(self.explainer, lost.index, lost.exit_code, number)])
         if self._survives(lost.index):
             raise lost
         others = {0, len(source.dataset) - 1} - {lost.index}
@@ -183,10 +189,12 @@ class Judge:
         return Read(1, problems=[death(self.explainer, lost.index, lost.exit_code, None)])
 
     def _survives(self, index: int) -> bool:
-        job = dataclasses.replace(self.job, only=[[index]])
+        return self._lives(dataclasses.replace(self.job, only=[[index]]), 0, 1, 1)
+
+    def _lives(self, job: Job, number: int, readers: int, batches: int) -> bool:
         try:
-            with start_reader(job, 0, 1, self.pulse.beat) as reader:
-                next(reader)
+            with start_reader(job, number, readers, self.pulse.beat) as reader:
+                collections.deque(itertools.islice(reader, batches), maxlen=0)
         except Lost as lost:
             return lost.exit_code is None
         return True

@@ -17,12 +17,13 @@ from hapi_probe.bridge.batches import Path, mapped, to_numpy
 from hapi_probe.bridge.loader_fetch import Failure, Source
 from hapi_probe.bridge.loader_rows import RowOrder
 from hapi_probe.preflight import aliasing, isolation, plan
-from hapi_probe.preflight.apart import Pulse
+from hapi_probe.preflight.apart import Apart, Lost, Pulse
 from hapi_probe.preflight.explain import Explainer
 from hapi_probe.preflight.fields import Kind, Layout, kind_of, layout_of
 from hapi_probe.preflight.problem import Problem, index_of
 
 _BATCHES_WATCHED_FOR_ALIASING = 2
+_SECOND_READ_PATIENCE_SECONDS = 2.0
 
 
 @dataclasses.dataclass
@@ -152,8 +153,22 @@ class Reader:
         if watch is not None:
             read.problems += watch.shared_buffer()
         self._collate(read, good)
-        if watch is not None and not read.problems:
-            read.problems += watch.changed_by_reading()
+        if watch is not None and not read.problems and not number:
+            read.problems += self._second_read(watch)
+
+    def _second_read(self, watch: aliasing.Watch) -> list[Problem]:
+        """In a fork of its own: a dataset that counts its reads must not get one too many."""
+        if not watch.keeps_changes:
+            return []
+        if not self.forked:
+            return watch.changed_by_reading()
+
+        def work(pulse: Pulse) -> Generator[list[Problem], None, None]:
+            yield watch.changed_by_reading()
+
+        with contextlib.suppress(Lost), Apart(work, _SECOND_READ_PATIENCE_SECONDS) as child:
+            return next(child)
+        return []
 
     def _collate(self, read: Read, good: list[tuple[Any, Any]]) -> None:
         """Batch the samples, with good ones in place of the bad, so that the model sees them."""

@@ -86,7 +86,12 @@ class Remedies:
             yield f"move {name} {where}", [*rest[:to], step, *rest[to:]]
         yield f"put ToTensor() before {name}", [*steps[:at], transforms.ToTensor(), *steps[at:]]
 
-    def for_image(self) -> Iterator[Change]:
+    def for_unbatchable(self) -> Iterator[Change]:
+        for at, step in enumerate(self.steps):
+            if isinstance(step, type):
+                with contextlib.suppress(TypeError):
+                    steps = [*self.steps[:at], step(), *self.steps[at + 1 :]]
+                    yield f"write {step.__name__}(), with its parentheses", steps
         advice = "end the transform with ToTensor()"
         if not self.steps:
             advice = "pass transform=paddle.vision.transforms.ToTensor()"

@@ -36,6 +36,9 @@ def repairs(batch: Batch, good: Batch | None, classes: int | None) -> Iterator[R
             yield Repair(f"{arranged.advice}, and {cast.advice}", cast.batch)
     yield from _resized(batch, good)
     yield from _other_lengths(batch)
+    for reshaped in _reshaped(batch, classes):
+        for resized in _resized(reshaped.batch, good) if reshaped.place == 0 else ():
+            yield Repair(f"{reshaped.advice}, and {resized.advice}", resized.batch, 0)
 
 
 def _casts(batch: Batch) -> Iterator[Repair]:

@@ -51,7 +51,8 @@ def about_row(explainer: Explainer, batch: Batch, row: int, what: str, **details
     key = batch.key(row)
     if key is not None:
         return explainer.about(key, what, **details)
-    details["lines"] = [f"It is row {row} of its batch.", *details.get("lines", ())]
+    if row:
+        details["lines"] = [f"It is row {row} of its batch.", *details.get("lines", ())]
     return Problem(what, **details)
 
 
@@ -142,13 +143,16 @@ class Retelling:
         """One sample of another dtype changes the whole batch's."""
         problems, batch = [], self.batch
         fixed: dict[Any, bool] = {}
-        for row, path, kind, usual in self.read.odd_kinds():
+        odd = list(self.read.odd_kinds())
+        others = sorted(set(range(batch.rows)) - {row for row, *_ in odd})
+        for row, path, kind, usual in odd:
             if path not in fixed:
                 fixed[path] = path not in batch.paths
                 with contextlib.suppress(ValueError, TypeError):
                     place = batch.paths.index(path)
-                    cast = batch.values[place].astype(usual.dtype)
-                    fixed[path] = self._works(batch.with_field(place, cast))
+                    rest = batch.taking(np.resize(others, batch.rows)) if others else batch
+                    cast = rest.with_field(place, rest.values[place].astype(usual.dtype))
+                    fixed[path] = self._works(cast) and not (others and self._works(rest))
             if fixed[path] and usual.dtype is not None:
                 what = f"is {kind}, but in the other samples it is {usual}."
                 lines = [
@@ -245,6 +249,8 @@ class Retelling:
         lines = [wording.where(self.trial, self.result), *wording.feeding(self.trial, batch)]
         if others_pass and good is not None:
             lines.append(f"The model does take a batch of {wording.fields(good, 0, None)}.")
+        if self.explainer.source.ready and repair is None:
+            lines.append("Each item of a plain list or iterable is taken to be a whole batch.")
         lines += _advice(repair) or ["Fix: make the data and the model agree."]
         if self.explainer.source.collate_fn is None and (lists := list(split_lists(batch))):
             path = batch.paths[lists[0][0]][:1]

@@ -121,7 +121,9 @@ def _scaled_twice(scale: Scale) -> bool:
     if not 0.001 < spread < 0.025:
         return False
     levels = np.diff(np.unique(values[0].astype("float32")))
-    eight_bit = 8 <= len(levels) <= 255 and spread / levels.min() < 300 < values.shape[1]
+    if len(levels) < 8:  # a dark picture, or a mask
+        return False
+    eight_bit = len(levels) <= 255 and spread / levels.min() < 300 < values.shape[1]
     divided_twice = low >= 0 and 0.4 < 255 * high < 1.001
     divided_late = eight_bit and scale.is_image and max(-low, high) < 3 / 255
     normalized_late = high < -0.3 and low > -3

@@ -1,5 +1,6 @@
 """The watch on a loader: the same batches, their indices, and an error in place of a hang."""
 
+import glob
 import os
 import pickle
 import random
@@ -242,13 +243,16 @@ def test_a_dead_worker_names_the_sample_it_was_reading(die, words, persistent):
     assert raised.value.index == 21
 
 
-def test_a_worker_killed_from_outside_in_half_a_message():
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_worker_killed_from_outside_while_it_sends(shared):
     data = Computed(400, lambda i: (np.zeros(200_000, "float32"), os.getpid()))
-    loader = DataLoader(data, batch_size=4, num_workers=2, use_shared_memory=False)
+    loader = DataLoader(data, batch_size=4, num_workers=2, use_shared_memory=shared)
     with nothing_left(), pytest.raises(DataError, match="SIGKILL"):
         for step, (_, pids) in enumerate(watch(loader)):
             if step == 0:
-                os.kill(pids[0].item(), signal.SIGKILL)
+                pid = pids[0].item()
+                os.kill(pid, signal.SIGKILL)
+    assert glob.glob(f"/dev/shm/paddle_{pid}_*") == []
 
 
 def test_a_fault_in_workers_that_were_started_without_the_watch():

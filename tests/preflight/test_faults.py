@@ -82,6 +82,7 @@ FAULTS = {
         rows(odd={17: lambda x, y: (x.astype("float64"), y)}), (), 17, 0, ["float64", "float32"],
     ),
     "one float label": lambda: (rows(odd={17: lambda x, y: (x, 1.0)}), (), 17, 1, ["float64"]),
+    "one NaN label": lambda: (rows(odd={17: lambda x, y: (x, np.nan)}), (), 17, 1, ["float64"]),
     "one label in an array": lambda: (
         rows(odd={17: lambda x, y: (x, np.array([y]))}), (), 17, 1, ["int64 [1]"],
     ),
@@ -154,6 +155,10 @@ FAULTS = {
         Pictures(lambda image: chw(image)[0]), (conv(1),), ANY, 0, ["[1, 14, 14]"],
     ),
     "images too large": lambda: (Pictures(chw), (flattening(),), ANY, 0, ["Resize((11, 11))"]),
+    "a class for a step": lambda: (
+        Pictures(T.Compose([T.ToTensor])), (conv(),), ANY, 0, ["write ToTensor()"],
+    ),
+    "a list for a transform": lambda: (Pictures([chw]), (conv(),), ANY, None, ["Compose"]),
     "ToTensor twice": lambda: (
         Pictures(T.Compose([T.ToTensor(), Image.fromarray])), (conv(),), ANY, None, ["Step 2"],
     ),
@@ -266,6 +271,12 @@ def test_a_sample_that_crashes_its_process_is_found_beforehand(workers):
     outcome = fit(failing_at(17, os.abort), num_workers=workers)
     assert (outcome.error.index, outcome.steps) == (17, 0)
     assert "SIGABRT" in str(outcome.error)
+
+
+def test_a_stream_that_crashes_its_worker_is_found_beforehand():
+    stream = Streamed(lambda: (os.abort() if i == 17 else row(i) for i in range(40)))
+    outcome = fit(DataLoader(stream, batch_size=8, num_workers=1), check="full")
+    assert (outcome.error.index, outcome.steps) == (17, 0)
 
 
 def tired(inner, x):

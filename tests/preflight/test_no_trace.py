@@ -130,6 +130,11 @@ def compiled():
     return nn.Sequential(paddle.jit.to_static(dense(), full_graph=True))
 
 
+def counting():
+    samples = iter(rows().samples)
+    return Computed(40, lambda i: next(samples))
+
+
 def skip_none(samples):
     return default_collate_fn([sample for sample in samples if sample is not None])
 
@@ -155,6 +160,7 @@ HEALTHY = {
         DataLoader(Listed([default_collate_fn(rows().samples)] * 3), batch_size=None), (),
     ),
     "a generator of batches": lambda: (iter([default_collate_fn(rows().samples)] * 3), ()),
+    "counts its reads": lambda: (counting(), ()),
     "tensors": lambda: (tensors(), ()),
     "an open file": lambda: (open_file(), ()),
     "files used up": lambda: (spooled(), ()),

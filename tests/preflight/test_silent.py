@@ -244,6 +244,10 @@ def test_real_digits_raise_an_alarm_only_when_scaled_wrongly():
     assert codes_for(twice, twice) == ["scaled-twice"] * 2
 
 
+def test_dark_pictures_are_not_scaled_twice():
+    assert check_data(pictures(lambda image: np.asarray(image) // 64, chw, CENTRE)).warnings == []
+
+
 def test_few_distinct_samples_in_a_sharded_stream_are_no_repeats():
     def coin_flips():
         rng = np.random.default_rng(get_worker_info().id)
