@@ -1,0 +1,80 @@
+"""Paddle's profiler, below `paddle.profiler.Profiler`, which wraps every optimizer for good."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle.base import core
+from paddle.profiler import utils
+
+from hapi_probe.bridge.patch import Patches
+
+_SWITCHES = {"cpu": 1, "gpu": 1 | 2, "xpu": 1 | 4}
+_CUSTOM_DEVICE = 1 | 8
+_BUSY = "another Paddle profiler is alive, and there can be only one; stop and delete that one"
+
+
+def obstacle() -> str | None:
+    """Why the profiler cannot run here, if it cannot."""
+    if paddle.is_compiled_with_cuda() and not paddle.device.cuda.device_count():
+        return (
+            "this is a GPU build of Paddle, whose profiler fails without a GPU; install the CPU "
+            "build (pip install paddlepaddle)"
+        )
+    return _BUSY if utils.in_profiler_mode() else None
+
+
+class Recording:
+    """The profiler, running from now until `stop`."""
+
+    def __init__(self, optimizers: Sequence[Any]) -> None:
+        options = core.ProfilerOptions()
+        options.trace_switch = _SWITCHES.get(paddle.get_device().partition(":")[0], _CUSTOM_DEVICE)
+        custom = paddle.device.get_all_custom_device_type() or []
+        self._profiler = core._Profiler.create(options, custom)
+        if self._profiler is None:
+            raise RuntimeError(_BUSY)
+        self._profiler.prepare()
+        self._profiler.start()
+        utils._is_profiler_used = True
+        self._step: Any = None
+        self._patches = Patches()
+        for optimizer in optimizers:
+            self._patches.wrap(optimizer, "minimize", _as_optimization)
+            if not utils._has_optimizer_wrapped:
+                self._patches.wrap(optimizer, "step", _as_optimization)
+
+    def begin_step(self, number: int) -> None:
+        self.end_step()
+        self._step = utils.RecordEvent(f"ProfileStep#{number}", core.TracerEventType.ProfileStep)
+        self._step.begin()
+
+    def end_step(self) -> None:
+        step, self._step = self._step, None
+        if step is not None:
+            step.end()
+
+    def stop(self, span: int) -> bytes:
+        """The trace as VisualDL reads it, which lists it under the number `span`."""
+        self.end_step()
+        self._patches.remove()
+        utils._is_profiler_used = False
+        profiler, self._profiler = self._profiler, None
+        result = profiler.stop()
+        with tempfile.TemporaryDirectory() as folder:
+            path = os.path.join(folder, "trace.json")
+            result.save(path, "json")
+            with open(path, "rb") as file:
+                trace = json.load(file)
+        trace["span_indx"] = trace["span_index"] = str(span)  # VisualDL's spelling, and Paddle's
+        return json.dumps(trace, separators=(",", ":")).encode()
+
+
+def _as_optimization(update: Any, *args: Any, **kwargs: Any) -> Any:
+    with utils.RecordEvent("Optimization Step", core.TracerEventType.Optimization):
+        return update(*args, **kwargs)
