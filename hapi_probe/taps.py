@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,4 +20,16 @@ def tap(name: str, tensor: T) -> T:
         raise OptionError('tap takes the name first, as in tap("attention", weights).')
     for listener in listeners:
         listener(name, tensor)
+    # A static program is built once, usually before there is a Probe to listen.
+    if type(tensor).__name__ != "Tensor" and _builds_a_program():
+        from hapi_probe.bridge.static_taps import remember
+
+        remember(name, tensor)
     return tensor
+
+
+def _builds_a_program() -> bool:
+    paddle = sys.modules.get("paddle")
+    if paddle is None or paddle.in_dynamic_mode():
+        return False
+    return not paddle.base.dygraph.base.in_to_static_mode()

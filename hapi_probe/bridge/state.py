@@ -62,7 +62,8 @@ def untouched(network: paddle.nn.Layer | None = None, *, hooks: bool = False) ->
     """
     generators = RandomState.capture()
     layers = [] if network is None else network.sublayers(include_self=True)
-    statistics = None if network is None else Statistics(network)
+    # Building a static program computes nothing, so it changes no statistics.
+    statistics = None if network is None or not paddle.in_dynamic_mode() else Statistics(network)
     attributes = [(vars(layer), dict(vars(layer))) for layer in layers]
     contents = [
         (value, value.copy())

@@ -11,8 +11,8 @@ import paddle
 from paddle.nn import Layer
 
 from hapi_probe import taps
+from hapi_probe.bridge import ir, tensors
 from hapi_probe.bridge import layers as bridge
-from hapi_probe.bridge import tensors
 from hapi_probe.capture.selection import Selection
 
 # (series name, kind, tensor, layer class). The tensor may be changed as soon as this returns.
@@ -24,7 +24,8 @@ class Tracer:
     """Hooks a network between `start` and `stop`.
 
     A forward pass that is repeated inside a backward pass is not a new call: its outputs go to
-    `on_repeat`, under the names that they first had.
+    `on_repeat`, under the names that they first had. With `traced`, the sink gets the variables of
+    a static program that is being built.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Tracer:
         sink: Sink,
         *,
         inputs: bool = False,
+        traced: bool = False,
         on_repeat: Sink | None = None,
         on_fault: Callable[[str, Exception], None] | None = None,
     ) -> None:
@@ -40,7 +42,7 @@ class Tracer:
         self._on_repeat, self._on_fault = on_repeat, on_fault
         self._names = {id(layer): name for name, layer in selection.layers.items()}
         self._ancestors = _ancestors(selection) if selection.innermost else {}
-        self._hooks = bridge.Hooks()
+        self._traced, self._hooks = traced, bridge.Hooks(traced)
         self._eager: bridge.EagerMode | None = None
         self._forget()
 
@@ -87,7 +89,7 @@ class Tracer:
             self._offer(self._names[id(layer)], output, given, type(layer).__name__)
 
     def _tapped(self, name: str, value: Any) -> None:
-        if threading.get_ident() == self._thread and paddle.in_dynamic_mode():
+        if threading.get_ident() == self._thread and (self._traced or paddle.in_dynamic_mode()):
             self._offer(name, value, [], TAP_CLASS)
 
     def _offer(self, owner: str, output: Any, given: list[tuple[str, Any]], cls: str) -> None:
@@ -100,8 +102,9 @@ class Tracer:
             if sink is None or not call:
                 return
             wanted = False
-            for series, tensor in tensors.parts(output, call):
-                if tensors.has_values(tensor) and self._selection.wants(
+            leaf = ir.is_variable if self._traced else tensors.is_tensor
+            for series, tensor in tensors.parts(output, call, leaf):
+                if (self._traced or tensors.has_values(tensor)) and self._selection.wants(
                     owner, series, tapped=cls is TAP_CLASS
                 ):
                     wanted = True

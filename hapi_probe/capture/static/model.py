@@ -1,0 +1,153 @@
+"""The back end for a `paddle.Model` in static mode."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hapi_probe.bridge import ir, static_model, tensors
+from hapi_probe.bridge.patch import Patches
+from hapi_probe.bridge.static_run import Fetcher, RunCall
+from hapi_probe.capture import samples
+from hapi_probe.capture.axes import unit_axis_finder
+from hapi_probe.capture.selection import Selection
+from hapi_probe.capture.static.fetched import Harvest, Target, Values
+from hapi_probe.capture.step import Reporter, Step, Subject
+from hapi_probe.capture.tracer import Tracer
+from hapi_probe.errors import UnsupportedError
+from hapi_probe.options import Options
+from hapi_probe.record import Entry, Samples
+
+# (the user's hooks fire, `training`). A hook may change an output, and the network may have been
+# switched to eval since `prepare`; but most hooks only watch, and should not see the trace.
+_ATTEMPTS = ((False, None), (True, None), (False, True), (True, True))
+
+
+class ModelBackend:
+    def __init__(
+        self, subject: Subject, options: Options, reporter: Reporter, tapping: Iterable[Any] = ()
+    ) -> None:
+        self._model = subject.model
+        self._selection = Selection(options.layers, subject.network, tapping)
+        self._harvest = Harvest(options, reporter, unit_axis_finder(self._selection.named.values()))
+        self._programs = static_model.programs_of(self._model)
+        self._fetchers = {mode: Fetcher(built.graph) for mode, built in self._programs.items()}
+        self._targets: dict[str, list[Target]] = {mode: [] for mode in self._programs}
+        if self._selection.labels:
+            self._targets = self._locate()
+            self._selection.confirm_taps()
+        self._sample_loss = samples.unreduced(subject.loss)
+        self._patches = Patches()
+        self._values: Values = {}
+
+    @property
+    def chosen(self) -> Sequence[str]:
+        return self._selection.labels
+
+    def layer_classes(self) -> dict[str, str]:
+        return {name: type(layer).__name__ for name, layer in self._selection.named.items()}
+
+    def begin(self, step: Step) -> None:
+        executor = static_model.executor_of(self._model)
+        self._patches.wrap(executor, "run", functools.partial(self._run, step.mode))
+
+    def finish(self, step: Step) -> tuple[list[Entry], Samples | None]:
+        built, values = self._programs[step.mode], self._values
+        self.release()
+        fed = {"batch": _marks(built.inputs), "labels": _marks(built.labels)}
+        if step.mode != "predict":
+            step.outputs = [values.get(mark) for mark in _marks(built.outputs)]
+            step.labels = [values.get(mark) for mark in fed["labels"]]
+            with tensors.aside():
+                step.per_sample = samples.per_sample(step, self._sample_loss)
+        return self._harvest.entries(step, built.graph, self._targets[step.mode], values, fed)
+
+    def confirm(self) -> None:
+        self._harvest.confirm()
+
+    def release(self) -> None:
+        self._patches.remove()
+        self._values = {}
+
+    def shortfalls(self) -> list[str]:
+        return [*self._selection.shortfalls(), *self._harvest.shortfalls()]
+
+    def _run(self, mode: str, run: Any, *args: Any, **kwargs: Any) -> Any:
+        call, built = RunCall(args, kwargs), self._programs[mode]
+        if not call.runs(built.graph.program):
+            return run(*args, **kwargs)
+        keys = [
+            k for k in built.inputs + built.labels if built.graph.variables[k].name in call.feed
+        ]
+        if mode != "predict":
+            keys += [key for key in built.outputs if not built.graph.obstacle(ir.Mark(key))]
+        marks = [*(target.mark for target in self._targets[mode]), *_marks(keys)]
+        returned, self._values = self._fetchers[mode].run(run, call, marks)
+        return returned
+
+    def _locate(self) -> dict[str, list[Target]]:
+        failure = None
+        for hooks, training in _ATTEMPTS:
+            try:
+                traced, targets, before_loss = self._trace(hooks, training)
+            except Exception as error:
+                failure = error
+                continue
+            keys = {mode: static_model.match(traced, real) for mode, real in self._programs.items()}
+            if all(keys.values()):
+                return {
+                    mode: self._in_program(
+                        mode,
+                        traced.graph,
+                        keys[mode],
+                        targets[:before_loss] if mode == "predict" else targets,
+                    )
+                    for mode in keys
+                }
+        raise UnsupportedError(
+            f"The layers of {type(self._model.network).__name__} cannot be found in its static "
+            "program: its `forward` no longer builds what it built in model.prepare(). Make "
+            "`forward` independent of Python state that changes, or pass layers=[] for metrics "
+            "alone."
+        ) from failure
+
+    def _trace(
+        self, hooks: bool, training: bool | None
+    ) -> tuple[static_model.Built, list[Target], int]:
+        """The scratch program, the chosen series in it, and how many come before the loss."""
+        targets: list[Target] = []
+
+        def note(name: str, kind: str, variable: Any, layer_class: str) -> None:
+            # A parameter is no operation's result, and has one name in every program.
+            mark = ir.Mark(variable.name, 0) if variable.persistable else ir.mark(variable)
+            targets.append(Target(name, mark, layer_class))
+
+        tracer = Tracer(self._selection, note, traced=True)
+        with static_model.scratch(self._model, hooks=hooks, training=training) as scratch:
+            try:
+                tracer.start()
+                scratch.forward()
+                before_loss = len(targets)
+                scratch.loss()
+            finally:
+                tracer.stop()
+            return scratch.built(), targets, before_loss
+
+    def _in_program(
+        self, mode: str, traced: ir.Graph, keys: dict[str, str], targets: Sequence[Target]
+    ) -> list[Target]:
+        """The targets, by the variables of the mode's real program."""
+        graph, found = self._programs[mode].graph, []
+        stored = {v.name: key for key, v in graph.variables.items() if v.role is ir.Role.STORED}
+        for name, mark, layer_class in targets:
+            if key := keys.get(mark.key) or stored.get(mark.key):
+                found.append(Target(name, mark._replace(key=key), layer_class))
+            else:
+                reason = traced.obstacle(mark) or "model.prepare() did not build it"
+                self._harvest.refuse(name, reason)
+        return self._harvest.fetchable(graph, found)
+
+
+def _marks(keys: Iterable[str]) -> list[ir.Mark]:
+    return [ir.Mark(key) for key in keys]

@@ -1,0 +1,103 @@
+"""The back end for a static program that the user runs with an Executor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.bridge import ir, static_run, tensors
+from hapi_probe.bridge.static_run import Fetcher, RunCall
+from hapi_probe.capture.axes import unit_axis_finder
+from hapi_probe.capture.static.choices import Choices
+from hapi_probe.capture.static.fetched import NO_VALUE, Harvest, Values, unfetchable
+from hapi_probe.capture.step import Reporter, Step
+from hapi_probe.errors import OptionError
+from hapi_probe.options import Options
+from hapi_probe.record import STEP_COLUMNS, TIMES, Entry, Samples
+
+_RESERVED = {*STEP_COLUMNS, *TIMES, "seconds", "samples_per_second"}
+
+
+class ProgramBackend:
+    def __init__(
+        self, program: Any, metrics: Mapping[str, Any], options: Options, reporter: Reporter
+    ) -> None:
+        static_run.refuse_unprobeable(program)
+        self._harvest = Harvest(options, reporter, unit_axis_finder(()))
+        self._graph = graph = ir.Graph.of(program)
+        choices = Choices(graph)
+        self._targets = self._harvest.fetchable(graph, choices.for_layers(options.layers))
+        if not isinstance(metrics, Mapping):
+            raise OptionError('`metrics` is a dict of variables, as in metrics={"loss": loss}.')
+        self._metrics = {name: self._metric(name, item, choices) for name, item in metrics.items()}
+        self._fed = [v for v in graph.variables.values() if v.role is ir.Role.FED]
+        # The batch is best told by a variable whose first length is open.
+        self._sized = sorted(self._fed, key=lambda variable: variable.shape[:1] != (-1,))
+        self._fetcher = Fetcher(graph)
+        self._values: Values = {}
+
+    @property
+    def chosen(self) -> Sequence[str]:
+        return [target.name for target in self._targets]
+
+    def layer_classes(self) -> dict[str, str]:
+        return {target.name: target.layer_class for target in self._targets}
+
+    def batch_size(self, call: RunCall) -> int:
+        """0 where nothing is fed."""
+        for variable in self._sized:
+            value = call.feed.get(variable.name)
+            length = len(value) if isinstance(value, list | tuple) else tensors.first_length(value)
+            if length:
+                return length
+        return 0
+
+    def run(self, run: Any, call: RunCall, step: Step) -> Any:
+        """Run the step, with what it has to fetch; that is nothing on most steps."""
+        marks = list(self._metrics.values())
+        if step.recorded:
+            marks += [target.mark for target in self._targets]
+            marks += [ir.Mark(v.key) for v in self._fed if v.name in call.feed]
+        rate = static_run.scheduled_rate(self._graph.program)
+        if rate is not None and step.mode == "train":
+            step.metrics["lr"] = rate
+        returned, values = self._fetcher.run(run, call, marks)
+        for name, mark in self._metrics.items():
+            if (value := values[mark]) is None:
+                raise unfetchable(self._graph.variables[mark.key].name, NO_VALUE)
+            step.metrics[name] = float(value.mean(dtype=np.float64))
+        if step.recorded:
+            self._values = values
+        return returned
+
+    def begin(self, step: Step) -> None:
+        """Nothing to set up: `run` adds the fetches."""
+
+    def finish(self, step: Step) -> tuple[list[Entry], Samples | None]:
+        fed = {"batch": [ir.Mark(variable.key) for variable in self._fed]}
+        return self._harvest.entries(step, self._graph, self._targets, self._values, fed)
+
+    def confirm(self) -> None:
+        self._harvest.confirm()
+
+    def release(self) -> None:
+        self._values = {}
+
+    def shortfalls(self) -> list[str]:
+        return self._harvest.shortfalls()
+
+    def _metric(self, name: str, item: Any, choices: Choices) -> ir.Mark:
+        if not isinstance(name, str) or name in _RESERVED:
+            raise OptionError(f"{name!r} cannot name a metric. Give it another name in `metrics`.")
+        target = choices.one(item, "metrics")
+        if reason := self._graph.obstacle(target.mark):
+            raise unfetchable(target.name, reason)
+        shape = self._graph.variables[target.mark.key].shape
+        if any(length > 1 for length in shape):
+            raise OptionError(
+                f"`metrics` takes single numbers, and {name!r} has the shape {list(shape)}. "
+                "Give its mean, or record all of it through `layers`."
+            )
+        return target.mark

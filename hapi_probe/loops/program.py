@@ -1,0 +1,70 @@
+"""Steps that are runs of a static program."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import paddle
+
+from hapi_probe.bridge import ir
+from hapi_probe.bridge.static_run import DATASET_METHODS, RunCall
+from hapi_probe.capture.static import ProgramBackend
+from hapi_probe.capture.step import Subject
+from hapi_probe.errors import OptionError, UnsupportedError
+from hapi_probe.loops.attached import Attachment
+from hapi_probe.record import MODES
+from hapi_probe.recorder import Recorder
+from hapi_probe.report import Plan
+from hapi_probe.session import Session
+from hapi_probe.text import listing
+
+
+def attach_program(
+    recorder: Recorder,
+    executor: Any,
+    others: Sequence[Any],
+    mode: str,
+    metrics: Mapping[str, Any],
+    verbose: bool,
+) -> Attachment:
+    if mode not in MODES:
+        raise OptionError(f"`mode` is one of {listing(map(repr, MODES))}, not {mode!r}.")
+    given = [other for other in others if other is not None]
+    if len(given) > 1 or not all(map(ir.is_program, given)):
+        raise OptionError(
+            "attach takes an Executor and one program, not an Executor and "
+            f"{listing(type(other).__name__ for other in given)}."
+        )
+    program = ir.uncompiled(given[0]) if given else paddle.static.default_main_program()
+    backend = ProgramBackend(program, metrics, recorder.options, recorder)
+    session = Session(recorder, Subject(None, static=True), backend, Plan(), verbose)
+    session.open({})
+    attachment = Attachment(session)
+
+    def run_step(run: Any, *args: Any, **kwargs: Any) -> Any:
+        call = RunCall(args, kwargs)
+        if not call.runs(program) or not session.is_open or session.step is not None:
+            return run(*args, **kwargs)
+        step = session.begin_step(mode)
+        try:
+            step.batch_size = backend.batch_size(call) or step.batch_size
+            returned = backend.run(run, call, step)
+        except BaseException as error:
+            session.end_step(error)
+            raise
+        session.end_step()
+        return returned
+
+    attachment.patches.wrap(executor, "run", run_step)
+    for method in DATASET_METHODS:
+        attachment.patches.wrap(executor, method, functools.partial(_refuse, method))
+    return attachment
+
+
+def _refuse(method: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"{method} runs its steps inside Paddle, where a Probe cannot see them. Feed the batches "
+        "with executor.run(program, feed=...), or call it outside the `with probe.attach` block."
+    )
