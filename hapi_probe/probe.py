@@ -197,12 +197,12 @@ class Probe(paddle.callbacks.Callback):
     def step(self, mode: str = "train") -> PlainStep:
         """One step of a plain loop: `with probe.step() as step:`."""
         attachment = self._attached()
-        if attachment is None or attachment.entry_points is None:
+        if attachment is None or attachment.calls is None:
             raise OptionError(
                 "probe.step() belongs inside `with probe.attach(network, optimizer):`. With a "
                 "Model or an Executor attached, each of its calls is already a step."
             )
-        return PlainStep(attachment.session, attachment.entry_points, mode)
+        return PlainStep(attachment.session, attachment.calls, mode)
 
     def watch(self, loader: Iterable[Any], mode: str = "train") -> Watch:
         """The loader, with the data check, the guard against hanging, epochs and sample indices."""

@@ -17,7 +17,7 @@ from hapi_probe.capture.step import Backend, Observer, Step, Subject
 from hapi_probe.clock import Clock
 from hapi_probe.errors import HealthError, OptionError, RecordingWarning
 from hapi_probe.passes import Pass
-from hapi_probe.preflight import DataGuard
+from hapi_probe.preflight import WARNING_CODES, DataGuard
 from hapi_probe.record import FINGERPRINTS, MODES, Note, PassEnd, StepRecord
 from hapi_probe.recorder import Recorder
 from hapi_probe.report import Plan, Report
@@ -38,8 +38,9 @@ class Session:
         self.is_open = False
         verbose = verbose and not recorder.rank
         job = None if recorder.rank is None else ranks.rank_and_count()
+        ignore = [code for code in options.ignore if code in WARNING_CODES]
         self.guard = DataGuard(
-            options.check, subject.model, ignore=options.ignore, verbose=verbose, ranks=job
+            options.check, subject.model, ignore=ignore, verbose=verbose, ranks=job
         )
         self._report = Report(recorder, plan) if verbose else None
         self._passes: dict[str, Pass] = {}

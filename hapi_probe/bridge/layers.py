@@ -10,9 +10,17 @@ from types import FrameType
 from typing import Any
 
 import paddle
+from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
 from paddle.nn import Layer
 
+from hapi_probe import taps
+from hapi_probe.bridge.patch import Patches
+
 _PADDLE = os.path.dirname(paddle.__file__) + os.sep
+
+# Code that `to_static` has converted goes on converting what it calls, even when it runs eagerly;
+# through `tap` that would reach the Probe's own code.
+paddle.jit.ignore_module([taps])
 
 
 def unwrapped(layer: Layer) -> Layer:
@@ -139,12 +147,15 @@ def recompute_segment() -> Any:
     return None
 
 
+def around_compiled_calls(patches: Patches, around: Callable[..., Any]) -> None:
+    """`around(call, function, *args, **kwargs)` gets each call of a `to_static` function."""
+    patches.wrap(StaticFunction, "__call__", around)
+
+
 class EagerMode:
     """Makes `to_static` functions run as plain Python, where hooks fire, until `restore`."""
 
     def __init__(self) -> None:
-        from paddle.jit.dy2static.program_translator import ProgramTranslator
-
         self._was_enabled = ProgramTranslator().enable_to_static
         paddle.jit.enable_to_static(False)
 

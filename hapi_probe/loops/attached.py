@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
 from hapi_probe.bridge.patch import Patches
+from hapi_probe.capture.calls import CallWatch
 from hapi_probe.errors import OptionError
 from hapi_probe.passes import TimedLoader
 from hapi_probe.session import Session
@@ -17,10 +18,9 @@ from hapi_probe.session import Session
 class Attachment:
     """Records until its `with` block ends, `close` is called, or the script ends."""
 
-    def __init__(self, session: Session, *, entry_points: Sequence[Any] | None = None) -> None:
+    def __init__(self, session: Session) -> None:
         self.session = session
-        # The layers that a plain loop calls; None where steps need no `probe.step()`.
-        self.entry_points = entry_points
+        self.calls: CallWatch | None = None  # set where steps come from `probe.step()`
         self.patches = Patches()
         self._watched: dict[tuple[int, str], tuple[Any, Any]] = {}
 

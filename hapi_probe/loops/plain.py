@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from hapi_probe.bridge import layers, tensors
+from hapi_probe.bridge import tensors
+from hapi_probe.capture.calls import CallWatch
 from hapi_probe.capture.dynamic import DynamicBackend
 from hapi_probe.capture.samples import row_means
-from hapi_probe.capture.step import Call, Step, Subject
+from hapi_probe.capture.step import Step, Subject
 from hapi_probe.errors import OptionError, UnsupportedError
 from hapi_probe.loops.attached import Attachment
 from hapi_probe.record import STEP_COLUMNS, TIMES
@@ -46,15 +47,16 @@ def attach_network(
     backend = DynamicBackend(subject, recorder.options, recorder, tapping)
     session = Session(recorder, subject, backend, Plan(), verbose)
     session.open({})
-    return Attachment(session, entry_points=layers.entry_points(network))
+    attachment = Attachment(session)
+    attachment.calls = CallWatch(network, attachment.patches)
+    return attachment
 
 
 class PlainStep:
     """One step of a plain loop."""
 
-    def __init__(self, session: Session, entry_points: Sequence[Any], mode: str) -> None:
-        self._session, self._entry_points, self._mode = session, entry_points, mode
-        self._hooks = layers.Hooks()
+    def __init__(self, session: Session, calls: CallWatch, mode: str) -> None:
+        self._session, self._calls, self._mode = session, calls, mode
         self._step: Step | None = None
 
     @property
@@ -69,8 +71,7 @@ class PlainStep:
 
     def __enter__(self) -> PlainStep:
         self._step = self._session.begin_step(self._mode)
-        for layer in self._entry_points:
-            self._hooks.before(layer, self._called)
+        self._calls.start(self._step)
         return self
 
     def __exit__(
@@ -79,7 +80,7 @@ class PlainStep:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._hooks.remove()
+        self._calls.stop()
         step, self._step = self._step, None
         if step is self._session.step:
             self._session.end_step(error)
@@ -123,15 +124,6 @@ class PlainStep:
                 elif math.prod(values.shape[1:]) > 1:
                     values = values.reshape([step.batch_size, -1]).argmax(1)
                 step.per_sample[name] = tensors.snapshot(values)
-
-    def _called(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        step = self._running()
-        if not step.calls:
-            size = tensors.first_length([args, kwargs])
-            step.batch_size = step.batch_size or size or 0
-        elif layers.backward_call() is not None:
-            return
-        step.calls.append(Call(layer, args, dict(kwargs)))
 
     def _running(self) -> Step:
         if self._step is None:

@@ -73,8 +73,11 @@ def _grouped(table: Table, by: str) -> Table:
     starts = np.flatnonzero(np.diff(table[by][order], prepend=-1))
     lengths = np.diff(starts, append=len(order))
     sizes = table["batch_size"][order]
-    # Where no batch size is known, the rows count alike.
-    weights = np.where(np.repeat(np.add.reduceat(sizes, starts), lengths) > 0, sizes, 1)
+    # A size of 0 is a rank's batch of nothing but padding, or a step whose size is not known.
+    total = np.repeat(np.add.reduceat(sizes, starts), lengths)
+    known = np.repeat(np.add.reduceat(sizes > 0, starts), lengths)
+    unknown = (sizes == 0) & ((total == 0) | (by == "epoch"))
+    weights = np.where(unknown, np.maximum(total, 1) / np.maximum(known, 1), sizes)
     merged = {}
     for name, unordered in table.items():
         column = unordered[order]
@@ -87,7 +90,7 @@ def _grouped(table: Table, by: str) -> Table:
         else:
             counts = (weights > 0) & ~is_absent(column)
             with np.errstate(all="ignore"):
-                total = np.add.reduceat(np.where(counts, column * weights, 0), starts)
-                merged[name] = total / np.add.reduceat(weights * counts, starts)
+                weighted = np.add.reduceat(np.where(counts, column * weights, 0), starts)
+                merged[name] = weighted / np.add.reduceat(weights * counts, starts)
             merged[name][~np.logical_or.reduceat(counts, starts)] = ABSENT
     return merged

@@ -8,7 +8,7 @@ import pytest
 from paddle import nn
 from paddle.io import DataLoader
 
-from hapi_probe import DataError, OptionError, Probe, open_run
+from hapi_probe import DataError, OptionError, Probe, open_run, tap
 from tests.support import (
     Rows,
     digits,
@@ -125,7 +125,7 @@ def test_to_static_gives_real_values_and_stays_compiled_in_between(way, whole, f
         def forward(self, x):
             if paddle.in_dynamic_mode():
                 EAGER_CALLS.append(1)
-            return self.body(x)
+            return tap("scores", self.body(x))
 
     def build():
         inner = Inner()
@@ -140,14 +140,31 @@ def test_to_static_gives_real_values_and_stays_compiled_in_between(way, whole, f
     fit_dataset(bare, table(12), None)
     model, probe = (
         prepared(build, inputs=spec),
-        Probe("0.body.1", every=4, check=False, strict=True),
+        Probe(["0.body.1", "scores"], every=4, check=False, strict=True),
     )
     EAGER_CALLS.clear()
     way(model, table(12), probe)
     assert weights(model.network) == weights(bare.network)
     np.testing.assert_array_equal(probe.run.series("0.body.1").values[:], np.concatenate(seen[::4]))
+    assert probe.run.series("scores").steps.tolist() == [0, 4]
     if full_graph:
         assert len(EAGER_CALLS) == 2
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_a_network_that_is_called_inside_a_compiled_function(full_graph):
+    network, x = mlp(), paddle.ones([5, 6])
+
+    def doubled(x):
+        return network(x) * 2
+
+    compiled, probe = paddle.jit.to_static(doubled, full_graph=full_graph), Probe("2", every=3)
+    with probe.attach(network, verbose=0):
+        for _ in range(5):
+            with probe.step():
+                result = compiled(x)
+    np.testing.assert_allclose(probe.run.series("2").at(3) * 2, result, rtol=1e-6)
+    assert probe.run.metrics()["batch_size"].tolist() == [5] * 5
 
 
 def test_eval_and_predict_batches_and_passes_without_a_watched_loader():
@@ -180,6 +197,15 @@ def test_logged_keys_may_come_and_go_but_a_nan_stays_one():
     epoch = probe.run.epochs()
     np.testing.assert_array_equal([epoch[key][0] for key in "abc"], [2, 5, np.nan])
     assert epoch["batch_size"].tolist() == [12]
+
+
+def test_a_step_of_unknown_size_counts_as_an_average_one():
+    probe = Probe([])
+    with probe.attach(mlp(), verbose=0):
+        for loss, size in [(1, 2), (2, 0), (4, 6)]:
+            with probe.step() as step:
+                step.log(loss=loss, batch_size=size)
+    assert probe.run.epochs()["loss"][0] == pytest.approx((1 * 2 + 2 * 4 + 4 * 6) / 12)
 
 
 def test_a_plain_loop_can_give_each_samples_loss():
