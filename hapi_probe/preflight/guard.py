@@ -23,7 +23,7 @@ from hapi_probe.bridge.loader_fetch import Source
 from hapi_probe.errors import DataError, DataWarning, OptionError
 from hapi_probe.preflight import examine, scale, silent
 from hapi_probe.preflight.flow import Flow, starts_with_an_array
-from hapi_probe.preflight.judge import Verdict, empty_epoch
+from hapi_probe.preflight.judge import SMALL_DATASET, Verdict, empty_epoch, size_of
 from hapi_probe.preflight.problem import WARNING_CODES, Problems
 from hapi_probe.preflight.reader import Job, plain
 from hapi_probe.preflight.report import DataReport
@@ -31,7 +31,6 @@ from hapi_probe.preflight.trial import Batch
 
 _QUICK_SECONDS = 0.45  # for all splits together
 _LEAST_SECONDS = 0.12
-_SMALL_DATASET = 512
 _DEFAULT_BATCH_SIZE = 32
 
 
@@ -72,7 +71,7 @@ class DataGuard:
         splits = sorted(loaders, key=lambda split: split != "train")
         for done, split in enumerate(splits):
             job, now = self._job(loaders[split], split), time.monotonic()
-            small = (_size(job.source) or math.inf) <= _SMALL_DATASET
+            small = (size_of(job.source) or math.inf) <= SMALL_DATASET
             seconds = (deadline - now) / (1 if small else len(splits) - done)
             verdict = self._check_split(job, now + max(seconds, _LEAST_SECONDS))
             if verdict.checked and not job.source.reworked:
@@ -159,7 +158,7 @@ class DataGuard:
     def _examine(self, job: Job, deadline: float, *, alone: bool = False) -> Verdict:
         source, split = job.source, job.split
         shown = self._verbose and not job.quick and not self._rank()
-        with _progress_bar(f"Checking the {split} data", _size(source), shown) as progress:
+        with _progress_bar(f"Checking the {split} data", size_of(source), shown) as progress:
             verdict = examine.examine(job, self._feed(), self._good(), deadline, progress)
             progress(verdict.checked)
         # A callback may yet fill a stream, and another rank may have the only batch.
@@ -219,7 +218,7 @@ def check_data(
     guard = DataGuard(check, model, ignore=ignore, verbose=sys.stderr.isatty())
     job = guard._job(_loader_for(unwatched(data), batch_size), "train")
     verdict = guard._check_split(job, time.monotonic() + _QUICK_SECONDS, alone=True)
-    total = _size(job.source)
+    total = size_of(job.source)
     return DataReport(
         checked=verdict.checked if total is None else min(verdict.checked, total),
         total=total,
@@ -238,19 +237,12 @@ def _loader_for(data: Any, batch_size: int | None) -> Any:
         return data
     if isinstance(data, (str, bytes, Mapping, type)) or not hasattr(data, "__getitem__"):
         raise OptionError(f"data must be a dataset or a DataLoader, not a {type(data).__name__}.")
-    size = _size(Source(data, stream=False))
+    size = size_of(Source(data, stream=False))
     if not size:
         return DataLoader(data, batch_size=batch_size or _DEFAULT_BATCH_SIZE)
     # With no batch size given, a short last batch would be of this function's own making.
     rows, drop = batch_size or min(size, _DEFAULT_BATCH_SIZE), batch_size is None
     return DataLoader(data, batch_size=rows, shuffle=True, drop_last=drop)
-
-
-def _size(source: Source) -> int | None:
-    try:
-        return None if source.stream or source.ready else len(source.dataset)
-    except Exception:
-        return None
 
 
 def _batch(handed: Handed, feed: Feed | None, fed: Any = None) -> Batch:

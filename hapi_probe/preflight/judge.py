@@ -24,8 +24,10 @@ from hapi_probe.preflight.retell import Retelling
 from hapi_probe.preflight.specs import against_specs
 from hapi_probe.preflight.trial import Batch, Result, Trial
 
+SMALL_DATASET = 512
 _QUICK_SAMPLES = 2048
 _QUICK_READERS = 2
+_GRACE_SECONDS = 0.4
 _QUICK_PATIENCE_SECONDS, _FULL_PATIENCE_SECONDS = 5.0, 15.0
 _STREAM_SAMPLES, _STREAM_BATCHES = 100_000, 5_000  # a stream need not end
 _ALL_BAD_SAMPLES = 2048
@@ -137,7 +139,16 @@ class Judge:
             self.trial, modelling = None, 0.0
             tried = text.counted(self.verdict.checked, "sample")
             self.verdict.notes.append(f"The model was tried on only {tried}.")
-        return now + reading + modelling * (self.verdict.batches > 1) > self.deadline
+        last = reading + modelling * (self.verdict.batches > 1)
+        return now + last > self.deadline and not self._nearly_done(now, last)
+
+    def _nearly_done(self, now: float, batch_seconds: float) -> bool:
+        """A small dataset is covered whole on a busy machine too."""
+        size, verdict = size_of(self.job.source), self.verdict
+        if size is None or size > SMALL_DATASET or not verdict.checked:
+            return False
+        batches_left = (size - verdict.checked) * verdict.batches / verdict.checked
+        return now + batches_left * batch_seconds < self.deadline + _GRACE_SECONDS
 
     def _reads(self) -> Generator[Read, None, None]:
         job, source = self.job, self.job.source
@@ -254,6 +265,13 @@ class Judge:
             self.verdict.problems.bad += read.count
         error = portable(result.error)
         return [dataclasses.replace(problem, error=error) for problem in problems]
+
+
+def size_of(source: Source) -> int | None:
+    try:
+        return None if source.stream or source.ready else len(source.dataset)
+    except Exception:
+        return None
 
 
 def not_tried(split: str, why: str, checked: int = 0) -> str:

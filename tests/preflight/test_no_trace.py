@@ -16,7 +16,7 @@ from paddle.io.dataloader.collate import default_collate_fn
 
 from hapi_probe import check_data
 from hapi_probe.bridge.feed import Feed
-from hapi_probe.preflight import apart, judge
+from hapi_probe.preflight import apart, guard, judge
 from tests.preflight.parts import (
     Calls,
     Computed,
@@ -250,7 +250,9 @@ def test_a_read_that_never_returns_ends_the_trial(monkeypatch):
     assert "no progress" in report.notes[0]
 
 
-def test_a_quick_check_of_slow_or_huge_data_reads_both_ends_and_little_else():
+def test_a_quick_check_of_slow_or_huge_data_reads_both_ends_and_little_else(monkeypatch):
+    monkeypatch.setattr(guard, "_QUICK_SECONDS", 0.45)
+
     def read(i):
         with open("reads", "a") as log:
             print(i, file=log)
