@@ -125,7 +125,7 @@ def test_to_static_gives_real_values_and_stays_compiled_in_between(way, whole, f
         def forward(self, x):
             if paddle.in_dynamic_mode():
                 EAGER_CALLS.append(1)
-            return tap("scores", self.body(x))
+            return self.body(tap("rows", x))
 
     def build():
         inner = Inner()
@@ -140,13 +140,13 @@ def test_to_static_gives_real_values_and_stays_compiled_in_between(way, whole, f
     fit_dataset(bare, table(12), None)
     model, probe = (
         prepared(build, inputs=spec),
-        Probe(["0.body.1", "scores"], every=4, check=False, strict=True),
+        Probe(["0.body.1", "rows"], every=4, check=False, strict=True),
     )
     EAGER_CALLS.clear()
     way(model, table(12), probe)
     assert weights(model.network) == weights(bare.network)
     np.testing.assert_array_equal(probe.run.series("0.body.1").values[:], np.concatenate(seen[::4]))
-    assert probe.run.series("scores").steps.tolist() == [0, 4]
+    assert probe.run.series("rows").steps.tolist() == [0, 4]
     if full_graph:
         assert len(EAGER_CALLS) == 2
 
@@ -155,14 +155,14 @@ def test_to_static_gives_real_values_and_stays_compiled_in_between(way, whole, f
 def test_a_network_that_is_called_inside_a_compiled_function(full_graph):
     network, x = mlp(), paddle.ones([5, 6])
 
-    def doubled(x):
+    def doubled(x, network):
         return network(x) * 2
 
     compiled, probe = paddle.jit.to_static(doubled, full_graph=full_graph), Probe("2", every=3)
     with probe.attach(network, verbose=0):
         for _ in range(5):
             with probe.step():
-                result = compiled(x)
+                result = compiled(x, network)
     np.testing.assert_allclose(probe.run.series("2").at(3) * 2, result, rtol=1e-6)
     assert probe.run.metrics()["batch_size"].tolist() == [5] * 5
 
