@@ -14,6 +14,7 @@ from hapi_probe.dashboard.stored import rebuild
 from hapi_probe.record import MODES, Event, StepRecord
 from hapi_probe.store import layout
 from hapi_probe.store.folder import LocalFolder
+from hapi_probe.store.marker import read_marker
 from hapi_probe.store.run import Run
 
 _OTHER_RANKS_SECONDS = 5.0
@@ -49,10 +50,10 @@ class LiveDashboard:
         """Call after the last commit; `merge` draws the other ranks' batches too."""
         self._dashboard.finish()
         if merge and self._ranks > 1:
-            run, deadline = self._run(), time.monotonic() + _OTHER_RANKS_SECONDS
-            while run.status == "running" and time.monotonic() < deadline:
+            deadline = time.monotonic() + _OTHER_RANKS_SECONDS
+            while self._a_rank_is_behind() and time.monotonic() < deadline:
                 time.sleep(0.05)
-            rebuild(run, self._logs)
+            rebuild(self._run(), self._logs)
             return
         if self._has_new_rows and (rows := write_projector(self._run(), self._logs)):
             self._seal.note(rows)
@@ -61,6 +62,15 @@ class LiveDashboard:
         self._seal.steps = committed_steps(self._folder, self._run_id)
         self._seal.all_ranks &= self._ranks == 1
         self._seal.write(self._logs)
+
+    def _a_rank_is_behind(self) -> bool:
+        """Not whether one is running: it may already be in its next call."""
+        reached = committed_steps(self._folder, self._run_id).items()
+        return any(
+            marker.is_live and any(marker.next_step.get(mode, 0) < steps for mode, steps in reached)
+            for rank in range(1, self._ranks)
+            if (marker := read_marker(self._folder, self._run_id, rank))
+        )
 
     def _sound_beginning(self) -> Seal:
         """The logs to append to; a kill may have left them short, torn, or ahead of the store."""

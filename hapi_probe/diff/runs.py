@@ -72,11 +72,11 @@ def _judge_extent(diff: Diff, walk: ModeWalk) -> None:
     first, second = walk.lengths
     if first != second:
         diff.mismatches.append(
-            f"The lengths are unequal: {diff.a} has {counted(first, f'{walk.mode} step')}, "
+            f"The lengths differ: {diff.a} has {counted(first, f'{walk.mode} step')}, "
             f"and {diff.b} has {second:,}."
         )
     for rate in walk.learning_rates():
-        diff.mismatches.append(f"The learning rates are unequal: {rate}, from step {rate.step}.")
+        diff.mismatches.append(f"The learning rates differ from step {rate.step} ({rate}).")
     for run, logged in zip((diff.a, diff.b), walk.logged, strict=True):
         if first and second and (alone := [name for name in logged if name not in walk.metrics]):
             diff.notes.append(f"only {run} logs {listing(alone)}.")

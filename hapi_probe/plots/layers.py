@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from hapi_probe.analysis.maps import channels_first, real
+from hapi_probe.analysis.maps import channels_first, real, tiled
 from hapi_probe.analysis.summary import bin_edges
 from hapi_probe.errors import ShapeError, UnknownNameError
 from hapi_probe.plots.sheet import BLUE, RED, drawable, over_steps, sheet
@@ -18,7 +18,7 @@ from hapi_probe.record import Digest
 from hapi_probe.store.series import Series
 from hapi_probe.text import listing
 
-MOST_MAPS = 64
+MOST_MAPS, _MAP_PIXELS = 64, 32
 _MOST_STEPS = 1000
 _SHARES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 _BANDS = ((0, 6, 0.12, "min to max"), (1, 5, 0.25, "5% to 95%"), (2, 4, 0.45, "25% to 75%"))
@@ -113,20 +113,13 @@ def _last_maps(series: Series, sample: int | None) -> tuple[np.ndarray, str] | N
 def _draw_maps(figure: Figure, axes: Axes, maps: np.ndarray) -> None:
     """Side by side on one scale, with what is not finite in red."""
     values = drawable(real(maps[:MOST_MAPS]))
-    count, height, width = values.shape
-    columns = min(count, math.ceil(math.sqrt(1.3 * count * height / width)))
-    finite = values[np.isfinite(values)]
-    low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
-    colours = colormaps["viridis"].with_extremes(bad=RED)
-    for channel, picture in enumerate(values):
-        row, column = divmod(channel, columns)
-        x, y = column * width * 1.06, row * height * 1.06
-        extent = (x, x + width, y + height, y)
-        image = axes.imshow(
-            picture, colours, vmin=low, vmax=high, extent=extent, interpolation="nearest"
-        )
-    axes.set_xlim(0, columns * width * 1.06)
-    axes.set_ylim(math.ceil(count / columns) * height * 1.06, 0)
-    axes.set(xticks=[], yticks=[], anchor="N", frame_on=False)
-    axes.set_xlabel(f"channels 0 to {count - 1} of {len(maps)}", size=8)
-    figure.colorbar(image, ax=axes, shrink=0.8).ax.tick_params(labelsize=8)
+    unknown = np.isnan(values)
+    picture = tiled(values, _MAP_PIXELS, np.nan)
+    image = axes.imshow(picture, "viridis", interpolation="nearest")
+    if unknown.any():
+        marks = tiled(np.where(unknown, 1, np.nan), _MAP_PIXELS, np.nan)
+        axes.imshow(marks, ListedColormap([RED]), interpolation="nearest")
+    axes.set(xticks=[], yticks=[], frame_on=False, anchor="W")
+    axes.set_position(axes.get_position(original=True).shrunk(0.9, 1))  # room for the scale
+    axes.set_xlabel(f"channels 0 to {len(values) - 1} of {len(maps)}", size=8)
+    figure.colorbar(image, cax=axes.inset_axes((1.02, 0, 0.03, 1))).ax.tick_params(labelsize=8)

@@ -1,0 +1,38 @@
+import types
+
+import pytest
+
+from hapi_probe.cli import main
+from tests.cli import runs
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = main(list(map(str, arguments)))
+        return runs.Outcome(status, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def refused(cli):
+    """Runs a wrong call, and returns the one line that it gets."""
+
+    def call(*arguments):
+        status, out, err = cli(*arguments)
+        assert (status, out, err.count("\n")) == (2, "", 1), err
+        assert "may be damaged" not in err
+        return err
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def lenet(tmp_path_factory):
+    path = tmp_path_factory.mktemp("runs") / "lenet"
+    model, test = runs.lenet(path)
+    return types.SimpleNamespace(path=path, model=model, test=test)
