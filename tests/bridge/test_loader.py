@@ -31,6 +31,7 @@ from tests.preflight.parts import (
     nothing_left,
     row,
     rows,
+    throw,
 )
 
 pytestmark = pytest.mark.timeout(60)
@@ -196,10 +197,6 @@ os._exit(7 if waiter.is_alive() else 0)
 class Unpicklable(Exception):
     def __init__(self, one, two):
         super().__init__(f"{one} and {two}")
-
-
-def throw(error):
-    raise error
 
 
 FAULTS = {

@@ -88,6 +88,10 @@ def failing_at(index, fail, count=40):
     return Computed(count, lambda i: fail() if i == index else row(i))
 
 
+def throw(error):
+    raise error
+
+
 def chw(image):
     return np.atleast_3d(np.asarray(image, "float32") / 255).transpose(2, 0, 1)
 
