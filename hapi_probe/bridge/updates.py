@@ -68,10 +68,10 @@ def will_skip(optimizer: Any) -> bool:
 
 
 def mean_of(loss: Any) -> float:
-    if loss.dtype in _PLAIN_FLOATS and math.prod(loss.shape) == 1:
+    if not loss.ndim:
         return float(loss.item())
     with np.errstate(all="ignore"):
-        return float(np.abs(tensors.to_numpy(loss)).mean(dtype=np.float64))
+        return float(tensors.to_numpy(loss).mean(dtype=np.float64))
 
 
 def trained_by(optimizer: Any) -> list[Any]:

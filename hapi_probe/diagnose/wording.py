@@ -65,7 +65,8 @@ def _cause(origin: Origin, scene: Scene) -> str:
     if origin.kind == "gradient":
         return f"It reaches the parameter {name} first{_more(origin)}.{_birth(origin, scene)}"
     if origin.kind == "loss":
-        return "The network's outputs are finite: the loss itself made it."
+        hint = " Given the loss, replay names the samples." if scene.loss is None else ""
+        return f"The network's outputs are finite: the loss itself made it.{hint}"
     if sighting is None:
         reached = "" if origin.name is None else f"It reached {name}{_more(origin)}. "
         return (

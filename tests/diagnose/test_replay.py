@@ -15,6 +15,7 @@ from tests.diagnose.parts import (
     BAD,
     ROW,
     STEP,
+    Apply,
     RootAtZero,
     data,
     fit,
@@ -56,6 +57,17 @@ def test_saved_generators_draw_the_same_numbers():
     for _ in range(2):
         saved.restore()
         assert draw() == expected
+
+
+def test_a_layer_may_draw_from_numpy_and_python():
+    def build():
+        noise = Apply(lambda x: x * float(np.random.rand() + random.random()))
+        return nn.Sequential(Apply(paddle.log), noise, nn.Linear(6, 4))
+
+    model, outputs = prepared(build), []
+    model.network.register_forward_post_hook(lambda *seen: outputs.append(seen[2].numpy()))
+    again = replay(fit(model, data(-1))[0], build(), F.cross_entropy)
+    np.testing.assert_array_equal(again.outputs[0], outputs[STEP])
 
 
 def test_it_gives_the_step_and_leaves_the_network_alone():

@@ -8,6 +8,7 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional as F
 
 from hapi_probe import HealthWarning, Probe
+from hapi_probe.bridge.updates import mean_of
 from tests.diagnose.parts import (
     BAD,
     STEP,
@@ -171,6 +172,13 @@ def test_it_reports_once_over_several_calls_and_leaves_no_wrapper():
     assert sum(w.category is HealthWarning for w in caught) == len(probe.run.findings) == 1
     assert paddle.Tensor.backward is backward
     assert not {"step", "minimize"} & set(vars(model._optimizer))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+@pytest.mark.parametrize("shape", [(), (1,), (2, 2)])
+def test_a_loss_of_any_type_and_shape_is_read(dtype, shape):
+    for value in (-1.5, np.inf):
+        assert mean_of(paddle.to_tensor(np.full(shape, value, "float32")).astype(dtype)) == value
 
 
 def test_ignore_silences_it():
