@@ -40,7 +40,8 @@ def run(options: argparse.Namespace) -> int:
         else:
             output.show(f"DataError: {error}".split("\n"))
         return 1
-    ok = not (options.strict and report.warnings)
+    # Data of which nothing could be read has not passed.
+    ok = report.checked > 0 and not (options.strict and report.warnings)
     if options.json:
         output.show_json({"ok": ok, **report.to_dict()})
     else:

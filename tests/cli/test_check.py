@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
+import hapi_probe
 from tests.cli import runs
 
 SOURCE = """
 import argparse
 import numpy as np
 import paddle
-from PIL import Image
 
 argparse.ArgumentParser().parse_args()
 print("loading")
@@ -24,16 +24,16 @@ class Rows(paddle.io.Dataset):
 
     def __getitem__(self, index):
         x = np.random.default_rng(index).normal(size=4).astype("float32")
-        return Image.new("L", (2, 2)) if index == self.fault else x, np.array([index % 3])
+        return x[:3] if index == self.fault else x, np.array([index % 3])
 
 
-class Pixels(Rows):
+class Dim(Rows):
     def __getitem__(self, index):
-        image = np.random.default_rng(index).integers(0, 256, (3, 8, 8))
+        image = np.random.default_rng(index).integers(0, 256, (3, 8, 8)) / 255 / 255
         return image.astype("float32"), np.array([index % 3])
 
 
-good, bad, pixels = Rows(), Rows(fault=17), Pixels()
+good, bad, dim = Rows(), Rows(fault=17), Dim()
 loader = paddle.io.DataLoader(good, batch_size=8)
 number = 3
 
@@ -76,17 +76,24 @@ def test_a_fault_exits_with_one_and_names_the_sample(cli):
     assert (status, runs.strict_json(out)["error"]["index"]) == (1, 17)
 
 
+def test_data_that_could_not_be_tried_does_not_pass(cli, monkeypatch):
+    report = hapi_probe.DataReport(checked=0, total=40, fields=[], notes=["Its process died."])
+    monkeypatch.setattr(hapi_probe, "check_data", lambda *arguments, **options: report)
+    status, out, _ = cli("check", "my_data:good")
+    assert status == 1 and "Its process died." in out
+
+
 def test_the_model_is_tried(cli):
     assert cli("check", "my_data:good", "--model", "my_data:narrow").status == 1
 
 
 def test_a_warning_fails_only_when_asked_to(cli):
-    status, out, _ = cli("check", "my_data:pixels", "--json")
+    status, out, _ = cli("check", "my_data:dim", "--json")
     (warning,) = runs.strict_json(out)["warnings"]
     assert status == 0
-    status, out, _ = cli("check", "my_data:pixels", "--strict")
+    status, out, _ = cli("check", "my_data:dim", "--strict")
     assert status == 1 and f"[{warning['code']}]" in out
-    assert cli("check", "my_data:pixels", "--strict", "--ignore", warning["code"]).status == 0
+    assert cli("check", "my_data:dim", "--strict", "--ignore", warning["code"]).status == 0
 
 
 @pytest.mark.parametrize(

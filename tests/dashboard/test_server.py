@@ -103,7 +103,8 @@ def test_the_histogram_page_draws_every_recorded_step(served, browser):
     series = served.run.series("fc.1")
     assert [step[1] for step in steps] == series.steps.tolist()
     centres, _, counts = np.reshape(steps[-1], (-1, 3)).T  # the page makes 30 bins of ours
-    last = series.at(series.steps[-1])
+    counts -= counts.min()  # it draws empty bins above zero
+    last = series.at(series.steps[-1]).astype("float64")
     assert counts.sum() == pytest.approx(last.size, abs=31)  # and rounds each
     assert np.average(centres, weights=counts) == pytest.approx(last.mean(), abs=0.1 * last.std())
     browser.wait_for("1", lambda _: blue_pixels(browser) > 5000)
