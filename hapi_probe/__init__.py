@@ -29,7 +29,7 @@ from hapi_probe.taps import tap
 
 if TYPE_CHECKING:
     from hapi_probe.capture.once import layer_outputs
-    from hapi_probe.diagnose import replay
+    from hapi_probe.diagnose import Replay, replay
     from hapi_probe.preflight import DataReport, check_data
     from hapi_probe.probe import Probe
     from hapi_probe.record import Finding
@@ -41,6 +41,7 @@ _HOMES = {
     "DataReport": "preflight",
     "Finding": "record",
     "Probe": "probe",
+    "Replay": "diagnose",
     "Run": "store.run",
     "Series": "store.series",
     "check_data": "preflight",
@@ -63,6 +64,7 @@ __all__ = [
     "ProbeWarning",
     "RecordingError",
     "RecordingWarning",
+    "Replay",
     "Run",
     "RunExistsError",
     "RunNotFoundError",

@@ -7,11 +7,15 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from hapi_probe import text
+from hapi_probe.analysis.fingerprint import fingerprint
 from hapi_probe.analysis.health import HealthMonitor
 from hapi_probe.analysis.summary import digest
+from hapi_probe.dashboard.live import LiveDashboard
 from hapi_probe.errors import HealthWarning, ProbeWarning, RecordingWarning
 from hapi_probe.options import Options
 from hapi_probe.record import FINGERPRINTS, Bundle, Event, Note, StepRecord, Trace
@@ -19,13 +23,12 @@ from hapi_probe.store.folder import Folder, LocalFolder
 from hapi_probe.store.marker import COMMIT_SECONDS
 from hapi_probe.store.writer import RunWriter
 
-if TYPE_CHECKING:
-    from hapi_probe.dashboard.live import LiveDashboard
-
 QUEUE_BYTES = 256_000_000
 FREE_DISK_SHARE = 0.5
 # What an event without arrays counts for. Such events do not wake the thread.
 _LIGHT_BYTES = 2048
+# With this much waiting behind an event, chunks are compressed faster and less well.
+_BACKLOG_BYTES = 8_000_000
 _NAP_SECONDS = 0.25
 
 
@@ -51,9 +54,6 @@ class Pipeline:
         self._dashboard: LiveDashboard | None = None
         if options.dashboard and rank == 0 and isinstance(folder, LocalFolder):
             try:
-                # Not at the top: importing VisualDL fails where HOME cannot be written.
-                from hapi_probe.dashboard.live import LiveDashboard
-
                 self._dashboard = LiveDashboard(folder, root)
             except Exception as error:
                 self._drop_dashboard(error)
@@ -61,6 +61,7 @@ class Pipeline:
         # Each counter has one thread that writes it, so an ordinary step takes no lock.
         self._bytes_in = self._bytes_out = 0
         self._wake, self._room = threading.Event(), threading.Event()
+        self._awaits_lull = False
         self._final_state: str | None = None
         self._thread = threading.Thread(target=self._run, name="hapi-probe-writer", daemon=True)
         self._thread.start()
@@ -77,6 +78,17 @@ class Pipeline:
         self._bytes_in += size
         self._queue.append((event, size))
         if size > _LIGHT_BYTES:
+            if self._awaits_lull or not (isinstance(event, StepRecord) and event.mode == "train"):
+                self._wake.set()
+            self._awaits_lull = True
+
+    def lull(self) -> None:
+        """Training is about to leave the GIL for a while, as it does for a backward pass.
+
+        A recorded step waits for this, or for the next one, so that the two threads seldom meet.
+        """
+        if self._awaits_lull:
+            self._awaits_lull = False
             self._wake.set()
 
     def close(self, state: str) -> None:
@@ -115,6 +127,7 @@ class Pipeline:
     def _handle_next(self) -> None:
         event, size = self._queue.popleft()
         events = [event]
+        self._writer.tree.in_a_hurry = self._bytes_in - self._bytes_out - size > _BACKLOG_BYTES
         if isinstance(event, StepRecord) and event.entries:
             self._summarise(event)
             if self._monitor is not None:
@@ -130,7 +143,11 @@ class Pipeline:
 
     def _summarise(self, record: StepRecord) -> None:
         entries = [entry for entry in record.entries if entry.kind != FINGERPRINTS]
-        for entry in entries:
+        for entry in record.entries:
+            if entry.unread and entry.kept is not None:
+                with np.errstate(all="ignore"):
+                    for row, array in entry.unread:
+                        entry.kept[row] = fingerprint(array)
             if entry.whole is not None:
                 activation = entry.layer_class if entry.kind == "outputs" else ""
                 entry.digest, entry.whole = digest(entry.whole, activation, entry.unit_axis), None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -54,12 +55,14 @@ class Entry:
     batch_first: bool = False  # the rows of `kept`, or else of the tensor, are the samples
     unit_axis: int = -1
     trainable: bool = False
+    # For fingerprints: the rows of `kept` that are still to be computed, and from what.
+    unread: Sequence[tuple[int, np.ndarray]] = ()
 
     @property
     def nbytes(self) -> int:
         whole = 0 if self.whole is None else self.whole.nbytes
         kept = 0 if self.kept is None or self.kept is self.whole else self.kept.nbytes
-        return whole + kept + 1024
+        return whole + kept + sum(array.nbytes for _, array in self.unread) + 1024
 
 
 @dataclass(slots=True)

@@ -75,6 +75,10 @@ class Recorder:
         if self._pipeline is not None:
             self._pipeline.submit(event)
 
+    def lull(self) -> None:
+        if self._pipeline is not None:
+            self._pipeline.lull()
+
     def fault(self, doing: str, error: BaseException) -> None:
         message = f"Recording failed while {doing}: {type(error).__name__}: {error}".rstrip(".\n")
         if not self._has_warned:

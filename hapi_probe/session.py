@@ -11,7 +11,8 @@ from typing import Any
 
 from hapi_probe import diagnose, globs, shutdown
 from hapi_probe.bridge import ranks, tensors
-from hapi_probe.bridge.backward import learning_rates
+from hapi_probe.bridge.backward import before_backward, learning_rates
+from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.capture.step import Backend, Observer, Step, Subject
 from hapi_probe.clock import Clock
@@ -45,6 +46,7 @@ class Session:
         self._report = Report(recorder, plan) if verbose else None
         self._passes: dict[str, Pass] = {}
         self._observers: Sequence[Observer] = ()
+        self._patches = Patches()
         self._held: list[StepRecord] = []
         self._reduced: set[str] = set()
         self._any_recorded = False
@@ -63,6 +65,7 @@ class Session:
             raise
         self.is_open = True
         shutdown.register(self.close)
+        before_backward(self._patches, self.recorder.lull)
         self.clock.lap()
 
     def begin_pass(self, mode: str, loader: Any = None, *, validation: bool = False) -> Pass:
@@ -171,6 +174,7 @@ class Session:
         shortfalls: list[str] = []
         try:
             self.abort_step()
+            self._patches.remove()
             self._close_observers()
             for mode in list(self._passes):
                 self.end_pass(mode)

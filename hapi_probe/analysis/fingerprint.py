@@ -8,6 +8,7 @@ import numpy as np
 
 # A prime, so that the pattern does not line up with a tensor's axes.
 PERIOD = 4099
+_PERIODS_AT_ONCE = 16
 
 
 def pattern(places: Any) -> Any:
@@ -15,12 +16,14 @@ def pattern(places: Any) -> Any:
     return places * places * 7919 % 65521 / 32760 - 1
 
 
-def block_weights(places: Any) -> Any:
-    """A different weight for each period of a long tensor, none of them near zero."""
-    return places * 40503 % 65521 / 65521 + 0.5
+def period_weights(numbers: Any) -> Any:
+    """A different weight for each period of a tensor, from 1 on; none of them is near zero."""
+    return numbers * 40503 % 65521 / 65521 + 0.5
 
 
 _PATTERN = pattern(np.arange(1.0, PERIOD + 1)).astype(np.float32)
+_FIRST_WEIGHTS = np.outer(period_weights(np.arange(1.0, _PERIODS_AT_ONCE + 1)), _PATTERN)
+_FIRST_WEIGHTS = _FIRST_WEIGHTS.reshape(-1).astype(np.float32)
 
 
 def fingerprint(array: np.ndarray) -> tuple[float, float]:
@@ -31,14 +34,12 @@ def fingerprint(array: np.ndarray) -> tuple[float, float]:
     values = array.reshape(-1)
     if values.dtype != np.float32:
         values = (np.abs(values) if values.dtype.kind == "c" else values).astype(np.float64)
-    whole = values.size - values.size % PERIOD
-    rest = values[whole:]
-    projection = float(np.einsum("i,i->", rest, _PATTERN[: rest.size]))
-    squares = float(np.einsum("i,i->", rest, rest))
-    if whole:
-        blocks = values[:whole].reshape(-1, PERIOD)
-        by_block = np.einsum("ij,j->i", blocks, _PATTERN).astype(np.float64)
-        weights = block_weights(np.arange(1.0, len(blocks) + 1))
-        projection += float(np.einsum("i,i->", by_block, weights))
-        squares += float(np.einsum("ij,ij->i", blocks, blocks).sum(dtype=np.float64))
-    return projection, squares**0.5
+    if values.size <= _FIRST_WEIGHTS.size:
+        projection = np.einsum("i,i->", values, _FIRST_WEIGHTS[: values.size])
+        return float(projection), float(np.einsum("i,i->", values, values)) ** 0.5
+    rest = values[values.size - values.size % PERIOD :]
+    periods = values[: values.size - rest.size].reshape(-1, PERIOD)
+    sums = np.append(np.einsum("ij,j->i", periods, _PATTERN), (rest * _PATTERN[: rest.size]).sum())
+    squares = np.einsum("ij,ij->i", periods, periods).sum(dtype=np.float64) + (rest * rest).sum()
+    projection = (sums * period_weights(np.arange(1.0, len(sums) + 1))).sum()
+    return float(projection), float(squares) ** 0.5

@@ -53,6 +53,14 @@ class BackwardWatch:
         return update(*args, **kwargs)
 
 
+def before_backward(patches: Patches, action: Callable[[], None]) -> None:
+    def around(backward: Any, *args: Any, **kwargs: Any) -> Any:
+        action()
+        return backward(*args, **kwargs)
+
+    patches.wrap(paddle.Tensor, "backward", around)
+
+
 def parameters_of(optimizer: Any) -> Iterable[Any]:
     for item in getattr(optimizer, "_parameter_list", None) or ():
         yield from item["params"] if isinstance(item, dict) else [item]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import pickle
 from collections.abc import Callable, Mapping, Sequence
@@ -82,6 +83,22 @@ def require_deliverable(batch: Any, *, between_processes: bool) -> None:
                 _static_tensor().set(value, paddle.CPUPlace())
         elif between_processes and not isinstance(value, (paddle.Tensor, numbers.Number, *TEXT)):
             pickle.dumps(value)
+
+
+def require_stackable(samples: Sequence[Any]) -> None:
+    """Default collation stacks a field as tensors if the first is one; on anything else among
+    them, Paddle 2.6 crashes the process."""
+    first = samples[0] if samples else None
+    if isinstance(first, paddle.Tensor):
+        for other in samples:
+            if not isinstance(other, paddle.Tensor):
+                raise TypeError(f"a Tensor cannot be stacked with a {type(other).__name__}")
+    elif isinstance(first, (Mapping, list, tuple)):
+        for key in first if isinstance(first, Mapping) else range(len(first)):
+            if isinstance(first[key], (paddle.Tensor, Mapping, list, tuple)):
+                # Samples that lack the field are left for Paddle to refuse.
+                with contextlib.suppress(LookupError):
+                    require_stackable([sample[key] for sample in samples])
 
 
 def _static_tensor() -> Any:

@@ -16,7 +16,7 @@ from paddle.io import DataLoader, IterableDataset
 from paddle.io.dataloader import worker as paddle_worker
 from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 
-from hapi_probe.bridge.batches import require_deliverable
+from hapi_probe.bridge.batches import require_deliverable, require_stackable
 from hapi_probe.bridge.loader_rows import RowOrder, as_indices
 
 
@@ -59,6 +59,8 @@ class Source:
         if self.ready:
             return samples[0]
         if self.batched:
+            if self.collate_fn is None:
+                require_stackable(samples)
             batch = (self.collate_fn or default_collate_fn)(samples)
         else:
             batch = (self.collate_fn or default_convert_fn)(samples[0])

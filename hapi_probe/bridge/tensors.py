@@ -6,19 +6,23 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import paddle
 
+LARGE_VALUES = 65_536
+_TENSORS = (paddle.Tensor, np.ndarray)
+_NO_AMP = paddle.base.core.AmpLevel.O0
 _NUMPY_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
 # What a loader gives in static mode.
 _STATIC_TENSOR: Any = getattr(paddle.base.core, "DenseTensor", None) or paddle.base.core.LoDTensor
 
 
 def is_tensor(value: Any) -> bool:
-    return isinstance(value, paddle.Tensor | np.ndarray)
+    return isinstance(value, _TENSORS)
 
 
 def parts(value: Any, name: str = "", leaf: Any = is_tensor) -> Iterator[tuple[str, Any]]:
@@ -86,12 +90,15 @@ def to_numpy(tensor: Any) -> np.ndarray:
     """A copy on the host. Types that NumPy lacks become float32, which holds them exactly."""
     if isinstance(tensor, np.ndarray):
         return tensor.copy()
-    name = dtype_name(tensor)
     if 0 in tensor.shape:
-        return np.empty(tensor.shape, numpy_dtype(name))
+        return np.empty(tensor.shape, numpy_dtype(dtype_name(tensor)))
+    array = tensor.numpy()
+    if array.itemsize > 2:
+        return array
+    name = dtype_name(tensor)
     if name == "bfloat16":
-        return from_bfloat16(tensor.numpy())
-    return (tensor.astype("float32") if name.startswith("float8") else tensor).numpy()
+        return from_bfloat16(array)
+    return tensor.astype("float32").numpy() if name.startswith("float8") else array
 
 
 def numpy_dtype(name: str) -> np.dtype:
@@ -106,8 +113,8 @@ def peek(tensor: Any) -> np.ndarray:
     """A host tensor's values, without a copy if it is large: use them at once, and never write."""
     if isinstance(tensor, np.ndarray):
         return tensor
-    size = int(np.prod(tensor.shape))
-    if size < 65_536 or dtype_name(tensor) != "float32" or not tensor.is_contiguous():
+    size = math.prod(tensor.shape)
+    if size < LARGE_VALUES or dtype_name(tensor) != "float32" or not tensor.is_contiguous():
         return to_numpy(tensor)
     memory = (ctypes.c_float * size).from_address(tensor.data_ptr())
     return np.frombuffer(memoryview(memory), np.float32).reshape(tensor.shape)
@@ -125,5 +132,6 @@ def aside() -> Iterator[None]:
         if not paddle.in_dynamic_mode():
             stack.enter_context(paddle.base.dygraph.guard())
         stack.enter_context(paddle.no_grad())
-        stack.enter_context(paddle.amp.auto_cast(enable=False))
+        if paddle.base.framework._dygraph_tracer()._amp_level != _NO_AMP:  # else a slow no-op
+            stack.enter_context(paddle.amp.auto_cast(enable=False))
         yield

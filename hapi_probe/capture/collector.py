@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -97,18 +98,20 @@ class Collector:
 
     def add_fingerprints(self, name: str, given: Iterable[Any]) -> None:
         """A row for each tensor, as `analysis.fingerprint` makes it."""
-        usable = [tensors.dense(tensor) for tensor in given if tensors.has_values(tensor)]
-        rows = np.zeros((len(usable), 2))
-        with np.errstate(all="ignore"):
-            for row, tensor in zip(rows, usable, strict=True):
-                if tensors.on_host(tensor):
-                    row[:] = fingerprint(tensors.peek(tensor))
-                else:
-                    self._transfer.add(
-                        device.fingerprint(tensor), functools.partial(np.copyto, row)
-                    )
+        usable = [tensors.dense(t) for t in given if tensors.has_values(t) and 0 not in t.shape]
+        rows, unread = np.zeros((len(usable), 2)), []
+        for row, tensor in enumerate(usable):
+            if not tensors.on_host(tensor):
+                keep = functools.partial(np.copyto, rows[row])
+                self._transfer.add(device.fingerprint(tensor), keep)
+            elif math.prod(tensor.shape) < tensors.LARGE_VALUES:
+                unread.append((row, tensors.to_numpy(tensor)))
+            else:  # a copy of a large model's weights would fill the queue
+                with np.errstate(all="ignore"):
+                    rows[row] = fingerprint(tensors.peek(tensor))
         if usable:
-            self._fingerprints.append(Entry(name, FINGERPRINTS, rows.shape, "float64", kept=rows))
+            entry = Entry(name, FINGERPRINTS, rows.shape, "float64", kept=rows, unread=unread)
+            self._fingerprints.append(entry)
 
     def finish(self, batch_axes: BatchAxes) -> tuple[list[Entry], Samples | None]:
         for taken, (entry, kept_shape) in zip(self._taken, self.shapes(), strict=True):

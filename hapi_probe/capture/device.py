@@ -97,14 +97,10 @@ def fingerprint(tensor: Any) -> Any:
     """As `analysis.fingerprint`, whose weights are made here so that nothing is copied over."""
     with tensors.aside():
         values = _as_float64(tensor.detach()).reshape([-1])
-        blocks, rest = divmod(values.shape[0], fingerprints.PERIOD)
-        places = paddle.arange(1, fingerprints.PERIOD + 1, dtype="float64")
-        pattern = fingerprints.pattern(places).astype("float32").astype("float64")
-        projection = paddle.zeros([], "float64")
-        if rest:
-            projection += (values[-rest:] * pattern[:rest]).sum()
-        if blocks:
-            by_block = values[: blocks * fingerprints.PERIOD].reshape([blocks, -1]) * pattern
-            weights = fingerprints.block_weights(paddle.arange(1, blocks + 1, dtype="float64"))
-            projection += (by_block.sum(1) * weights).sum()
+        periods = math.ceil(values.shape[0] / fingerprints.PERIOD)
+        if missing := periods * fingerprints.PERIOD - values.shape[0]:
+            values = paddle.concat([values, paddle.zeros([missing], "float64")])
+        pattern = fingerprints.pattern(paddle.arange(1, fingerprints.PERIOD + 1, dtype="float64"))
+        weights = fingerprints.period_weights(paddle.arange(1, periods + 1, dtype="float64"))
+        projection = ((values.reshape([periods, -1]) * pattern).sum(1) * weights).sum()
         return paddle.stack([projection, values.square().sum().sqrt()])

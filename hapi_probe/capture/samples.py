@@ -61,8 +61,14 @@ def per_sample(step: Step, sample_loss: Callable[..., Any] | None) -> dict[str, 
         if math.prod(output.shape) == size:
             found["prediction"] = output
         elif scores and "label" in found:
-            found["prediction"] = output.astype("float32").argmax(1)
+            found["prediction"] = _highest(output)
     return found
+
+
+def _highest(scores: Any) -> Any:
+    if tensors.on_host(scores):
+        return tensors.peek(scores).argmax(1)
+    return scores.astype("float32").argmax(1)
 
 
 def row_means(values: Any) -> Any:

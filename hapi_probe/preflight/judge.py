@@ -17,6 +17,7 @@ from hapi_probe.bridge.loader_fetch import Source, portable
 from hapi_probe.preflight import aliasing, apart, isolation, scale, silent
 from hapi_probe.preflight.apart import Apart, Lost, Pulse
 from hapi_probe.preflight.explain import Explainer
+from hapi_probe.preflight.novelty import Novelty
 from hapi_probe.preflight.problem import Problem, Problems, cause_of, told
 from hapi_probe.preflight.reader import Job, Read, Reader
 from hapi_probe.preflight.report import Fields
@@ -25,7 +26,8 @@ from hapi_probe.preflight.specs import against_specs
 from hapi_probe.preflight.trial import Batch, Result, Trial
 
 SMALL_DATASET = 512
-_QUICK_SAMPLES = 2048
+# A quick check reads a split of up to the first size whole, and samples a larger one.
+_QUICK_SAMPLES, _SAMPLES_OF_LARGE = 2048, 1024
 _QUICK_READERS = 2
 _GRACE_SECONDS = 0.4
 _QUICK_PATIENCE_SECONDS, _FULL_PATIENCE_SECONDS = 5.0, 15.0
@@ -80,6 +82,8 @@ class Judge:
         self._good = good
         self._seconds, self._model_seconds = deadline - time.monotonic(), 0.0
         self._repeats = aliasing.Repeats(job.source)
+        self._samples_only = job.quick and (size_of(job.source) or 0) > _QUICK_SAMPLES
+        self._novelty = Novelty()
         self._told: set[str] = set()
         self._unexplained: list[tuple[Batch, Result, Read]] = []
 
@@ -116,7 +120,8 @@ class Judge:
         if job.only is not None:
             return False
         if job.quick:
-            plenty = verdict.checked >= _QUICK_SAMPLES and verdict.batches >= 4
+            wanted = _SAMPLES_OF_LARGE if self._samples_only else _QUICK_SAMPLES
+            plenty = verdict.checked >= wanted and verdict.batches >= 4
             return (
                 bool(verdict.problems.bad) or plenty or self._out_of_time(now, last_batch_seconds)
             )
@@ -226,11 +231,19 @@ class Judge:
             return
         verdict.scales.add(batch)
         if self.trial is not None:
+            if not self._is_worth_trying(batch):
+                return
             began = time.monotonic()
             verdict.problems.extend(self._try(self.trial, batch, read))
             self._model_seconds = time.monotonic() - began
         elif self.feed is not None and self.feed.specs is not None:
             verdict.problems.extend(against_specs(self.feed, self.explainer, batch))
+
+    def _is_worth_trying(self, batch: Batch) -> bool:
+        """Where a quick check can only sample, time is better spent on reading than on repeats."""
+        if not self._samples_only or self.verdict.good is None or self.job.only is not None:
+            return True
+        return self._novelty.is_new(batch)
 
     def _try(self, trial: Trial, batch: Batch, read: Read) -> Iterator[Problem]:
         result = trial.run(batch, gradients=silent.has_nonfinite(batch))

@@ -20,6 +20,8 @@ from hapi_probe.store.folder import Folder
 
 TABLE_CHUNK_BYTES = 128 * 1024
 _CODEC = Zstd(level=1, checksum=True)
+# Twice as fast and a fifth larger on ReLU outputs. Every level decodes alike.
+_FAST_CODEC = Zstd(level=-5, checksum=True)
 
 
 @dataclass(frozen=True)
@@ -150,17 +152,17 @@ class ArrayWriter:
     def tail_bytes(self) -> int:
         return self._tail[: self.rows % self.spec.chunk_rows].nbytes
 
-    def append(self, rows: np.ndarray) -> None:
-        size = self.spec.chunk_rows
+    def append(self, rows: np.ndarray, in_a_hurry: bool = False) -> None:
+        size, codec = self.spec.chunk_rows, _FAST_CODEC if in_a_hurry else _CODEC
         while len(rows):
             number, filled = divmod(self.rows, size)
             taken, rows = rows[: size - filled], rows[size - filled :]
             if len(taken) == size:
-                self._write(number, np.ascontiguousarray(taken))
+                self._write(number, codec.encode(np.ascontiguousarray(taken)))
             else:
                 self._tail[filled : filled + len(taken)] = taken
                 if filled + len(taken) == size:
-                    self._write(number, self._tail)
+                    self._write(number, codec.encode(self._tail))
             self.rows += len(taken)
 
     def tail(self) -> dict[str, bytes]:
@@ -169,7 +171,9 @@ class ArrayWriter:
             return {}
         if number:
             self._tail[filled:] = 0  # left from the chunk before
-        return {self.spec.chunk_key(number): _CODEC.encode(self._tail)}
+        # A large tail is written again at every commit, and the last one holds up the script.
+        codec = _FAST_CODEC if self.tail_bytes > 2 * TABLE_CHUNK_BYTES else _CODEC
+        return {self.spec.chunk_key(number): codec.encode(self._tail)}
 
     def metadata(self) -> dict[str, bytes]:
         content = self.spec.metadata(self.rows, self._dimensions, self._attributes)
@@ -178,7 +182,6 @@ class ArrayWriter:
     def for_marker(self) -> list[Any]:
         return [self.rows, self.spec.dtype.name, self.spec.row_shape, self.spec.chunk_rows]
 
-    def _write(self, number: int, chunk: np.ndarray) -> None:
-        content = _CODEC.encode(chunk)
+    def _write(self, number: int, content: bytes) -> None:
         self.folder.write({self.spec.chunk_key(number): content})
         self.full_chunk_bytes += len(content)

@@ -35,6 +35,7 @@ class RankTree:
         if marker is None:
             raise StoreError(f"{folder} has vanished.")
         self.marker = marker
+        self.in_a_hurry = False
         self._committed = marker.encode()
         self._earlier_bytes = marker.stored_bytes
         self._arrays: dict[str, ArrayWriter] = {}
@@ -82,7 +83,7 @@ class RankTree:
             array = ArrayWriter(self.folder, spec, dimensions, attributes or {}, self.rows(path))
             self._arrays[path] = array
         first = array.rows
-        array.append(rows)
+        array.append(rows, self.in_a_hurry)
         self._uncommitted[path] = array
         return first
 

@@ -11,11 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from paddle.io import DataLoader, DistributedBatchSampler
+from PIL import Image
 
 from hapi_probe import DataError, OptionError, Probe, check_data, open_run
 from hapi_probe.bridge.loader_fetch import Source
 from hapi_probe.preflight import DataGuard, judge, plan
 from tests.preflight.parts import (
+    Computed,
     Listed,
     Pictures,
     Streamed,
@@ -48,6 +50,30 @@ def test_images_are_refused_without_a_model_and_a_bare_layer_is_tried():
     assert check_data(rows(), dense()).notes == []
     with pytest.raises(DataError, match="Linear for 5 features"):
         check_data(every(lambda x, y: (x[:4], y)), dense())
+
+
+@pytest.mark.parametrize("odd", [np.int64(3), np.int64(-7)])
+def test_in_a_large_dataset_the_model_still_meets_a_label_beyond_the_others(odd):
+    def batches(data):
+        loader = DataLoader(data, batch_size=32, shuffle=True, drop_last=True)
+        return plan.batches(Source.of(loader), True, None)
+
+    late = next(itertools.islice(batches(Computed(9000, row)), 5, None))[3]
+    data = Computed(9000, lambda i: (row(i)[0], odd) if i == late else row(i))
+    with pytest.raises(DataError) as raised:
+        check_data(data, prepared(dense()))
+    assert raised.value.index == late
+
+
+@pytest.mark.parametrize("odd", [Image.new("L", (2, 2)), np.ones(5, "float32")])
+@pytest.mark.parametrize("usual", [np.array, paddle.to_tensor])
+def test_one_sample_of_another_type_does_not_crash_the_check(usual, odd):
+    data = Computed(40, lambda i: (odd if i == 17 else usual(row(i)[0]), row(i)[1]))
+    if usual is np.array and isinstance(odd, np.ndarray):
+        assert check_data(data, check="full").checked == 40
+    else:
+        with pytest.raises(DataError, match="sample 17"):
+            check_data(data, check="full")
 
 
 def test_users_text_cannot_drive_the_terminal():
