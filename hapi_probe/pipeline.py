@@ -27,8 +27,8 @@ QUEUE_BYTES = 256_000_000
 FREE_DISK_SHARE = 0.5
 # What an event without arrays counts for. Such events do not wake the thread.
 _LIGHT_BYTES = 2048
-# With this much waiting behind an event, chunks are compressed faster and less well.
-_BACKLOG_BYTES = 8_000_000
+# While the thread is busy for more than this share of the time, it compresses faster and less well.
+_HURRY_SHARE = 0.25
 _NAP_SECONDS = 0.25
 
 
@@ -62,6 +62,7 @@ class Pipeline:
         self._bytes_in = self._bytes_out = 0
         self._wake, self._room = threading.Event(), threading.Event()
         self._awaits_lull = False
+        self._last_done = 0.0
         self._final_state: str | None = None
         self._thread = threading.Thread(target=self._run, name="hapi-probe-writer", daemon=True)
         self._thread.start()
@@ -127,7 +128,7 @@ class Pipeline:
     def _handle_next(self) -> None:
         event, size = self._queue.popleft()
         events = [event]
-        self._writer.tree.in_a_hurry = self._bytes_in - self._bytes_out - size > _BACKLOG_BYTES
+        started = time.monotonic()
         if isinstance(event, StepRecord) and event.entries:
             self._summarise(event)
             if self._monitor is not None:
@@ -140,6 +141,9 @@ class Pipeline:
         self._bytes_out += size
         if size > _LIGHT_BYTES:
             self._room.set()
+            now = time.monotonic()
+            self._writer.tree.in_a_hurry = now - started > _HURRY_SHARE * (now - self._last_done)
+            self._last_done = now
 
     def _summarise(self, record: StepRecord) -> None:
         entries = [entry for entry in record.entries if entry.kind != FINGERPRINTS]

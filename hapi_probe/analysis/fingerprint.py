@@ -22,8 +22,8 @@ def period_weights(numbers: Any) -> Any:
 
 
 _PATTERN = pattern(np.arange(1.0, PERIOD + 1)).astype(np.float32)
-_FIRST_WEIGHTS = np.outer(period_weights(np.arange(1.0, _PERIODS_AT_ONCE + 1)), _PATTERN)
-_FIRST_WEIGHTS = _FIRST_WEIGHTS.reshape(-1).astype(np.float32)
+_FIRST_PERIODS = period_weights(np.arange(1.0, _PERIODS_AT_ONCE + 1))
+_FIRST_WEIGHTS = np.outer(_FIRST_PERIODS, _PATTERN).reshape(-1).astype(np.float32)
 
 
 def fingerprint(array: np.ndarray) -> tuple[float, float]:

@@ -14,6 +14,7 @@ import paddle
 Path = tuple[Any, ...]
 TEXT = (str, bytes)
 ARRAYS = (np.ndarray, paddle.Tensor)
+_StaticTensor = getattr(paddle.base.core, "DenseTensor", None) or paddle.base.core.LoDTensor
 
 _TENSOR_DTYPES = frozenset(
     np.dtype(name)
@@ -62,7 +63,7 @@ def to_numpy(value: Any) -> Any:
     """A tensor of either graph mode as an array; anything else as it is."""
     if isinstance(value, paddle.Tensor):
         return value.numpy()
-    return np.array(value) if isinstance(value, type(_static_tensor())) else value
+    return np.array(value) if isinstance(value, _StaticTensor) else value
 
 
 def row_count(batch: Any) -> int | None:
@@ -80,7 +81,7 @@ def require_deliverable(batch: Any, *, between_processes: bool) -> None:
     for _, value in leaves(batch):
         if isinstance(value, np.ndarray):
             if value.dtype not in _TENSOR_DTYPES:
-                _static_tensor().set(value, paddle.CPUPlace())
+                _StaticTensor().set(value, paddle.CPUPlace())
         elif between_processes and not isinstance(value, (paddle.Tensor, numbers.Number, *TEXT)):
             pickle.dumps(value)
 
@@ -99,8 +100,3 @@ def require_stackable(samples: Sequence[Any]) -> None:
                 # Samples that lack the field are left for Paddle to refuse.
                 with contextlib.suppress(LookupError):
                     require_stackable([sample[key] for sample in samples])
-
-
-def _static_tensor() -> Any:
-    core = paddle.base.core
-    return (getattr(core, "DenseTensor", None) or core.LoDTensor)()

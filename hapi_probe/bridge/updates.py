@@ -96,7 +96,7 @@ def glance_is_finite(parameters: Sequence[Any]) -> bool:
             values = np.append(matrix[0], matrix[:, 0])
         elif (values := gradient.numpy()).dtype.kind == "u":
             values = tensors.from_bfloat16(values)
-        return b"\0" not in np.isfinite(values).tobytes()  # far quicker than `all`
+        return _are_finite(values)
     return True
 
 
@@ -109,9 +109,13 @@ def all_finite(losses: Sequence[Any], parameters: Sequence[Any]) -> bool:
             tensor = _stored_values(tensor)
         if not tensors.on_host(tensor):
             flags.append(paddle.isfinite(tensor.detach().astype(_wide(tensor))).all())
-        elif not np.isfinite(tensors.peek(tensor)).all():
+        elif not _are_finite(tensors.peek(tensor)):
             return False
     return not flags or bool(paddle.stack(flags).all())
+
+
+def _are_finite(values: np.ndarray) -> bool:
+    return b"\0" not in np.isfinite(values).tobytes()  # far quicker than `all`
 
 
 def _wide(tensor: Any) -> Any:

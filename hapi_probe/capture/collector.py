@@ -98,13 +98,15 @@ class Collector:
 
     def add_fingerprints(self, name: str, given: Iterable[Any]) -> None:
         """A row for each tensor, as `analysis.fingerprint` makes it."""
-        usable = [tensors.dense(t) for t in given if tensors.has_values(t) and 0 not in t.shape]
+        usable = [tensors.dense(tensor) for tensor in given if tensors.has_values(tensor)]
         rows, unread = np.zeros((len(usable), 2)), []
         for row, tensor in enumerate(usable):
+            if not (size := math.prod(tensor.shape)):
+                continue
             if not tensors.on_host(tensor):
                 keep = functools.partial(np.copyto, rows[row])
                 self._transfer.add(device.fingerprint(tensor), keep)
-            elif math.prod(tensor.shape) < tensors.LARGE_VALUES:
+            elif size < tensors.LARGE_VALUES:
                 unread.append((row, tensors.to_numpy(tensor)))
             else:  # a copy of a large model's weights would fill the queue
                 with np.errstate(all="ignore"):
