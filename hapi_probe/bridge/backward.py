@@ -25,9 +25,7 @@ class BackwardWatch:
         self._patches.wrap(paddle.Tensor, "backward", self._backward)
         self._patches.wrap(paddle.autograd, "backward", self._backward)
         self._patches.wrap(AmpScaler, "scale", self._scale)
-        for optimizer in optimizers:
-            for method in ("step", "minimize"):
-                self._patches.wrap(optimizer, method, functools.partial(self._update, optimizer))
+        around_updates(self._patches, optimizers, self._update)
 
     def remove(self) -> None:
         self._patches.remove()
@@ -51,6 +49,13 @@ class BackwardWatch:
     def _update(self, optimizer: Any, update: Any, *args: Any, **kwargs: Any) -> Any:
         self.updated.update(map(id, parameters_of(optimizer)))
         return update(*args, **kwargs)
+
+
+def around_updates(patches: Patches, optimizers: Sequence[Any], around: Callable[..., Any]) -> None:
+    """`around(optimizer, update, *args, **kwargs)` gets each update; hapi calls only `minimize`."""
+    for optimizer in optimizers:
+        for method in ("step", "minimize"):
+            patches.wrap(optimizer, method, functools.partial(around, optimizer))
 
 
 def before_backward(patches: Patches, action: Callable[[], None]) -> None:

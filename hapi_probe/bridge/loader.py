@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -43,7 +43,27 @@ class Listener(Explainer, Protocol):
     def slowest_transform(self) -> tuple[str, float] | None: ...
 
 
-class WatchedLoader:
+class LoaderStandIn(Iterable[Any]):
+    """Has the length and the attributes of `_loader`, and like a DataLoader can be called."""
+
+    _loader: Any
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True  # a stream has no length to decide it
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_loader":
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __call__(self) -> Iterator[Any]:
+        return iter(self)
+
+
+class WatchedLoader(LoaderStandIn):
     """Iterates like `loader`. `indices` and `padding` describe the batch last handed out."""
 
     def __init__(self, loader: Any, listener: Listener) -> None:
@@ -62,22 +82,8 @@ class WatchedLoader:
         """Which rows only fill up this rank's share; None if there are none."""
         return self.latest.padding
 
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __bool__(self) -> bool:
-        return True  # a stream has no length to decide it
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_loader":
-            raise AttributeError(name)
-        return getattr(self._loader, name)
-
     def __iter__(self) -> Iterator[Any]:
         return _Pass(self)
-
-    def __call__(self) -> Iterator[Any]:
-        return iter(self)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

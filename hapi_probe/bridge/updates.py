@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import paddle
 from paddle.amp.grad_scaler import AmpScaler
 
 from hapi_probe.bridge import tensors
-from hapi_probe.bridge.backward import gradient_of, parameters_of
+from hapi_probe.bridge.backward import around_updates, gradient_of, parameters_of
 from hapi_probe.bridge.patch import Patches
 
 # Of a larger matrix, a glance reads the first row and the first column.
@@ -37,9 +36,7 @@ class UpdateWatch:
         self._patches = Patches()
         self._patches.wrap(paddle.Tensor, "backward", self._backward)
         self._patches.wrap(AmpScaler, "scale", self._scale)
-        for optimizer in optimizers:
-            for method in ("step", "minimize"):
-                self._patches.wrap(optimizer, method, functools.partial(self._update, optimizer))
+        around_updates(self._patches, optimizers, self._update)
 
     def remove(self) -> None:
         self._patches.remove()

@@ -8,13 +8,11 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from hapi_probe.dashboard.stored import is_current, rebuild
 from hapi_probe.discover import find_runs, remote_entries
 from hapi_probe.errors import StoreError
 from hapi_probe.store import layout
-from hapi_probe.store.arrays import ArraySpec
+from hapi_probe.store.claim import create_dashboard
 from hapi_probe.store.folder import LocalFolder
 from hapi_probe.store.run import Run, open_run
 
@@ -58,7 +56,7 @@ class Shelf:
                 return shown
             else:
                 with contextlib.suppress(OSError):  # read-only, or full
-                    _hide_from_zarr(run)
+                    create_dashboard(run.folder)  # it may have been deleted
                     rebuild(run, logs)
                     self._say(f"Rebuilt the logs of {run.folder} from its store.")
                     return shown
@@ -86,11 +84,3 @@ class Shelf:
 
 def _is_url(location: str) -> bool:
     return "://" in location
-
-
-def _hide_from_zarr(run: Run) -> None:
-    """Restore the empty array that keeps zarr from looking at the logs, if it was deleted."""
-    key = f"{layout.DASHBOARD}/{layout.METADATA}"
-    if run.folder.read(key) is None:
-        nothing = ArraySpec(layout.DASHBOARD, np.dtype("uint8"), (), 1)
-        run.folder.write({key: nothing.metadata(0, ["none"], {})})

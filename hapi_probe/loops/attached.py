@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
+from hapi_probe.bridge.loader import LoaderStandIn
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.capture.calls import CallWatch
 from hapi_probe.errors import OptionError
@@ -66,8 +67,8 @@ class Attachment:
                 session.end_pass(mode, only=this_pass)
 
 
-class Watch:
-    """What `probe.watch` returns. Like a loader, it has a length and can be called."""
+class Watch(LoaderStandIn):
+    """What `probe.watch` returns."""
 
     def __init__(self, attachment_of: Any, loader: Any, mode: str) -> None:
         self._attachment_of, self._loader, self._mode = attachment_of, loader, mode
@@ -79,17 +80,3 @@ class Watch:
                 "A watched loader can only be iterated inside `with probe.attach(...):`."
             )
         return attachment.one_pass(self._loader, self._mode)
-
-    def __call__(self) -> Iterator[Any]:
-        return iter(self)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __bool__(self) -> bool:
-        return True  # a stream has no length to decide it
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_loader":
-            raise AttributeError(name)
-        return getattr(self._loader, name)

@@ -88,7 +88,11 @@ def open_rank(folder: Folder, root: dict[str, Any], rank: int) -> None:
 
 def create_root(folder: Folder, root: dict[str, Any]) -> None:
     folder.create(layout.METADATA, layout.group_metadata(root))
-    # An empty array, because zarr does not look inside one and so ignores the log files there.
+    create_dashboard(folder)
+
+
+def create_dashboard(folder: Folder) -> None:
+    """An empty array, because zarr does not look inside one and so ignores the log files there."""
     nothing = ArraySpec(layout.DASHBOARD, np.dtype("uint8"), (), 1).metadata(0, ["none"], {})
     folder.write({f"{layout.DASHBOARD}/{layout.METADATA}": nothing})
 

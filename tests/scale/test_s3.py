@@ -16,7 +16,6 @@ from pathlib import Path
 
 import pytest
 import zarr
-from visualdl import LogReader
 
 from hapi_probe import (
     OptionError,
@@ -26,7 +25,8 @@ from hapi_probe import (
     StoreError,
     open_run,
 )
-from hapi_probe.dashboard import rebuild
+from hapi_probe.discover import find_runs
+from tests.dashboard import logs
 from tests.scale.launching import assert_merged_run_is_true, launch
 from tests.support import free_port, run_python, wait_until
 from tests.test_faults import checked_steps, quick_commits, run_steps  # noqa: F401
@@ -129,9 +129,10 @@ def test_a_run_is_written_refused_appended_drawn_and_replaced(url, server):
     assert zarr.open_group(url, mode="r")["rank0/train/outputs/0/values"].shape == (210, 3000)
     stored = b"".join(server[1].cat(server[1].find(url)).values())
     assert SECRET.encode() not in stored and KEY.encode() not in stored
-    rebuild(open_run(url), Path("logs"))
-    log = LogReader(file_path=str(next(Path("logs/train").iterdir())))
-    assert [len(log.get_data("histogram", tag)) for tag in log.get_tags()["histogram"]] == [42]
+    assert url in find_runs("s3://bucket")
+    with logs.board(url, cwd=Path.cwd()) as board:
+        (train,) = board.get("runs")
+        assert len(board.get("histogram/list", run=train, tag="outputs/0")) == 42
     run_steps(probe_at(url, if_exists="replace"), 1)
     assert checked_steps(url) == 1
 
