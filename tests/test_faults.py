@@ -215,13 +215,14 @@ def test_a_slow_disk_slows_training_and_drops_nothing(monkeypatch):
         write(folder, files, **options)
 
     def release():
-        wait_until(lambda: len(reached) >= 3)
+        with contextlib.suppress(AssertionError):  # the test's own assertion then says more
+            wait_until(lambda: len(reached) >= 3, 20)
         time.sleep(0.5)
         reached.append("released")
         disk_is_free.set()
 
     monkeypatch.setattr(LocalFolder, "write", slow_write)
-    monkeypatch.setattr(pipeline, "QUEUE_BYTES", 200_000)  # three steps
+    monkeypatch.setattr(pipeline, "QUEUE_BYTES", 400_000)  # three steps, with their inputs
     threading.Thread(target=release).start()
     run_steps(Probe("0", out="run", every=1, health=False), 30, reached.append)
     assert reached.index("released") == 3
