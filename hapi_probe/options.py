@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Set, ValuesView
 from dataclasses import dataclass, field, fields
 from typing import Any, NoReturn
 
@@ -73,7 +73,8 @@ class Options:
 
 
 def as_tuple(given: Any) -> tuple[Any, ...]:
-    return tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,)
+    several = isinstance(given, list | tuple | Set | ValuesView | Iterator)
+    return tuple(given) if several else (given,)
 
 
 def _is_count(value: object) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -78,7 +78,7 @@ class Probe(paddle.callbacks.Callback):
     ) -> None:
         super().__init__()
         options = Options(
-            layers=layers,
+            layers=list(layers) if isinstance(layers, Iterator) else layers,  # read at every call
             out=out,
             every=every,
             eval_every=eval_every,
@@ -131,6 +131,8 @@ class Probe(paddle.callbacks.Callback):
                 "As a callback, a Probe works in paddle.Model's fit, evaluate and predict. "
                 "For another loop, use `with probe.attach(model):`."
             )
+        if any(loop.call.callbacks is call.callbacks for loop in self._calls):
+            return  # listed twice, as after running `callbacks.append(probe)` again
         for loop in self._calls:
             if not loop.in_callback:  # Ctrl-C fell between the parts of `fit` that are wrapped
                 loop.close(failed=True)

@@ -239,3 +239,11 @@ def test_past_max_bytes_tensors_stop_and_summaries_go_on():
     assert series.tensor_steps.tolist() == [0, 1, 2]
     with pytest.raises(KeyError, match="only summaries at step 3"):
         series.at(3)
+
+
+def test_a_limit_that_no_tensor_fits_is_not_blamed_on_the_tensors_option():
+    probe = Probe("0", out="run", max_bytes=1)
+    with pytest.warns(RecordingWarning, match="max_bytes"):
+        run_steps(probe, 1)
+    with pytest.raises(KeyError, match=r"run\.notes"):
+        probe.run.series("0").at(0)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
+_SMALL_BYTES = 1 << 24
 _CONTAINERS = (list, dict, set, collections.OrderedDict, collections.deque)
 
 
@@ -53,6 +55,19 @@ class Statistics:
             tensor.value().get_tensor()._copy_from(saved.value().get_tensor(), tensor.place)
 
 
+def _restorer(value: Any) -> Callable[[], None] | None:
+    """For an attribute that changes in place: a generator of the layer's own, or a small array."""
+    if isinstance(value, np.random.Generator):
+        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return functools.partial(value.set_state, value.get_state(legacy=False))
+    if type(value) is random.Random:
+        return functools.partial(value.setstate, value.getstate())
+    if type(value) is np.ndarray and value.flags.writeable and value.nbytes <= _SMALL_BYTES:
+        return functools.partial(np.copyto, value, value.copy())
+    return None
+
+
 @contextlib.contextmanager
 def untouched(network: paddle.nn.Layer | None = None, *, hooks: bool = False) -> Iterator[None]:
     """Restore the random generators, and the network's statistics, mode and attributes.
@@ -71,6 +86,7 @@ def untouched(network: paddle.nn.Layer | None = None, *, hooks: bool = False) ->
         for value in saved.values()
         if type(value) in _CONTAINERS
     ]
+    own = [_restorer(value) for _, saved in attributes for value in saved.values()]
     try:
         if not hooks:
             for layer in layers:
@@ -80,6 +96,8 @@ def untouched(network: paddle.nn.Layer | None = None, *, hooks: bool = False) ->
         for container, saved in [*attributes, *contents]:
             container.clear()
             (container.update if hasattr(container, "update") else container.extend)(saved)
+        for restore in filter(None, own):
+            restore()
         if statistics is not None:
             statistics.restore()
         generators.restore()

@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import paddle
 
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.hapi import named_losses
+from hapi_probe.bridge.state import untouched
 from hapi_probe.capture.device import take_rows
 from hapi_probe.capture.step import Step
 
@@ -43,7 +44,8 @@ def per_sample(step: Step, sample_loss: Callable[..., Any] | None) -> dict[str, 
         if not (size and labels and outputs):
             return found
         if sample_loss is not None:
-            with contextlib.suppress(Exception):  # a loss may not support what it offers
+            # A loss may not support what it offers.
+            with contextlib.suppress(Exception), _without_trace(step, sample_loss):
                 losses = sample_loss(*outputs, *labels)
                 if losses.shape[:1] == [size]:
                     found["loss"] = row_means(losses)
@@ -82,12 +84,24 @@ def losses_without_padding(step: Step, loss: Any) -> dict[str, float]:
     """The loss of the rows that are not a distributed sampler's repeats."""
     assert step.padding is not None
     rows = np.flatnonzero(~step.padding)
-    with contextlib.suppress(Exception), tensors.aside():
+    with contextlib.suppress(Exception), tensors.aside(), _without_trace(step, loss):
         given = [*_as_tensors(step.outputs), *_as_tensors(step.labels)]
         if len(rows) and all(value.shape[:1] == [step.batch_size] for value in given):
             terms = loss(*(take_rows(value, rows) for value in given))
             return named_losses([term.mean().item() for _, term in tensors.parts(terms)])
     return {}
+
+
+@contextlib.contextmanager
+def _without_trace(step: Step, loss: Any) -> Iterator[None]:
+    """For calling the loss again: a user's own may draw random numbers, or keep state."""
+    source = getattr(loss, "__self__", getattr(loss, "func", loss))
+    with contextlib.ExitStack() as stack:
+        if not getattr(source, "__module__", "").startswith("paddle."):
+            if step.loader is not None:
+                stack.enter_context(step.loader.paused())
+            stack.enter_context(untouched(source if isinstance(source, paddle.nn.Layer) else None))
+        yield
 
 
 def _as_tensors(given: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,14 @@ class _Choice:
     pattern: str | None = None  # for a string, which can also name a tap
     narrows: bool = False  # it names a call or a part, not the whole layer
     gave: set[str] = field(default_factory=set)  # the layers and taps that it got a tensor from
+
+
+def _takes_two(item: Any) -> bool:
+    try:
+        inspect.signature(item).bind("name", "layer")
+    except (TypeError, ValueError):
+        return False
+    return not isinstance(item, type)
 
 
 class Selection:
@@ -134,7 +143,7 @@ class Selection:
             hint = closest(item.__name__, sorted({type(x).__name__ for x in inner.values()}))
             label = f"The network has no layer of the class {item.__name__}. {hint}"
             names = [name for name, layer in inner.items() if isinstance(layer, item)]
-        elif callable(item) and not isinstance(item, type):
+        elif _takes_two(item):
             label = f"The function in `layers` accepts none of the layers: {listing(inner, 20)}."
             names = [name for name, layer in inner.items() if item(name, layer)]
         else:
@@ -161,6 +170,14 @@ class Selection:
         return doubtful
 
     def _no_match(self, pattern: str, taps: Iterable[str]) -> UnknownNameError:
+        shared: Any = self.network
+        for key in pattern.split("."):
+            shared = None if shared is None else dict(bridge.children(shared)).get(key)
+        if first := next((name for name, layer in self.named.items() if layer is shared), None):
+            return UnknownNameError(
+                f"{pattern!r} in `layers` is a shared layer, which goes by its first name: "
+                f"choose {first!r}, or {first + '#2'!r} for its second call."
+            )
         names = dict.fromkeys([*(list(self.named)[1:] or self.named), *taps])
         hint = closest(pattern, names)
         deep = pattern.replace("**", "*").replace("*", "**")

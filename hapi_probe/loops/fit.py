@@ -19,7 +19,7 @@ class FitLoop:
     """Follows one call. hapi has no `finally`, so every way into user code is wrapped here."""
 
     def __init__(self, recorder: Recorder, model: Any, call: hapi.HapiCall) -> None:
-        self._recorder, self._model, self._call = recorder, model, call
+        self._recorder, self._model, self.call = recorder, model, call
         self._patches = Patches()
         self._session: Session | None = None
         self._steps: BatchSteps | None = None
@@ -64,20 +64,20 @@ class FitLoop:
         return self._session is not None and self._session.is_open
 
     def _open(self) -> BatchSteps:
-        params = self._call.params
+        params = self.call.params
         session = model_session(self._recorder, self._model, self._plan(), bool(params["verbose"]))
         self._session = session
-        session.open(self._call.loaders)
+        session.open(self.call.loaders)
         self._steps = BatchSteps(session, self._patches)
         self._steps.suspended = True
         hapi.around_passes(self._patches, self._model, self._run_pass)
         return self._steps
 
     def _plan(self) -> Plan:
-        params, plan = self._call.params, Plan()
+        params, plan = self.call.params, Plan()
         epochs = params["epochs"] or 1
-        for mode, loader in self._call.loaders.items():
-            passes = epochs if mode == self._call.mode else math.ceil(epochs / self._call.eval_freq)
+        for mode, loader in self.call.loaders.items():
+            passes = epochs if mode == self.call.mode else math.ceil(epochs / self.call.eval_freq)
             try:
                 batches = params["steps"] if mode == "train" else len(loader)
             except Exception:  # a stream
@@ -87,13 +87,13 @@ class FitLoop:
 
     def _run_pass(self, run: Any, loader: Any, callbacks: Any, mode: str, *args: Any) -> Any:
         session, steps = self._session, self._steps
-        if callbacks is not self._call.callbacks or session is None or steps is None:
+        if callbacks is not self.call.callbacks or session is None or steps is None:
             return run(loader, callbacks, mode, *args)  # a call that a callback made
         try:
             if mode not in self._watched:
                 self._watched[mode] = session.guard.watch(TimedLoader.untimed(loader), mode)
             this_pass = session.begin_pass(
-                mode, self._watched[mode], validation=mode != self._call.mode
+                mode, self._watched[mode], validation=mode != self.call.mode
             )
             session.clock.lap()
             steps.suspended = False

@@ -71,6 +71,9 @@ class Blocks:
         firsts = [group[0] for group in groups_of(self._array_ids())]
         return np.result_type(*(self._tensors(block).spec.dtype for block in firsts))
 
+    def were_to_hold_tensors(self) -> bool:
+        return self.has_tensor.any() or self._source.root().get("options", {}).get("tensors", False)
+
     def follow(self) -> None:
         """Call before reading: the run may have been renamed, and another put in its place."""
         self._source.root()

@@ -131,6 +131,11 @@ def _segment(markers: list[Marker], ranks: int) -> dict[str, Any]:
 
 
 def _earlier_run(folder: Folder) -> dict[str, Any] | None:
+    if isinstance(folder, LocalFolder) and folder.path.is_symlink() and not folder.path.exists():
+        raise StoreError(
+            f"{folder} is a link to {folder.path.readlink()}, which does not exist. "
+            "Create or mount that, or choose another `out`."
+        )
     if not folder.holds_files():
         return None
     try:

@@ -207,7 +207,7 @@ class Series:
 
     def _no_tensors(self, where: str) -> UnknownNameError:
         advice = "Record with `tensors=True` to keep them"
-        if self._all_blocks.has_tensor.any():
+        if self._all_blocks.were_to_hold_tensors():
             advice = "`series.tensor_steps` lists the steps that have one, and `run.notes` says why"
         return UnknownNameError(f"{self._title} has only summaries{where}, no tensors. {advice}.")
 

@@ -26,6 +26,8 @@ LENET = paddle.vision.LeNet()
         (LENET, ["network"]),
         (lambda name, layer: name.endswith("5"), ["features.5"]),
         (["fc.2", nn.ReLU, "fc.2"], ["features.1", "features.4", "fc.2"]),
+        ({"fc.0": 1}.keys(), ["fc.0"]),
+        (LENET.children(), ["features", "fc"]),
         ([], []),
     ],
 )
@@ -48,9 +50,15 @@ def test_a_choice_that_matches_nothing_is_an_error(layers, advice):
         layer_outputs(LENET, IMAGE, layers=layers)
 
 
-def test_something_that_is_no_choice_is_an_error():
-    with pytest.raises(OptionError, match="holds 3"):
-        layer_outputs(LENET, IMAGE, layers=[3])
+@pytest.mark.parametrize("item", [3, int, lambda name: True])
+def test_something_that_is_no_choice_is_an_error(item):
+    with pytest.raises(OptionError, match="It takes names"):
+        layer_outputs(LENET, IMAGE, layers=[item])
+
+
+def test_a_shared_layers_second_name_points_to_its_first():
+    with pytest.raises(UnknownNameError, match="choose '0', or '0#2'"):
+        layer_outputs(nn.Sequential(*[nn.ReLU()] * 2), IMAGE, layers="1")
 
 
 def test_names_that_look_like_patterns_are_taken_literally_first():

@@ -78,6 +78,42 @@ def test_dropout_and_batch_norm_train_as_without_a_probe():
     assert draws == (paddle.rand([2]).tolist(), np.random.rand())
 
 
+class Noisy(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 4)
+        self.new, self.old = np.random.default_rng(0), np.random.RandomState(0)
+        self.calls = np.zeros(1)
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * (self.new.random() + self.old.rand() + self.calls.item())
+
+
+class MoodyLoss(nn.CrossEntropyLoss):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("prior", paddle.zeros([4]))
+
+    def forward(self, scores, labels):
+        self.prior.add_(paddle.rand([4]))
+        return super().forward(scores + self.prior, labels)
+
+
+def test_a_layer_and_a_loss_with_state_of_their_own_train_as_without_a_probe():
+    probe = Probe("network", every=1, health=False)
+    probed = fit(prepared(Noisy, MoodyLoss()), probe)
+    assert weights(probed.network) == weights(fit(prepared(Noisy, MoodyLoss())).network)
+    assert len(probe.run.hardest(50, "train")) == 50
+
+
+def test_a_probe_that_is_listed_twice_records_once():
+    probe = Probe("2", every=1)
+    fit(prepared(), probe, probe)
+    assert (
+        probe.run.metrics()["step"].tolist() == probe.run.series("2").steps.tolist() == [0, 1, 2, 3]
+    )
+
+
 def test_steps_and_epochs_count_on_over_fit_evaluate_and_predict():
     model, probe = prepared(), Probe("2", every=3)
     fit(model, probe, test=table(40), epochs=2)

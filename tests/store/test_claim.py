@@ -57,6 +57,12 @@ def test_a_live_run_and_a_foreign_folder_are_never_touched(if_exists):
     assert [path.name for path in Path("photos").iterdir()] == ["cat.png"]
 
 
+def test_a_link_that_leads_nowhere_is_named():
+    Path("run").symlink_to("unmounted")
+    with pytest.raises(StoreError, match="link to unmounted"):
+        start()
+
+
 def test_a_writer_on_another_host_is_dead_once_its_heartbeat_stops(monkeypatch):
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(socket, "gethostname", lambda: "elsewhere")
