@@ -45,9 +45,9 @@ ROWS = {
     **{f"by-hand-{n}": Row("lenet", 500, "by hand", {"every": n}) for n in (1, 10, 50)},
     "lenet-default": Row("lenet", 938, "probe", {}, epochs=2),
     "resnet18-1": Row("resnet18", 20, "probe", tensors(1)),
-    "resnet18-default": Row("resnet18", 50, "probe", {}),
+    "resnet18-default": Row("resnet18", 25, "probe", {}),
     "transformer-1": Row("transformer", 200, "probe", tensors(1)),
-    "transformer-default": Row("transformer", 400, "probe", {}),
+    "transformer-default": Row("transformer", 200, "probe", {}),
     "mlp-1": Row("mlp", 938, "probe", tensors(1), epochs=5),
     "mlp-default": Row("mlp", 938, "probe", {}, epochs=10),
     "two-ranks-50": Row("lenet", 400, "probe", tensors(50), ranks=2),
@@ -114,13 +114,18 @@ class Job:
         if select.select([self._news], [], [], seconds)[0]:
             return self._news.read(4096).split()
         if self._process.poll() is not None:
-            sys.exit(f"A job failed:\n{Path(self.folder, 'output').read_text()[-3000:]}")
+            output = Path(self.folder, "output").read_text()[-3000:]
+            sys.exit(f"A job ended with status {self._process.returncode}:\n{output}")
         return []
 
     def _signal(self, number: int) -> None:
-        for pid in self._pids:
-            with contextlib.suppress(ProcessLookupError):
+        """The ranks and their descendants: the data check runs in processes of its own."""
+        pids = list(self._pids)
+        for pid in pids:
+            with contextlib.suppress(OSError):
                 os.kill(pid, number)
+                for children in Path(f"/proc/{pid}/task").glob("*/children"):
+                    pids += map(int, children.read_text().split())
 
     def _end(self) -> None:
         self._signal(signal.SIGKILL)

@@ -17,6 +17,8 @@ FINGERPRINTS = "fingerprints"
 TIMES = ("data_seconds", "compute_seconds", "probe_seconds")
 STEP_COLUMNS = ("step", "epoch", "segment", "batch_size", "train_step")
 BINS = 64
+# An array that comes from Paddle takes a page of memory more than its values.
+_OVERHEAD_BYTES = 4096
 
 
 class Summary(NamedTuple):
@@ -60,9 +62,9 @@ class Entry:
 
     @property
     def nbytes(self) -> int:
-        whole = 0 if self.whole is None else self.whole.nbytes
-        kept = 0 if self.kept is None or self.kept is self.whole else self.kept.nbytes
-        return whole + kept + sum(array.nbytes for _, array in self.unread) + 1024
+        arrays = [self.whole, None if self.kept is self.whole else self.kept]
+        arrays += [array for _, array in self.unread]
+        return _OVERHEAD_BYTES + sum(a.nbytes + _OVERHEAD_BYTES for a in arrays if a is not None)
 
 
 @dataclass(slots=True)

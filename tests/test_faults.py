@@ -222,7 +222,7 @@ def test_a_slow_disk_slows_training_and_drops_nothing(monkeypatch):
         disk_is_free.set()
 
     monkeypatch.setattr(LocalFolder, "write", slow_write)
-    monkeypatch.setattr(pipeline, "QUEUE_BYTES", 400_000)  # three steps, with their inputs
+    monkeypatch.setattr(pipeline, "QUEUE_BYTES", 450_000)  # three steps, with their inputs
     threading.Thread(target=release).start()
     run_steps(Probe("0", out="run", every=1, health=False), 30, reached.append)
     assert reached.index("released") == 3

@@ -72,7 +72,7 @@ class Blocks:
         return np.result_type(*(self._tensors(block).spec.dtype for block in firsts))
 
     def were_to_hold_tensors(self) -> bool:
-        return self.has_tensor.any() or self._source.root().get("options", {}).get("tensors", False)
+        return bool(self.has_tensor.any() or self._source.root().get("options", {}).get("tensors"))
 
     def follow(self) -> None:
         """Call before reading: the run may have been renamed, and another put in its place."""
