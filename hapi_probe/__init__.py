@@ -28,9 +28,9 @@ from hapi_probe.errors import (
 from hapi_probe.taps import tap
 
 if TYPE_CHECKING:
-    from hapi_probe.capture.once import layer_outputs
-    from hapi_probe.diagnose import Replay, replay
-    from hapi_probe.preflight import DataReport, check_data
+    from hapi_probe.capture.layer_outputs import layer_outputs
+    from hapi_probe.datacheck import DataReport, check_data
+    from hapi_probe.nonfinite.replay import Replay, replay
     from hapi_probe.probe import Probe
     from hapi_probe.record import Finding
     from hapi_probe.store.run import Run, open_run
@@ -38,16 +38,16 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that reading a run needs no Paddle and `--help` no NumPy.
 _HOMES = {
-    "DataReport": "preflight",
+    "DataReport": "datacheck",
     "Finding": "record",
     "Probe": "probe",
-    "Replay": "diagnose",
+    "Replay": "nonfinite.replay",
     "Run": "store.run",
     "Series": "store.series",
-    "check_data": "preflight",
-    "layer_outputs": "capture.once",
+    "check_data": "datacheck",
+    "layer_outputs": "capture.layer_outputs",
     "open_run": "store.run",
-    "replay": "diagnose",
+    "replay": "nonfinite.replay",
 }
 
 __all__ = [

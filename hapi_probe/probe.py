@@ -10,19 +10,19 @@ from typing import Any, Literal
 
 import paddle
 
-from hapi_probe import diagnose
-from hapi_probe.analysis.health import HEALTH_CODES
+from hapi_probe import nonfinite
 from hapi_probe.bridge import hapi
+from hapi_probe.datacheck import WARNING_CODES
 from hapi_probe.errors import OptionError, RunNotFoundError, UnsupportedError
-from hapi_probe.loops.attached import Attachment, Watch
-from hapi_probe.loops.batches import BatchSteps, model_session
+from hapi_probe.health.monitor import HEALTH_CODES
+from hapi_probe.loops.attached import AttachedLoader, Attachment
+from hapi_probe.loops.batch_calls import BatchSteps, model_session
 from hapi_probe.loops.fit import FitLoop
 from hapi_probe.loops.plain import PlainStep, attach_network
 from hapi_probe.options import Options, Reducer, Schedule, as_tuple
-from hapi_probe.preflight import WARNING_CODES
 from hapi_probe.record import MODES
-from hapi_probe.recorder import Recorder
-from hapi_probe.report import Plan
+from hapi_probe.session.console import Plan
+from hapi_probe.session.recorder import Recorder
 from hapi_probe.store.run import Run
 from hapi_probe.text import listing
 
@@ -96,7 +96,7 @@ class Probe(paddle.callbacks.Callback):
             ignore=as_tuple(ignore),
             storage_options=storage_options,
         )
-        options.check_values([*WARNING_CODES, *HEALTH_CODES, *diagnose.CODES])
+        options.check_values([*WARNING_CODES, *HEALTH_CODES, *nonfinite.CODES])
         self._recorder = Recorder(options)
         self._calls: list[FitLoop] = []  # more than one while a callback evaluates inside `fit`
         self._attachment: Attachment | None = None
@@ -206,7 +206,7 @@ class Probe(paddle.callbacks.Callback):
             )
         return PlainStep(attachment.session, attachment.calls, mode)
 
-    def watch(self, loader: Iterable[Any], mode: str = "train") -> Watch:
+    def watch(self, loader: Iterable[Any], mode: str = "train") -> AttachedLoader:
         """The loader, with the data check, the guard against hanging, epochs and sample indices."""
         if mode not in MODES:
             raise OptionError(f"`mode` is one of {listing(map(repr, MODES))}, not {mode!r}.")
@@ -217,7 +217,7 @@ class Probe(paddle.callbacks.Callback):
             )
         if (attachment := self._attached()) is not None:
             attachment.checked(loader, mode)
-        return Watch(self._attached, loader, mode)
+        return AttachedLoader(self._attached, loader, mode)
 
     def _attached(self) -> Attachment | None:
         if self._attachment is not None and not self._attachment.session.is_open:

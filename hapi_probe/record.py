@@ -115,10 +115,10 @@ class Finding:
 
 @dataclass(slots=True)
 class Note:
-    """Something that was asked for and is not in the run; `loss` makes the run incomplete."""
+    """Something that was asked for and is not in the run."""
 
     text: str
-    loss: bool = False
+    marks_incomplete: bool = False
 
 
 @dataclass(slots=True)

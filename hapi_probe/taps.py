@@ -22,7 +22,7 @@ def tap(name: str, tensor: T) -> T:
         listener(name, tensor)
     # A static program is built once, usually before there is a Probe to listen.
     if type(tensor).__name__ != "Tensor" and _builds_a_program():
-        from hapi_probe.bridge.static_taps import remember
+        from hapi_probe.bridge.static.program_taps import remember
 
         remember(name, tensor)
     return tensor

@@ -18,7 +18,8 @@ import paddle
 import pytest
 import zarr
 
-from hapi_probe import Probe, RecordingError, RecordingWarning, RunExistsError, open_run, pipeline
+from hapi_probe import Probe, RecordingError, RecordingWarning, RunExistsError, open_run
+from hapi_probe.session import writer_thread
 from hapi_probe.store.folder import LocalFolder
 from tests.support import child_environment, free_port, python_command, run_python, wait_until
 
@@ -143,8 +144,8 @@ def test_ctrl_c_loses_nothing():
 
 @pytest.fixture
 def quick_commits(monkeypatch):
-    monkeypatch.setattr(pipeline, "COMMIT_SECONDS", 0.01)
-    monkeypatch.setattr(pipeline, "_NAP_SECONDS", 0.01)
+    monkeypatch.setattr(writer_thread, "COMMIT_SECONDS", 0.01)
+    monkeypatch.setattr(writer_thread, "_NAP_SECONDS", 0.01)
 
 
 @pytest.fixture(params=["full disk", "vanished folder", "dead writer"])
@@ -222,7 +223,7 @@ def test_a_slow_disk_slows_training_and_drops_nothing(monkeypatch):
         disk_is_free.set()
 
     monkeypatch.setattr(LocalFolder, "write", slow_write)
-    monkeypatch.setattr(pipeline, "QUEUE_BYTES", 450_000)  # three steps, with their inputs
+    monkeypatch.setattr(writer_thread, "QUEUE_BYTES", 450_000)  # three steps, with their inputs
     threading.Thread(target=release).start()
     run_steps(Probe("0", out="run", every=1, health=False), 30, reached.append)
     assert reached.index("released") == 3

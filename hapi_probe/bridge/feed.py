@@ -14,7 +14,7 @@ from hapi_probe.bridge.state import untouched
 
 
 @dataclasses.dataclass
-class Feed:
+class ModelInputs:
     """The first `inputs` fields of a batch go to the network, and the rest to the loss."""
 
     network: Any
@@ -25,7 +25,7 @@ class Feed:
     specs: list[Any] | None = None  # of a static program, which cannot be run on the side
 
     @classmethod
-    def of(cls, model: Any) -> Feed:
+    def of(cls, model: Any) -> ModelInputs:
         if isinstance(model, paddle.nn.Layer):
             network = _unwrapped(model)
             return cls(network, _required_arguments(network.forward))

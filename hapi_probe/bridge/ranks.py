@@ -23,7 +23,7 @@ def rank_and_count() -> tuple[int, int]:
     return paddle.distributed.get_rank(), paddle.distributed.get_world_size()
 
 
-class Meeting:
+class Rendezvous:
     """Held once, at the start of a run. It uses no collective call, so it cannot mismatch one."""
 
     def __init__(self) -> None:

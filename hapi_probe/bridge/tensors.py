@@ -126,7 +126,7 @@ def snapshot(tensor: Any) -> Any:
 
 
 @contextlib.contextmanager
-def aside() -> Iterator[None]:
+def no_grad_eager() -> Iterator[None]:
     """For the Probe's own operations: eager even in a static program, no autograd, no AMP."""
     with contextlib.ExitStack() as stack:
         if not paddle.in_dynamic_mode():

@@ -36,7 +36,7 @@ class Transfer:
         copies = [tensor._copy_to(_host_place(tensor), False) for tensor, _ in waiting]
         for place in {str(tensor.place): tensor.place for tensor, _ in waiting}.values():
             paddle.device.synchronize(_device_name(place))
-        with tensors.aside():
+        with tensors.no_grad_eager():
             for copy, (_, deliver) in zip(copies, waiting, strict=True):
                 deliver(tensors.to_numpy(copy))
 

@@ -76,7 +76,7 @@ def trained_by(optimizer: Any) -> list[Any]:
     return list(parameters_of(optimizer)) if listed and type(listed[0]) is dict else listed
 
 
-def glance_is_finite(parameters: Sequence[Any]) -> bool:
+def first_gradient_is_finite(parameters: Sequence[Any]) -> bool:
     """A cheap look on the CPU, at the first gradient alone: a NaN flows back as far as that.
 
     A matrix's gradient is an outer product, so one NaN in either factor fills a whole row or

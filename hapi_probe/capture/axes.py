@@ -15,10 +15,10 @@ from hapi_probe.bridge import tensors
 from hapi_probe.bridge.state import untouched
 from hapi_probe.capture.collector import reduced, reducer_for
 from hapi_probe.capture.selection import Selection
-from hapi_probe.capture.step import Step
 from hapi_probe.capture.tracer import Tracer
 from hapi_probe.options import Options
 from hapi_probe.record import WEIGHT_KINDS, Entry
+from hapi_probe.step import Step
 
 Shape = tuple[int, ...]
 
@@ -99,7 +99,7 @@ class BatchAxes:
                 # A network that takes one batch size only is judged by the lengths alone.
                 with (
                     contextlib.suppress(Exception),
-                    tensors.aside(),
+                    tensors.no_grad_eager(),
                     contextlib.ExitStack() as stack,
                 ):
                     stack.callback(tracer.stop)

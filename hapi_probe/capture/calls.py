@@ -6,7 +6,7 @@ from typing import Any
 
 from hapi_probe.bridge import layers, tensors
 from hapi_probe.bridge.patch import Patches
-from hapi_probe.capture.step import Call, Step
+from hapi_probe.step import Call, Step
 
 
 class CallWatch:

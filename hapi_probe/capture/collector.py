@@ -12,13 +12,13 @@ import numpy as np
 import paddle
 
 from hapi_probe import globs
-from hapi_probe.analysis.fingerprint import fingerprint
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.capture import device
-from hapi_probe.capture.step import Reporter, Step
 from hapi_probe.options import Options, Reducer
 from hapi_probe.record import FINGERPRINTS, WEIGHT_KINDS, Entry, Samples
+from hapi_probe.stats.fingerprint import fingerprint
+from hapi_probe.step import Reporter, Step
 from hapi_probe.store.layout import ABSENT, MAX_DIMENSIONS
 
 # (entry, shape of what is kept) -> whether the first axis of the tensor, and of that, is the batch
@@ -39,7 +39,7 @@ def reducer_for(options: Options, name: str, kind: str) -> Reducer | None:
 
 
 def reduced(reducer: Reducer, tensor: Any) -> Any:
-    with tensors.aside():
+    with tensors.no_grad_eager():
         # A copy, so that a function which works in place cannot change training.
         own = (
             paddle.to_tensor(tensor) if isinstance(tensor, np.ndarray) else tensor.detach().clone()

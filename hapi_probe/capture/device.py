@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from hapi_probe.analysis import fingerprint as fingerprints
-from hapi_probe.analysis import summary as summaries
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.record import BINS, Digest, Entry, Summary
+from hapi_probe.stats import fingerprint as fingerprints
+from hapi_probe.stats import summary as summaries
 
 
 def take_rows(tensor: Any, rows: np.ndarray) -> Any:
@@ -30,7 +30,7 @@ def take_rows(tensor: Any, rows: np.ndarray) -> Any:
 
 def digest(entry: Entry, tensor: Any, rows: np.ndarray | None, transfer: Transfer) -> None:
     """Set `entry.digest` once `transfer` has run; `rows` are the ones that count, or all."""
-    with tensors.aside():
+    with tensors.no_grad_eager():
         tensor = tensor.detach() if rows is None else take_rows(tensor.detach(), rows)
         if 0 in tensor.shape:
             entry.digest = summaries.digest(np.empty(0))
@@ -95,7 +95,7 @@ def _set_digest(entry: Entry, size: int, numbers: np.ndarray) -> None:
 
 def fingerprint(tensor: Any) -> Any:
     """As `analysis.fingerprint`, whose weights are made here so that nothing is copied over."""
-    with tensors.aside():
+    with tensors.no_grad_eager():
         values = _as_float64(tensor.detach()).reshape([-1])
         periods = math.ceil(values.shape[0] / fingerprints.PERIOD)
         if missing := periods * fingerprints.PERIOD - values.shape[0]:

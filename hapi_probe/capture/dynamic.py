@@ -12,23 +12,27 @@ from hapi_probe.capture.axes import BatchAxes, unit_axis_finder
 from hapi_probe.capture.collector import Collector
 from hapi_probe.capture.gradients import Gradients
 from hapi_probe.capture.selection import Selection
-from hapi_probe.capture.step import Reporter, Step, Subject
 from hapi_probe.capture.tracer import Tracer
 from hapi_probe.options import Options
 from hapi_probe.record import WEIGHT_KINDS, Entry, Note, Samples
+from hapi_probe.step import Reporter, Step, TrainingSetup
 from hapi_probe.text import listing
 
 
 class DynamicBackend:
     def __init__(
-        self, subject: Subject, options: Options, reporter: Reporter, tapping: Iterable[Any] = ()
+        self,
+        setup: TrainingSetup,
+        options: Options,
+        reporter: Reporter,
+        tapping: Iterable[Any] = (),
     ) -> None:
-        self._subject, self._options, self._reporter = subject, options, reporter
-        self._selection = selection = Selection(options.layers, subject.network, tapping)
+        self._setup, self._options, self._reporter = setup, options, reporter
+        self._selection = selection = Selection(options.layers, setup.network, tapping)
         self._kinds = {k for k in options.capture if not (reporter.rank and k in WEIGHT_KINDS)}
         self._parameters = selection.parameters() if self._kinds.intersection(WEIGHT_KINDS) else {}
-        self._all_parameters = list(bridge.named_parameters(subject.network).values())
-        self._entry_points = bridge.entry_points(subject.network)
+        self._all_parameters = list(bridge.named_parameters(setup.network).values())
+        self._entry_points = bridge.entry_points(setup.network)
         self._tracer = Tracer(
             selection,
             self._take,
@@ -38,7 +42,7 @@ class DynamicBackend:
         )
         self._axes = BatchAxes(selection, options)
         self._unit_axis = unit_axis_finder(selection.named.values())
-        self._sample_loss = samples.unreduced(subject.loss)
+        self._sample_loss = samples.unreduced(setup.loss)
         self._hooks = bridge.Hooks()
         self._collector: Collector | None = None
         self._gradients: Gradients | None = None
@@ -66,7 +70,7 @@ class DynamicBackend:
         if training and not self._kinds.isdisjoint(("gradients", "weight_gradients")):
             parameters = self._parameters if "weight_gradients" in self._kinds else {}
             self._gradients = Gradients(
-                step, self._subject.optimizers, parameters, self._reporter.fault
+                step, self._setup.optimizers, parameters, self._reporter.fault
             )
         self._awaits_batch = True
         for layer in self._entry_points:
@@ -94,11 +98,11 @@ class DynamicBackend:
             self._gradients.remove()
         self._collector = self._gradients = None
 
-    def shortfalls(self) -> list[str]:
+    def missing_outputs(self) -> list[str]:
         if missed := [repr(name) for name, had in self._had_gradient.items() if not had]:
             reason = "they are frozen, are integers, or do not lead to the loss"
             self._reporter.emit(Note(f"No gradient reached {listing(missed, 50)}: {reason}."))
-        return self._selection.shortfalls()
+        return self._selection.missing_outputs()
 
     def _note_batch(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._awaits_batch and self._collector is not None:

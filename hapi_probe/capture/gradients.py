@@ -11,7 +11,7 @@ import numpy as np
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.backward import BackwardWatch, gradient_of
 from hapi_probe.bridge.layers import backward_call
-from hapi_probe.capture.step import Step
+from hapi_probe.step import Step
 
 
 class Gradients:
@@ -59,7 +59,7 @@ class Gradients:
         # `paddle.grad`, as in a gradient penalty, is part of computing the loss.
         if self._open and tensors.has_values(gradient) and backward_call() != "grad":
             try:
-                with self._step.in_hook(), tensors.aside():
+                with self._step.in_hook(), tensors.no_grad_eager():
                     unscaled = self._unscaled(gradient)
                     earlier = self._of_outputs.get(name)
                     self._of_outputs[name] = unscaled if earlier is None else earlier + unscaled
@@ -68,7 +68,7 @@ class Gradients:
 
     def _after_backward(self) -> None:
         try:
-            with self._step.in_hook(), tensors.aside():
+            with self._step.in_hook(), tensors.no_grad_eager():
                 for name, parameter in self._parameters.items():
                     # After its update, as in a GAN's second half, a gradient is only a by-product.
                     if id(parameter) in self._watch.updated and name in self._of_weights:

@@ -17,7 +17,7 @@ from hapi_probe.bridge import tensors
 from hapi_probe.bridge.hapi import named_losses
 from hapi_probe.bridge.state import untouched
 from hapi_probe.capture.device import take_rows
-from hapi_probe.capture.step import Step
+from hapi_probe.step import Step
 
 
 def unreduced(loss: Any) -> Callable[..., Any] | None:
@@ -39,7 +39,7 @@ def per_sample(step: Step, sample_loss: Callable[..., Any] | None) -> dict[str, 
     """Whichever of the three there is one number of for each sample."""
     outputs, size = _as_tensors(step.outputs), step.batch_size
     found: dict[str, Any] = {}
-    with tensors.aside():
+    with tensors.no_grad_eager():
         labels = _as_tensors(step.labels)
         if not (size and labels and outputs):
             return found
@@ -84,7 +84,7 @@ def losses_without_padding(step: Step, loss: Any) -> dict[str, float]:
     """The loss of the rows that are not a distributed sampler's repeats."""
     assert step.padding is not None
     rows = np.flatnonzero(~step.padding)
-    with contextlib.suppress(Exception), tensors.aside(), _without_trace(step, loss):
+    with contextlib.suppress(Exception), tensors.no_grad_eager(), _without_trace(step, loss):
         given = [*_as_tensors(step.outputs), *_as_tensors(step.labels)]
         if len(rows) and all(value.shape[:1] == [step.batch_size] for value in given):
             terms = loss(*(take_rows(value, rows) for value in given))

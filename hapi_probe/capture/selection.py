@@ -88,7 +88,7 @@ class Selection:
             if not choice.gave:
                 raise self._no_match(choice.label, self._offered)
 
-    def shortfalls(self) -> list[str]:
+    def missing_outputs(self) -> list[str]:
         idle: dict[str, None] = {}
         empty: dict[str, None] = {}
         lines = []

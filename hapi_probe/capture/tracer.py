@@ -11,8 +11,9 @@ import paddle
 from paddle.nn import Layer
 
 from hapi_probe import taps
-from hapi_probe.bridge import ir, tensors
 from hapi_probe.bridge import layers as bridge
+from hapi_probe.bridge import tensors
+from hapi_probe.bridge.static import ir
 from hapi_probe.capture.selection import Selection
 
 # (series name, kind, tensor, layer class). The tensor may be changed as soon as this returns.

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from hapi_probe.cli import choose, output
+from hapi_probe.dashboard.log_folders import LogFolders
 from hapi_probe.dashboard.server import Server, choose_port
-from hapi_probe.dashboard.shelf import Shelf
 from hapi_probe.errors import StoreError
 
 _LOOK_SECONDS = 2.0
@@ -25,8 +25,8 @@ def run(options: argparse.Namespace) -> int:
         tempfile.TemporaryDirectory(prefix="hapi-probe-") as scratch,
         contextlib.closing(Server(port, Path(scratch))) as server,
     ):
-        shelf = Shelf(options.runs, Path(scratch), output.complain)
-        if not (folders := shelf.folders()):
+        logs = LogFolders(options.runs, Path(scratch), output.complain)
+        if not (folders := logs.folders()):
             raise StoreError("None of the runs can be read.")
         server.show(folders)
         if options.json:
@@ -35,5 +35,5 @@ def run(options: argparse.Namespace) -> int:
             output.show([f"VisualDL is at {server.address} (Ctrl-C ends it)."])
         while True:
             time.sleep(_LOOK_SECONDS)
-            server.show(shelf.folders())
+            server.show(logs.folders())
     return 0

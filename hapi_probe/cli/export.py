@@ -10,11 +10,11 @@ import numpy as np
 from hapi_probe import text
 from hapi_probe.cli import choose, output
 from hapi_probe.errors import OptionError, UnknownNameError
-from hapi_probe.export import SUFFIXES, export_series, export_table
-from hapi_probe.files import checked_suffix
 from hapi_probe.record import MODES
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
+from hapi_probe.views.export import SUFFIXES, export_series, export_table
+from hapi_probe.views.files import checked_suffix
 
 _TABLES = ("metrics", "epochs")
 

@@ -8,8 +8,8 @@ from typing import Any
 from hapi_probe import text
 from hapi_probe.cli import choose, output
 from hapi_probe.errors import StoreError
-from hapi_probe.overview import describe_run
 from hapi_probe.store.run import open_run
+from hapi_probe.views.overview import describe_run
 
 _HEADER = ("run", "status", "created (UTC)", "steps", "last epoch", "series", "size", "findings")
 

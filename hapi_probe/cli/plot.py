@@ -7,13 +7,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from hapi_probe import plots
 from hapi_probe.cli import choose, output
 from hapi_probe.errors import OptionError
-from hapi_probe.files import checked_suffix
-from hapi_probe.plots.sheet import SUFFIXES
 from hapi_probe.record import MODES
 from hapi_probe.store.run import Run
+from hapi_probe.views import plots
+from hapi_probe.views.files import checked_suffix
+from hapi_probe.views.plots.sheet import SUFFIXES
 
 _ALL_CURVES = (["metrics"], ["curves"])
 

@@ -12,9 +12,9 @@ import numpy as np
 from hapi_probe import text
 from hapi_probe.cli import choose, output
 from hapi_probe.errors import UnknownNameError
-from hapi_probe.overview import describe_run, describe_series
 from hapi_probe.record import TIMES
 from hapi_probe.store.run import Run
+from hapi_probe.views.overview import describe_run, describe_series
 
 _MOST_EPOCHS, _HARDEST, _BARS = 10, 5, 16
 

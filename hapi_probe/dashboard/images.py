@@ -7,8 +7,8 @@ import zlib
 
 import numpy as np
 
-from hapi_probe.analysis.maps import channels_first, mosaic
 from hapi_probe.record import Entry, StepRecord
+from hapi_probe.views.feature_maps import channels_first, mosaic
 
 
 def is_due(record: StepRecord, earlier: int) -> bool:

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from hapi_probe.dashboard.board import Dashboard
+from hapi_probe.dashboard.charts import Dashboard
 from hapi_probe.dashboard.log import FILE_NAME, LogFile
+from hapi_probe.dashboard.manifest import Manifest, committed_steps
 from hapi_probe.dashboard.projector import write_projector
-from hapi_probe.dashboard.seal import Seal, committed_steps
-from hapi_probe.dashboard.stored import rebuild
+from hapi_probe.dashboard.rebuild import rebuild
 from hapi_probe.record import MODES, Event, StepRecord
 from hapi_probe.store import layout
 from hapi_probe.store.folder import LocalFolder
@@ -28,10 +28,10 @@ class LiveDashboard:
         self._logs = folder.path / layout.DASHBOARD
         self._ranks = root["segments"][-1]["ranks"]
         self._has_new_rows = False
-        self._seal = self._sound_beginning()
+        self._manifest = self._sound_beginning()
         logs = {}
         for mode in MODES:
-            _, size, checksum = self._seal.logs.get(mode, (FILE_NAME, 0, 0))
+            _, size, checksum = self._manifest.logs.get(mode, (FILE_NAME, 0, 0))
             logs[mode] = LogFile(self._logs / mode / FILE_NAME, size, checksum)
         self._dashboard = Dashboard(logs, root.get("layers", ()))
 
@@ -56,12 +56,12 @@ class LiveDashboard:
             rebuild(self._run(), self._logs)
             return
         if self._has_new_rows and (rows := write_projector(self._run(), self._logs)):
-            self._seal.note(rows)
+            self._manifest.note(rows)
         for log in self._dashboard.logs.values():
-            self._seal.note(log)
-        self._seal.steps = committed_steps(self._folder, self._run_id)
-        self._seal.all_ranks &= self._ranks == 1
-        self._seal.write(self._logs)
+            self._manifest.note(log)
+        self._manifest.steps = committed_steps(self._folder, self._run_id)
+        self._manifest.all_ranks &= self._ranks == 1
+        self._manifest.write(self._logs)
 
     def _a_rank_is_behind(self) -> bool:
         """Not whether one is running: it may already be in its next call."""
@@ -72,14 +72,14 @@ class LiveDashboard:
             if (marker := read_marker(self._folder, self._run_id, rank))
         )
 
-    def _sound_beginning(self) -> Seal:
+    def _sound_beginning(self) -> Manifest:
         """The logs to append to; a kill may have left them short, torn, or ahead of the store."""
-        steps, seal = committed_steps(self._folder, self._run_id), Seal.read(self._logs)
-        if seal is not None:
-            if seal.steps == steps and seal.holds(self._logs, contents=False):
-                return seal
+        steps, manifest = committed_steps(self._folder, self._run_id), Manifest.read(self._logs)
+        if manifest is not None:
+            if manifest.steps == steps and manifest.holds(self._logs, contents=False):
+                return manifest
         elif not steps and not any(self._logs.glob(f"*/{FILE_NAME}")):
-            return Seal(self._run_id)
+            return Manifest(self._run_id)
         return rebuild(self._run(), self._logs)
 
     def _run(self) -> Run:

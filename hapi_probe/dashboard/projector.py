@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from hapi_probe.analysis.maps import channels_first, real
 from hapi_probe.dashboard import wire
 from hapi_probe.dashboard.log import LogFile
 from hapi_probe.dashboard.tags import tag
 from hapi_probe.errors import ShapeError
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
+from hapi_probe.views.feature_maps import channels_first, real
 
 FOLDER = "projector"
 MOST_LAYERS, MOST_ROWS, MOST_COLUMNS = 4, 1000, 512

@@ -6,7 +6,7 @@ import contextlib
 
 import numpy as np
 
-from hapi_probe.analysis.compare import Gap, Tolerance, fingerprint_gap
+from hapi_probe.diff.compare import Gap, Tolerance, fingerprint_gap
 from hapi_probe.errors import ShapeError
 from hapi_probe.record import FINGERPRINTS
 from hapi_probe.store.run import Run

@@ -7,9 +7,9 @@ import re
 
 import numpy as np
 
-from hapi_probe.analysis.compare import Tolerance, distances
 from hapi_probe.diff.cause import Origins
-from hapi_probe.diff.report import METRIC, Difference, Parting
+from hapi_probe.diff.compare import Tolerance, distances
+from hapi_probe.diff.report import METRIC, Difference, Divergence
 from hapi_probe.diff.series import SeriesPair
 from hapi_probe.globs import split_series
 from hapi_probe.record import KINDS, STEP_COLUMNS, TIMES
@@ -42,7 +42,7 @@ class ModeWalk:
         self.recorded &= set().union(*(pair.steps_b for pair in self.pairs))
         self._origins = Origins(a, b, mode, tolerance)
 
-    def moment(self, parting: Parting) -> tuple[int, bool]:
+    def moment(self, parting: Divergence) -> tuple[int, bool]:
         """Sorts partings of all modes: an evaluation precedes the training step that follows it."""
         before = self._a.get("train_step", self.steps)[self._row(parting.step)]
         return int(before), self.mode == "train"
@@ -51,7 +51,7 @@ class ModeWalk:
         """Kept apart from the metrics: a rate is a setting, which shows only a step later."""
         return self._first_metrics([n for n in self.metrics if _LEARNING_RATE.fullmatch(n)])
 
-    def parting(self) -> Parting | None:
+    def parting(self) -> Divergence | None:
         results = [name for name in self.metrics if not _LEARNING_RATE.fullmatch(name)]
         metrics = self._first_metrics(results)
         fingerprinted = self._origins.steps
@@ -79,7 +79,7 @@ class ModeWalk:
                     f"not recorded at that step; `every=1` would tell. At step {seen}: {reason}"
                 )
         metrics = [metric for metric in metrics if metric.step == first]
-        return Parting(self.mode, first, layers, metrics, cause, reason)
+        return Divergence(self.mode, first, layers, metrics, cause, reason)
 
     def _layers(self, step: int) -> list[Difference]:
         found = (pair.at(step, self.counts) for pair in self.pairs if self._is_due(pair, step))

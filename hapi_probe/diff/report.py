@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from hapi_probe.analysis.compare import Tolerance
+from hapi_probe.diff.compare import Tolerance
 from hapi_probe.text import counted, listing, printable
 
 METRIC = "metric"
@@ -31,7 +31,7 @@ class Difference:
 
 
 @dataclass
-class Parting:
+class Divergence:
     """The first step at which something differs, and the first layers at or after it."""
 
     mode: str
@@ -47,7 +47,7 @@ class Diff:
     a: str
     b: str
     tolerance: Tolerance
-    parting: Parting | None = None
+    parting: Divergence | None = None
     mismatches: list[str] = field(default_factory=list)  # such as unequal lengths
     notes: list[str] = field(default_factory=list)  # which are no differences
     compared: dict[str, int] = field(default_factory=dict)
@@ -99,7 +99,7 @@ class Diff:
         return "\n".join(map(printable, lines))
 
 
-def _parting_lines(runs: str, parting: Parting) -> list[str]:
+def _parting_lines(runs: str, parting: Divergence) -> list[str]:
     first = parting.layers[0] if parting.layers else None
     metrics = [f"  {metric}" for metric in parting.metrics]
     opening = f"{runs} part at {parting.mode} step {parting.step}"

@@ -7,7 +7,7 @@ import numbers
 import os
 from collections.abc import Sequence
 
-from hapi_probe.analysis.compare import Tolerance
+from hapi_probe.diff.compare import Tolerance
 from hapi_probe.diff.mode import ModeWalk
 from hapi_probe.diff.report import Diff
 from hapi_probe.errors import OptionError

@@ -7,7 +7,7 @@ import contextlib
 
 import numpy as np
 
-from hapi_probe.analysis.compare import Gap, Tolerance, shape_gap, summary_gaps, tensor_gap
+from hapi_probe.diff.compare import Gap, Tolerance, shape_gap, summary_gaps, tensor_gap
 from hapi_probe.diff.report import Difference
 from hapi_probe.errors import ShapeError
 from hapi_probe.store.series import Series

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
-from hapi_probe.bridge.loader import LoaderStandIn
+from hapi_probe.bridge.loader.watched import LoaderStandIn
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.capture.calls import CallWatch
 from hapi_probe.errors import OptionError
-from hapi_probe.passes import TimedLoader
-from hapi_probe.session import Session
+from hapi_probe.session.passes import TimedLoader
+from hapi_probe.session.session import Session
 
 
 class Attachment:
@@ -67,7 +67,7 @@ class Attachment:
                 session.end_pass(mode, only=this_pass)
 
 
-class Watch(LoaderStandIn):
+class AttachedLoader(LoaderStandIn):
     """What `probe.watch` returns."""
 
     def __init__(self, attachment_of: Any, loader: Any, mode: str) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 
 from hapi_probe.bridge import hapi
 from hapi_probe.bridge.patch import Patches
-from hapi_probe.loops.batches import BatchSteps, model_session
-from hapi_probe.passes import TimedLoader
-from hapi_probe.recorder import Recorder
-from hapi_probe.report import Plan
-from hapi_probe.session import Session
+from hapi_probe.loops.batch_calls import BatchSteps, model_session
+from hapi_probe.session.console import Plan
+from hapi_probe.session.passes import TimedLoader
+from hapi_probe.session.recorder import Recorder
+from hapi_probe.session.session import Session
 
 
 class FitLoop:

@@ -15,13 +15,13 @@ from hapi_probe.bridge import tensors
 from hapi_probe.capture.calls import CallWatch
 from hapi_probe.capture.dynamic import DynamicBackend
 from hapi_probe.capture.samples import row_means
-from hapi_probe.capture.step import Step, Subject
 from hapi_probe.errors import OptionError, UnsupportedError
 from hapi_probe.loops.attached import Attachment
 from hapi_probe.record import STEP_COLUMNS, TIMES
-from hapi_probe.recorder import Recorder
-from hapi_probe.report import Plan
-from hapi_probe.session import Session
+from hapi_probe.session.console import Plan
+from hapi_probe.session.recorder import Recorder
+from hapi_probe.session.session import Session
+from hapi_probe.step import Step, TrainingSetup
 
 _RESERVED = {*STEP_COLUMNS, *TIMES, "seconds", "samples_per_second"} - {"batch_size"}
 
@@ -43,9 +43,9 @@ def attach_network(
                 f"attach takes one network and then its optimizers, not a "
                 f"{type(optimizer).__name__}. Put several networks in a paddle.nn.LayerDict."
             )
-    subject = Subject(network, optimizers)
-    backend = DynamicBackend(subject, recorder.options, recorder, tapping)
-    session = Session(recorder, subject, backend, Plan(), verbose)
+    setup = TrainingSetup(network, optimizers)
+    backend = DynamicBackend(setup, recorder.options, recorder, tapping)
+    session = Session(recorder, setup, backend, Plan(), verbose)
     session.open({})
     attachment = Attachment(session)
     attachment.calls = CallWatch(network, attachment.patches)
@@ -118,7 +118,7 @@ class PlainStep:
                     f"`{name}` has the shape {list(values.shape)}, and step.samples needs a row "
                     f"for each of the batch's {step.batch_size} samples."
                 )
-            with tensors.aside():
+            with tensors.no_grad_eager():
                 if name == "loss":
                     values = row_means(values)
                 elif math.prod(values.shape[1:]) > 1:

@@ -8,16 +8,16 @@ from typing import Any, NoReturn
 
 import paddle
 
-from hapi_probe.bridge import ir
-from hapi_probe.bridge.static_run import DATASET_METHODS, RunCall
+from hapi_probe.bridge.static import ir
+from hapi_probe.bridge.static.fetch import DATASET_METHODS, RunCall
 from hapi_probe.capture.static import ProgramBackend
-from hapi_probe.capture.step import Subject
 from hapi_probe.errors import OptionError, UnsupportedError
 from hapi_probe.loops.attached import Attachment
 from hapi_probe.record import MODES
-from hapi_probe.recorder import Recorder
-from hapi_probe.report import Plan
-from hapi_probe.session import Session
+from hapi_probe.session.console import Plan
+from hapi_probe.session.recorder import Recorder
+from hapi_probe.session.session import Session
+from hapi_probe.step import TrainingSetup
 from hapi_probe.text import listing
 
 
@@ -39,7 +39,7 @@ def attach_program(
         )
     program = ir.uncompiled(given[0]) if given else paddle.static.default_main_program()
     backend = ProgramBackend(program, metrics, recorder.options, recorder)
-    session = Session(recorder, Subject(None, static=True), backend, Plan(), verbose)
+    session = Session(recorder, TrainingSetup(None, static=True), backend, Plan(), verbose)
     session.open({})
     attachment = Attachment(session)
 

@@ -11,7 +11,7 @@ from hapi_probe.record import BINS, Digest, Summary
 from hapi_probe.store import layout
 from hapi_probe.store.arrays import ArrayReader, groups_of
 from hapi_probe.store.marker import Marker
-from hapi_probe.store.snapshot import Source
+from hapi_probe.store.snapshot import RunSource
 
 Parts = dict[int, tuple[Marker, dict[str, Any]]]
 
@@ -19,7 +19,7 @@ Parts = dict[int, tuple[Marker, dict[str, Any]]]
 class Blocks:
     """One block for each rank and recorded step, in the order of steps and then of ranks."""
 
-    def __init__(self, source: Source, parts: Parts, horizon: float) -> None:
+    def __init__(self, source: RunSource, parts: Parts, horizon: float) -> None:
         self._source, self._parts = source, parts
         self._readers: dict[str, ArrayReader] = {}
         tables = [self._reader(rank, "index").read() for rank in parts]

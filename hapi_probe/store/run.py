@@ -17,7 +17,7 @@ from hapi_probe.store.folder import Folder
 from hapi_probe.store.layout import is_absent
 from hapi_probe.store.location import folder_at
 from hapi_probe.store.series import Series
-from hapi_probe.store.snapshot import Snapshot, Source
+from hapi_probe.store.snapshot import RunSource, Snapshot
 from hapi_probe.text import closest, counted, listing, printable
 
 
@@ -37,7 +37,7 @@ class Run:
     """A stored run. Each member shows what is committed at the time that it is used."""
 
     def __init__(self, folder: Folder, rank: int | None = None, run_id: str | None = None) -> None:
-        self._source = Source(folder, rank, run_id)
+        self._source = RunSource(folder, rank, run_id)
         self._source.snapshot()
 
     def __repr__(self) -> str:

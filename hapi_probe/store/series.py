@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from hapi_probe.analysis.summary import bin_edges, merge_digests, merge_summaries
 from hapi_probe.errors import OptionError, ShapeError, UnknownNameError
 from hapi_probe.record import Digest, Summary
+from hapi_probe.stats.summary import bin_edges, merge_digests, merge_summaries
 from hapi_probe.store.blocks import Blocks
 from hapi_probe.store.rows import Rows
 from hapi_probe.text import counted, listing, printable

@@ -67,7 +67,7 @@ class Snapshot:
         }
 
 
-class Source:
+class RunSource:
     """Finds one run again and again, also after it was renamed to make way for a newer one."""
 
     def __init__(self, folder: Folder, rank: int | None, run_id: str | None = None) -> None:

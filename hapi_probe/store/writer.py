@@ -50,7 +50,7 @@ class RunWriter:
         elif isinstance(event, Finding):
             self._marker.findings.append(dataclasses.asdict(event))
         elif isinstance(event, Note):
-            self._marker.incomplete |= event.loss
+            self._marker.incomplete |= event.marks_incomplete
             if event.text not in self._marker.notes:
                 self._marker.notes.append(event.text)
         elif isinstance(event, Bundle):

@@ -17,9 +17,9 @@ from paddle.io import BatchSampler, DataLoader, DistributedBatchSampler, get_wor
 from paddle.io.dataloader.collate import default_collate_fn
 from paddle.vision.transforms import Compose
 
+from hapi_probe.datacheck import DataGuard
 from hapi_probe.errors import DataError, DataWarning
-from hapi_probe.preflight import DataGuard
-from tests.preflight.parts import (
+from tests.datacheck.parts import (
     Computed,
     Listed,
     Pictures,

@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import arrays
 from paddle import nn
 
 from hapi_probe import Probe, open_run
-from hapi_probe.analysis.compare import Tolerance, tensor_gap
+from hapi_probe.diff.compare import Tolerance, tensor_gap
 from hapi_probe.testing import assert_same_run
 from tests import support
 from tests.cli import runs

@@ -5,7 +5,8 @@ import paddle
 import pytest
 from matplotlib.image import imread
 
-from hapi_probe import open_run, plots
+from hapi_probe import open_run
+from hapi_probe.views import plots
 from tests.cli import runs
 
 

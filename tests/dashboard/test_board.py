@@ -13,8 +13,9 @@ from paddle import nn
 from PIL import Image
 
 from hapi_probe import Probe, open_run
-from hapi_probe.dashboard import is_current, rebuild, wire
+from hapi_probe.dashboard import wire
 from hapi_probe.dashboard.log import FILE_NAME, LogFile
+from hapi_probe.dashboard.rebuild import is_current, rebuild
 from hapi_probe.dashboard.tags import SECTION_LAYERS, Sections
 from tests import support
 from tests.cli import runs

@@ -109,7 +109,7 @@ class Awkward(nn.Layer):
 
 def agreement():
     """What is summarised on the device is what NumPy finds in the stored tensors."""
-    from hapi_probe.analysis.fingerprint import fingerprint
+    from hapi_probe.stats.fingerprint import fingerprint
 
     class Network(nn.Layer):
         def __init__(self):

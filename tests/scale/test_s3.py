@@ -25,7 +25,7 @@ from hapi_probe import (
     StoreError,
     open_run,
 )
-from hapi_probe.discover import find_runs
+from hapi_probe.store.discover import find_runs
 from tests.dashboard import logs
 from tests.scale.launching import assert_merged_run_is_true, launch
 from tests.support import free_port, run_python, wait_until

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hapi_probe.analysis.summary import digest
 from hapi_probe.record import Entry, Samples, StepRecord
+from hapi_probe.stats.summary import digest
 from hapi_probe.store.claim import claim
 from hapi_probe.store.location import folder_at
 from hapi_probe.store.writer import RunWriter

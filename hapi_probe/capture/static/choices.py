@@ -7,7 +7,7 @@ from typing import Any
 from paddle.nn import Layer
 
 from hapi_probe import globs
-from hapi_probe.bridge import ir, static_taps
+from hapi_probe.bridge.static import ir, program_taps
 from hapi_probe.capture.static.fetched import Target
 from hapi_probe.capture.tracer import TAP_CLASS
 from hapi_probe.errors import OptionError, UnknownNameError
@@ -31,13 +31,13 @@ class Choices:
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
         self._variables = {v.name: v for v in graph.variables.values() if v.name}
-        taps = static_taps.taps_of(graph)
+        taps = program_taps.taps_of(graph)
         self._taps = {name: Target(name, mark, TAP_CLASS) for name, mark in taps.items()}
-        self._places: dict[str, int] = {}
-        for place, op in enumerate(graph.ops):
+        self._positions: dict[str, int] = {}
+        for position, op in enumerate(graph.ops):
             for key in op.outputs:
                 if graph.variables[key].role is not ir.Role.STORED:
-                    self._places.setdefault(key, place)
+                    self._positions.setdefault(key, position)
         # What a glob or a function can choose; a mask or a gradient has to be named in full.
         self._offered = self._in_order(
             [
@@ -112,7 +112,7 @@ class Choices:
         unique: dict[str, Target] = {}
         for target in targets:
             unique.setdefault(target.name, target)
-        return sorted(unique.values(), key=lambda target: self._places.get(target.mark.key, -1))
+        return sorted(unique.values(), key=lambda target: self._positions.get(target.mark.key, -1))
 
     def _no_match(self, name: str, option: str) -> UnknownNameError:
         shown = {

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hapi_probe.bridge import ir
+from hapi_probe.bridge.static import ir
 from hapi_probe.capture.collector import Collector
-from hapi_probe.capture.step import Reporter, Step
 from hapi_probe.errors import UnsupportedError
 from hapi_probe.options import Options
 from hapi_probe.record import Entry, Samples
+from hapi_probe.step import Reporter, Step
 from hapi_probe.text import listing
 
 Values = Mapping[ir.Mark, np.ndarray | None]
@@ -34,7 +34,7 @@ def unfetchable(name: str, reason: str) -> UnsupportedError:
     )
 
 
-class Harvest:
+class FetchCollector:
     """What was chosen must be fetched, or it is an error; a bare Probe takes what it can get."""
 
     def __init__(
@@ -110,7 +110,7 @@ class Harvest:
         if empty:
             raise unfetchable(empty[0], NO_VALUE)
 
-    def shortfalls(self) -> list[str]:
+    def missing_outputs(self) -> list[str]:
         by_reason: dict[str, list[str]] = {}
         for name, reason in self._skipped.items():
             by_reason.setdefault(reason, []).append(repr(name))

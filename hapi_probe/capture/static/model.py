@@ -6,18 +6,19 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hapi_probe.bridge import ir, static_model, tensors
+from hapi_probe.bridge import tensors
 from hapi_probe.bridge.patch import Patches
-from hapi_probe.bridge.static_run import Fetcher, RunCall
+from hapi_probe.bridge.static import ir, scratch
+from hapi_probe.bridge.static.fetch import ExtraFetches, RunCall
 from hapi_probe.capture import samples
 from hapi_probe.capture.axes import unit_axis_finder
 from hapi_probe.capture.selection import Selection
-from hapi_probe.capture.static.fetched import Harvest, Target, Values
-from hapi_probe.capture.step import Reporter, Step, Subject
+from hapi_probe.capture.static.fetched import FetchCollector, Target, Values
 from hapi_probe.capture.tracer import Tracer
 from hapi_probe.errors import UnsupportedError
 from hapi_probe.options import Options
 from hapi_probe.record import Entry, Samples
+from hapi_probe.step import Reporter, Step, TrainingSetup
 
 # (the user's hooks fire, `training`). A hook may change an output, and the network may have been
 # switched to eval since `prepare`; but most hooks only watch, and should not see the trace.
@@ -26,18 +27,24 @@ _ATTEMPTS = ((False, None), (True, None), (False, True), (True, True))
 
 class ModelBackend:
     def __init__(
-        self, subject: Subject, options: Options, reporter: Reporter, tapping: Iterable[Any] = ()
+        self,
+        setup: TrainingSetup,
+        options: Options,
+        reporter: Reporter,
+        tapping: Iterable[Any] = (),
     ) -> None:
-        self._model = subject.model
-        self._selection = Selection(options.layers, subject.network, tapping)
-        self._harvest = Harvest(options, reporter, unit_axis_finder(self._selection.named.values()))
-        self._programs = static_model.programs_of(self._model)
-        self._fetchers = {mode: Fetcher(built.graph) for mode, built in self._programs.items()}
+        self._model = setup.model
+        self._selection = Selection(options.layers, setup.network, tapping)
+        self._fetched = FetchCollector(
+            options, reporter, unit_axis_finder(self._selection.named.values())
+        )
+        self._programs = scratch.programs_of(self._model)
+        self._fetchers = {mode: ExtraFetches(built.graph) for mode, built in self._programs.items()}
         self._targets: dict[str, list[Target]] = {mode: [] for mode in self._programs}
         if self._selection.labels:
             self._targets = self._locate()
             self._selection.confirm_taps()
-        self._sample_loss = samples.unreduced(subject.loss)
+        self._sample_loss = samples.unreduced(setup.loss)
         self._patches = Patches()
         self._values: Values = {}
 
@@ -49,7 +56,7 @@ class ModelBackend:
         return {name: type(layer).__name__ for name, layer in self._selection.named.items()}
 
     def begin(self, step: Step) -> None:
-        executor = static_model.executor_of(self._model)
+        executor = scratch.executor_of(self._model)
         self._patches.wrap(executor, "run", functools.partial(self._run, step.mode))
 
     def finish(self, step: Step) -> tuple[list[Entry], Samples | None]:
@@ -59,19 +66,19 @@ class ModelBackend:
         if step.mode != "predict":
             step.outputs = [values.get(mark) for mark in _marks(built.outputs)]
             step.labels = [values.get(mark) for mark in fed["labels"]]
-            with tensors.aside():
+            with tensors.no_grad_eager():
                 step.per_sample = samples.per_sample(step, self._sample_loss)
-        return self._harvest.entries(step, built.graph, self._targets[step.mode], values, fed)
+        return self._fetched.entries(step, built.graph, self._targets[step.mode], values, fed)
 
     def confirm(self) -> None:
-        self._harvest.confirm()
+        self._fetched.confirm()
 
     def release(self) -> None:
         self._patches.remove()
         self._values = {}
 
-    def shortfalls(self) -> list[str]:
-        return [*self._selection.shortfalls(), *self._harvest.shortfalls()]
+    def missing_outputs(self) -> list[str]:
+        return [*self._selection.missing_outputs(), *self._fetched.missing_outputs()]
 
     def _run(self, mode: str, run: Any, *args: Any, **kwargs: Any) -> Any:
         call, built = RunCall(args, kwargs), self._programs[mode]
@@ -94,7 +101,7 @@ class ModelBackend:
             except Exception as error:
                 failure = error
                 continue
-            keys = {mode: static_model.match(traced, real) for mode, real in self._programs.items()}
+            keys = {mode: scratch.match(traced, real) for mode, real in self._programs.items()}
             if all(keys.values()):
                 return {
                     mode: self._in_program(
@@ -112,9 +119,7 @@ class ModelBackend:
             "alone."
         ) from failure
 
-    def _trace(
-        self, hooks: bool, training: bool | None
-    ) -> tuple[static_model.Built, list[Target], int]:
+    def _trace(self, hooks: bool, training: bool | None) -> tuple[scratch.Built, list[Target], int]:
         """The scratch program, the chosen series in it, and how many come before the loss."""
         targets: list[Target] = []
 
@@ -124,15 +129,15 @@ class ModelBackend:
             targets.append(Target(name, mark, layer_class))
 
         tracer = Tracer(self._selection, note, traced=True)
-        with static_model.scratch(self._model, hooks=hooks, training=training) as scratch:
+        with scratch.scratch(self._model, hooks=hooks, training=training) as program:
             try:
                 tracer.start()
-                scratch.forward()
+                program.forward()
                 before_loss = len(targets)
-                scratch.loss()
+                program.loss()
             finally:
                 tracer.stop()
-            return scratch.built(), targets, before_loss
+            return program.built(), targets, before_loss
 
     def _in_program(
         self, mode: str, traced: ir.Graph, keys: dict[str, str], targets: Sequence[Target]
@@ -145,8 +150,8 @@ class ModelBackend:
                 found.append(Target(name, mark._replace(key=key), layer_class))
             else:
                 reason = traced.obstacle(mark) or "model.prepare() did not build it"
-                self._harvest.refuse(name, reason)
-        return self._harvest.fetchable(graph, found)
+                self._fetched.refuse(name, reason)
+        return self._fetched.fetchable(graph, found)
 
 
 def _marks(keys: Iterable[str]) -> list[ir.Mark]:

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from hapi_probe.bridge import ir, static_run, tensors
-from hapi_probe.bridge.static_run import Fetcher, RunCall
+from hapi_probe.bridge import tensors
+from hapi_probe.bridge.static import fetch, ir
+from hapi_probe.bridge.static.fetch import ExtraFetches, RunCall
 from hapi_probe.capture.axes import unit_axis_finder
 from hapi_probe.capture.static.choices import Choices
-from hapi_probe.capture.static.fetched import NO_VALUE, Harvest, Values, unfetchable
-from hapi_probe.capture.step import Reporter, Step
+from hapi_probe.capture.static.fetched import NO_VALUE, FetchCollector, Values, unfetchable
 from hapi_probe.errors import OptionError
 from hapi_probe.options import Options
 from hapi_probe.record import STEP_COLUMNS, TIMES, Entry, Samples
+from hapi_probe.step import Reporter, Step
 
 _RESERVED = {*STEP_COLUMNS, *TIMES, "seconds", "samples_per_second"}
 
@@ -24,18 +25,18 @@ class ProgramBackend:
     def __init__(
         self, program: Any, metrics: Mapping[str, Any], options: Options, reporter: Reporter
     ) -> None:
-        static_run.refuse_unprobeable(program)
-        self._harvest = Harvest(options, reporter, unit_axis_finder(()))
+        fetch.refuse_unprobeable(program)
+        self._fetched = FetchCollector(options, reporter, unit_axis_finder(()))
         self._graph = graph = ir.Graph.of(program)
         choices = Choices(graph)
-        self._targets = self._harvest.fetchable(graph, choices.for_layers(options.layers))
+        self._targets = self._fetched.fetchable(graph, choices.for_layers(options.layers))
         if not isinstance(metrics, Mapping):
             raise OptionError('`metrics` is a dict of variables, as in metrics={"loss": loss}.')
         self._metrics = {name: self._metric(name, item, choices) for name, item in metrics.items()}
         self._fed = [v for v in graph.variables.values() if v.role is ir.Role.FED]
         # The batch is best told by a variable whose first length is open.
         self._sized = sorted(self._fed, key=lambda variable: variable.shape[:1] != (-1,))
-        self._fetcher = Fetcher(graph)
+        self._fetcher = ExtraFetches(graph)
         self._values: Values = {}
 
     @property
@@ -60,7 +61,7 @@ class ProgramBackend:
         if step.recorded:
             marks += [target.mark for target in self._targets]
             marks += [ir.Mark(v.key) for v in self._fed if v.name in call.feed]
-        rate = static_run.scheduled_rate(self._graph.program)
+        rate = fetch.scheduled_rate(self._graph.program)
         if rate is not None and step.mode == "train":
             step.metrics["lr"] = rate
         returned, values = self._fetcher.run(run, call, marks)
@@ -77,16 +78,16 @@ class ProgramBackend:
 
     def finish(self, step: Step) -> tuple[list[Entry], Samples | None]:
         fed = {"batch": [ir.Mark(variable.key) for variable in self._fed]}
-        return self._harvest.entries(step, self._graph, self._targets, self._values, fed)
+        return self._fetched.entries(step, self._graph, self._targets, self._values, fed)
 
     def confirm(self) -> None:
-        self._harvest.confirm()
+        self._fetched.confirm()
 
     def release(self) -> None:
         self._values = {}
 
-    def shortfalls(self) -> list[str]:
-        return self._harvest.shortfalls()
+    def missing_outputs(self) -> list[str]:
+        return self._fetched.missing_outputs()
 
     def _metric(self, name: str, item: Any, choices: Choices) -> ir.Mark:
         if not isinstance(name, str) or name in _RESERVED:

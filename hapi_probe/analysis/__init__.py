@@ -1,1 +1,0 @@
-"""Pure functions of arrays: summaries, health rules, comparing runs."""

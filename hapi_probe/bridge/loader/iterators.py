@@ -1,0 +1,365 @@
+"""Paddle's two loader iterators, changed so that a fault ends the pass and is remembered.
+
+Everything else is Paddle's own: the same thread, queues, seeds and order.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import glob
+import mmap
+import multiprocessing
+import multiprocessing.connection
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from paddle.base import core
+from paddle.io.dataloader import dataloader_iter
+from paddle.io.dataloader.worker import _DatasetKind
+
+from hapi_probe.bridge.loader.rows import padding_of
+from hapi_probe.bridge.loader.source import (
+    BatchInfo,
+    BatchReader,
+    LoaderFault,
+    ReaderListener,
+    ReadFailure,
+    Source,
+)
+
+_InThread = dataloader_iter._DataLoaderIterSingleProcess
+_InWorkers = dataloader_iter._DataLoaderIterMultiProcess
+
+_POLL_SECONDS = 0.2
+_EXIT_SECONDS = 1.0
+
+
+class ReaderChannel:
+    """What one pass's reader tells the user's thread."""
+
+    def __init__(self, source: Source, explainer: ReaderListener) -> None:
+        self.source, self.explainer = source, explainer
+        self.drawn: collections.deque[tuple[Any, Any]] = collections.deque()
+        self.infos: collections.deque[BatchInfo] = collections.deque()
+        self.fault: LoaderFault | None = None
+        self.reading = threading.RLock()  # held while the user's code runs in the reader thread
+        self.fetcher: BatchReader | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        """The sampler's batches. It starts when Paddle would start it: that may draw numbers."""
+        source = self.source
+        try:
+            padding = padding_of(source.sampler)
+            batches = iter(source.sampler if source.batched else range(len(source.dataset)))
+        except Exception as error:
+            self.fail("sampler", error)
+            return iter(())
+        return self._tee(batches, padding)
+
+    def _tee(self, batches: Iterator[Any], padding: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            try:
+                with self.reading:
+                    sampler_keys = next(batches)
+            except StopIteration:
+                return
+            except BaseException as error:
+                self.fail("sampler", error)
+                return
+            # A sampler may refill the list that it yielded.
+            kept = sampler_keys[:] if isinstance(sampler_keys, list) else sampler_keys
+            self.drawn.append((kept, next(padding, None)))
+            yield sampler_keys
+
+    def fail(self, stage: str, error: BaseException) -> None:
+        if self.fault is None:
+            self.fault = LoaderFault(self.explainer.explain(ReadFailure(stage, error)), error)
+            self.fault.pending = [sampler_keys for sampler_keys, _ in self.drawn.copy()]
+
+    def fetch(self, sampler_keys: Any, done: threading.Event) -> Any:
+        """Stands in for the fetcher of Paddle's reader thread, where None ends the pass."""
+        assert self.fetcher is not None
+        with self.reading:
+            batch, info = self.fetcher.fetch(sampler_keys, done.is_set)
+        if batch is None:
+            self.fault = info.fault
+        else:
+            self.infos.append(info)
+        return batch
+
+
+class ThreadIterator(_InThread):  # type: ignore[valid-type,misc]
+    _dataset_fetcher: Any
+    _shutdown = True  # until Paddle has made something to shut down
+
+    def __init__(self, loader: Any, channel: ReaderChannel) -> None:
+        self._channel = channel
+        super().__init__(loader)
+        self._shutdown = False
+
+    @property
+    def _index_sampler(self) -> Any:
+        return super()._index_sampler if self._channel.source.stream else self._channel
+
+    def _init_thread(self) -> None:
+        channel, stream = self._channel, getattr(self._dataset_fetcher, "dataset_iter", None)
+        channel.fetcher = BatchReader(channel.source, channel.explainer, stream)
+        self._dataset_fetcher = channel
+        super()._init_thread()
+
+    def _thread_loop(self, place: Any) -> None:
+        try:
+            super()._thread_loop(place)
+        except BaseException as error:
+            self._channel.fail("worker", error)
+            self._exit_thread_expectedly()
+
+    def _exit_thread_unexpectedly(self) -> None:
+        """The error is raised next, and `_thread_loop` closes the queue once it is noted."""
+
+    def _shutdown_thread(self) -> None:
+        # Paddle sleeps in whole seconds here, and then waits for ever.
+        self._thread_done_event.set()
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(5 * _EXIT_SECONDS)
+
+    def finish(self) -> None:
+        self._try_shutdown_all()
+        _drop_reader(self)
+        if getattr(dataloader_iter, "_loader", None) is self:
+            dataloader_iter._loader = None
+
+
+def _drop_reader(iterator: Any) -> None:
+    """Free the C++ reader now, though a traceback may keep the iterator.
+
+    A worker forked later would collect it, and wait for ever for a thread that it does not have.
+    """
+    iterator._reader = None
+
+
+def _free_shared_memory(pid: int) -> None:
+    """Remove the batches that an ended worker had sent, and nobody took."""
+    for path in glob.glob(f"/dev/shm/paddle_{pid}_*"):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
+class _WorkerReader:
+    """In a worker: sends a info along with each batch, as long as the loader is watched."""
+
+    def __init__(
+        self, channel: ReaderChannel, number: int, shared: memoryview, start: Any, drop: bool
+    ) -> None:
+        self.shared = shared
+        self.paddles: Any = None
+        self.error: BaseException | None = None
+        try:
+            self.paddles = start()
+        except BaseException as error:
+            self.error = error
+        self.fetcher = BatchReader(
+            dataclasses.replace(channel.source, drop_last=drop),
+            channel.explainer,
+            getattr(self.paddles, "dataset_iter", None),
+            worker=number,
+            position=shared[number + 1 :],
+        )
+
+    def fetch(self, sampler_keys: Any) -> Any:
+        if self.shared[0]:
+            if self.error is not None:
+                return [None, self.fetcher.failed(ReadFailure("start", self.error))]
+            return list(self.fetcher.fetch(sampler_keys))
+        if self.error is not None:
+            raise self.error
+        return self.paddles.fetch(sampler_keys)
+
+
+def _install_in_worker(channel: ReaderChannel, shared: memoryview) -> Any:
+    def install(number: int) -> None:
+        create, pending = _DatasetKind.create_fetcher, [channel.source.worker_init_fn]
+
+        def create_fetcher(kind: Any, dataset: Any, auto: bool, collate: Any, drop: bool) -> Any:
+            def start() -> Any:
+                if pending and (init := pending.pop()) is not None:
+                    init(number)
+                return create(kind, dataset, auto, collate, drop)
+
+            if dataset is not channel.source.dataset:  # a loader inside the dataset
+                return create(kind, dataset, auto, collate, drop)
+            return _WorkerReader(channel, number, shared, start, drop)
+
+        _DatasetKind.create_fetcher = staticmethod(create_fetcher)
+
+    return install
+
+
+class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
+    """Between passes, a persistent loader's iterator is of Paddle's own class again."""
+
+    _channel: Any
+    _loader: Any
+    _shutdown = True
+    _shared: memoryview | None = None  # whether watched, then the index each worker is reading
+    _watchdog: tuple[threading.Thread, int] | None = None
+    _died: int | None = None
+    _dismissed: frozenset[int] = frozenset()  # workers whose part of a stream has ended
+
+    @classmethod
+    def start(cls, loader: Any, channel: ReaderChannel) -> WorkerIterator:
+        self = loader._iterator if channel.source.persistent else None
+        if self is None:
+            self = cls.__new__(cls)
+            self._loader, self._channel = loader, channel
+            _InWorkers.__init__(self, loader)
+            self._shutdown = False
+            if channel.source.persistent:
+                loader._iterator = self
+        else:
+            self.__class__ = cls
+            self._loader, self._channel = loader, channel
+            self._watch_workers()
+            if all(worker.is_alive() for worker in self._workers):
+                self._reset()
+            else:
+                self._exit_thread_unexpectedly()
+        return self
+
+    @property
+    def _index_sampler(self) -> Any:
+        return super()._index_sampler if self._channel.source.stream else self._channel
+
+    def _init_workers(self) -> None:
+        if multiprocessing.get_start_method() == "fork":
+            self._shared = memoryview(mmap.mmap(-1, 8 * (self._num_workers + 1))).cast("q")
+            for i in range(len(self._shared)):
+                self._shared[i] = -1
+            self._worker_init_fn = _install_in_worker(self._channel, self._shared)
+        super()._init_workers()
+        self._worker_init_fn = self._channel.source.worker_init_fn
+        self._watch_workers()
+
+    def _watch_workers(self) -> None:
+        # Paddle's SIGCHLD handler would raise at whatever line the user's thread has reached.
+        core._erase_process_pids(id(self))
+        self._timeout = _POLL_SECONDS
+        if self._shared is not None:
+            self._shared[0] = 1
+        wake, waker = os.pipe()
+        thread = threading.Thread(
+            target=self._await_death, args=(wake,), name="hapi_probe-workers", daemon=True
+        )
+        self._watchdog = (thread, waker)
+        thread.start()
+
+    def _await_death(self, wake: int) -> None:
+        alive = {worker.sentinel: number for number, worker in enumerate(self._workers)}
+        while alive and wake not in (ready := multiprocessing.connection.wait([wake, *alive])):
+            for number in map(alive.pop, ready):
+                self._workers[number].join(_POLL_SECONDS)
+                if number not in self._dismissed or self._workers[number].exitcode:
+                    self._note_death(number)
+                    alive = {}
+                    break
+        if not alive:
+            os.read(wake, 1)
+        os.close(wake)
+
+    def _shutdown_worker(self, worker_id: int, shutdown: bool = False) -> None:
+        if self._workers[worker_id].is_alive():
+            self._dismissed |= {worker_id}
+        super()._shutdown_worker(worker_id, shutdown)
+
+    def _note_death(self, number: int) -> None:
+        if self._died is None:
+            self._died = number
+            index = -1 if self._shared is None else self._shared[number + 1]
+            code = self._workers[number].exitcode
+            self._channel.fault = LoaderFault(
+                None, None, number, code or 0, index if index >= 0 else None
+            )
+        self._resume_worker_cnt = 0
+        self._exit_thread_expectedly()
+
+    def _stop_watchdog(self) -> None:
+        if self._watchdog is not None:
+            (thread, waker), self._watchdog = self._watchdog, None
+            os.write(waker, b"!")
+            os.close(waker)
+            thread.join()
+
+    def _exit_thread_unexpectedly(self) -> None:
+        # Paddle would kill the queue before the cause is known to the user's thread.
+        for number, worker in enumerate(self._workers):
+            if worker.exitcode or (worker.exitcode == 0 and number not in self._dismissed):
+                self._note_death(number)
+
+    def _get_data(self) -> Any:
+        try:
+            batch = _InWorkers._get_data(self)
+        except BaseException as error:
+            if self._channel is None:
+                raise
+            if not self._thread_done_event.wait(_POLL_SECONDS):  # a death may be the cause
+                self._channel.fail("worker", error)
+            return None
+        channel = self._channel
+        if channel is None or not isinstance(batch, list):
+            return batch
+        structure = self._structure_infos[-1]
+        if isinstance(structure, list) and structure and isinstance(structure[-1], BatchInfo):
+            self._structure_infos[-1], info = structure
+        else:  # from workers that were started without a watch
+            info = BatchInfo()
+        if info.fault is not None:
+            channel.fault = info.fault
+            return None
+        channel.infos.append(info)
+        return batch
+
+    def _try_shutdown_all(self, timeout: float | None = None) -> None:
+        if self._shutdown:
+            return
+        self._stop_watchdog()
+        if self._died is None:
+            super()._try_shutdown_all(_EXIT_SECONDS / self._num_workers)
+        else:  # the dead may hold the locks that an orderly end needs
+            self._exit_thread_expectedly()
+            self._shutdown = True
+        for worker in self._workers:
+            for end in (worker.terminate, worker.kill):
+                if worker.is_alive():
+                    end()
+                    worker.join(_EXIT_SECONDS)
+        for queue in self._indices_queues:
+            queue.close()
+            if queue._thread is not None:
+                queue._thread.join(_POLL_SECONDS)
+        self._data_queue._writer.close()  # wakes the thread, even in half a message
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(_EXIT_SECONDS)
+        for worker in self._workers:
+            if worker.exitcode or self._batches_outstanding:
+                _free_shared_memory(worker.pid)
+
+    def finish(self) -> None:
+        loader, self._loader = self._loader, None
+        whole = self._channel.fault is None and self._batches_outstanding < len(self._places)
+        if not (self._persistent_workers and whole):
+            # After half a pass, Paddle's reset would hand out that pass's leftovers.
+            self._try_shutdown_all()
+            _drop_reader(self)
+            if loader._iterator is self:
+                loader._iterator = None
+            return
+        self._stop_watchdog()
+        if self._shared is not None:
+            self._shared[0] = 0
+        core._set_process_pids(id(self), tuple(worker.pid for worker in self._workers))
+        self.__class__ = _InWorkers
+        self._channel = None

@@ -1,0 +1,237 @@
+"""Read and collate one batch as Paddle's fetcher does, but remember where it went wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import pickle
+import random
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import paddle
+from paddle.io import DataLoader, IterableDataset
+from paddle.io.dataloader import worker as paddle_worker
+from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
+
+from hapi_probe.bridge.batches import require_deliverable, require_stackable
+from hapi_probe.bridge.loader.rows import RowOrder, as_indices
+
+
+@dataclasses.dataclass
+class Source:
+    """The parts of a loader. Any other iterable is a source of ready batches."""
+
+    dataset: Any
+    stream: bool
+    yields_batches: bool = False
+    batched: bool = False
+    sampler: Any = None
+    collate_fn: Callable[[Any], Any] | None = None
+    drop_last: bool = False
+    workers: int = 0
+    persistent: bool = False
+    worker_init_fn: Callable[[int], Any] | None = None
+    overrides_iter: bool = (
+        False  # a subclass of DataLoader handles each batch before the model does
+    )
+
+    @classmethod
+    def of(cls, loader: Any) -> Source:
+        if not isinstance(loader, DataLoader):
+            return cls(loader, stream=not isinstance(loader, (list, tuple)), yields_batches=True)
+        default = loader.collate_fn is default_collate_fn
+        return cls(
+            loader.dataset,
+            stream=isinstance(loader.dataset, IterableDataset),
+            batched=loader.auto_collate_batch,
+            sampler=loader.batch_sampler,
+            collate_fn=None if default and loader.auto_collate_batch else loader.collate_fn,
+            drop_last=loader.drop_last,
+            workers=loader.num_workers,
+            persistent=loader._persistent_workers and loader.num_workers > 0,
+            worker_init_fn=loader.worker_init_fn,
+            overrides_iter=type(loader).__iter__ is not DataLoader.__iter__,
+        )
+
+    def collate(self, samples: list[Any]) -> Any:
+        """The batch that the loader would deliver; raises where it would fail or hang."""
+        if self.yields_batches:
+            return samples[0]
+        if self.batched:
+            if self.collate_fn is None:
+                require_stackable(samples)
+            batch = (self.collate_fn or default_collate_fn)(samples)
+        else:
+            batch = (self.collate_fn or default_convert_fn)(samples[0])
+        require_deliverable(batch, between_processes=self.workers > 0)
+        return batch
+
+
+@dataclasses.dataclass
+class ReadFailure:
+    """What the reader had in hand when it failed. It never leaves the reader's process.
+
+    `stage` is "sampler", "start", "read", "collate", "none" (collation gave None) or "worker".
+    `keys` are the batch's dataset keys, or places in a stream; `samples` are those read so far.
+    """
+
+    stage: str
+    error: BaseException | None
+    keys: list[Any] = dataclasses.field(default_factory=list)
+    samples: list[Any] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class LoaderFault:
+    """A failure as the user's thread gets it: explained, or a worker's death."""
+
+    explanation: Any = None
+    error: BaseException | None = None
+    worker: int | None = None
+    exit_code: int | None = None
+    index: int | None = None
+    pending: list[Any] = dataclasses.field(
+        default_factory=list
+    )  # batches sampler_keys for, not come
+
+
+@dataclasses.dataclass
+class BatchInfo:
+    """Travels with a batch. Paddle passes it along because it is no sequence or mapping."""
+
+    order: np.ndarray | None = None
+    stream_start: int | None = None
+    worker: int = 0
+    marks: Any = None
+    suspect: bool = False
+    fault: LoaderFault | None = None
+
+
+class ReaderListener(Protocol):
+    """What runs in the reader, thread or worker. Its results are pickled."""
+
+    def explain(self, failure: ReadFailure) -> Any: ...
+
+    def mark(self, samples: list[Any], batches_read: int) -> Any: ...
+
+    def suspects(self, batch: Any) -> bool: ...
+
+
+class BatchReader:
+    """One reader's pass over a source. `position[0]` holds the index that is being read."""
+
+    def __init__(
+        self,
+        source: Source,
+        explainer: ReaderListener,
+        stream: Iterator[Any] | None = None,
+        *,
+        worker: int | None = None,
+        position: Any = None,
+    ) -> None:
+        self.source, self.explainer, self.stream = source, explainer, stream
+        self.worker, self.position = worker, position
+        self.samples: list[Any] = []
+        self._order = RowOrder()
+        self._batches = self._streamed = 0
+
+    def fetch(self, sampler_keys: Any, stopped: Callable[[], bool] = bool) -> tuple[Any, BatchInfo]:
+        """A batch and its info, or None and a info with the fault. StopIteration ends a stream."""
+        source, start = self.source, self._streamed
+        samples: list[Any] = []
+        self.samples = samples
+        keys, stage = [], "read"
+        try:
+            keys = list(sampler_keys) if source.batched else [sampler_keys]
+            if self.stream is None:
+                self._read(keys, stopped)
+            else:
+                keys = list(range(start, start + len(keys)))
+                self._draw(self.stream, len(keys), stopped)
+            if stopped():
+                return None, BatchInfo()
+            stage = "collate"
+            marks = None if self.worker is None else self.explainer.mark(samples, self._batches)
+            batch = source.collate(list(samples))
+        except BaseException as error:
+            if stage == "read" and self.stream is not None and isinstance(error, StopIteration):
+                raise
+            if isinstance(error, KeyboardInterrupt) and self.worker is not None:
+                raise
+            return None, self.failed(ReadFailure(stage, error, keys, samples))
+        if batch is None:
+            return None, self.failed(ReadFailure("none", None, keys, samples))
+        self._batches += 1
+        order = row_order(source, self._order, samples, batch)
+        place = None if self.stream is None else start
+        return batch, BatchInfo(
+            order, place, self.worker or 0, marks, self.explainer.suspects(batch)
+        )
+
+    def _read(self, keys: list[Any], stopped: Callable[[], bool]) -> None:
+        dataset, keep, position = self.source.dataset, self.samples.append, self.position
+        indices = None if position is None else as_indices(keys)
+        if indices is None:
+            for key in keys:
+                if stopped():
+                    return
+                keep(dataset[key])
+            return
+        for key, position[0] in zip(keys, indices.tolist(), strict=True):
+            keep(dataset[key])
+        position[0] = -1
+
+    def _draw(self, stream: Iterator[Any], wanted: int, stopped: Callable[[], bool]) -> None:
+        with contextlib.suppress(StopIteration):
+            while len(self.samples) < wanted and not stopped():
+                self.samples.append(next(stream))
+        self._streamed += len(self.samples)
+        if not self.samples or (self.source.drop_last and len(self.samples) < wanted):
+            raise StopIteration
+
+    def failed(self, failure: ReadFailure) -> BatchInfo:
+        error = failure.error
+        if self.worker is not None and error is not None:
+            error = portable(error)
+        return BatchInfo(fault=LoaderFault(self.explainer.explain(failure), error, self.worker))
+
+
+def row_order(source: Source, order: RowOrder, samples: list[Any], batch: Any) -> np.ndarray | None:
+    """Each row's position among the samples, where that can be known."""
+    if source.collate_fn is None or not source.batched:
+        return np.arange(len(samples))
+    try:
+        return order.find(samples, batch)
+    except Exception:  # samples are the user's objects, and need not behave like arrays
+        return None
+
+
+def portable(error: BaseException) -> BaseException:
+    """A copy of the error that survives pickling, with its traceback as a info."""
+    try:
+        twin = pickle.loads(pickle.dumps(error))
+    except Exception:
+        twin = RuntimeError(f"{type(error).__name__}: {error}")
+    if error.__traceback__ is not None:
+        twin.add_note("Raised at:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
+    return twin
+
+
+def become_worker(source: Source, number: int) -> None:
+    """Set up this process, a fork, as the loader sets up a worker."""
+    seed = int(np.random.randint(2**31 - source.workers))
+    for seeder in (random.seed, paddle.seed, np.random.seed):
+        seeder(seed + number)
+    paddle_worker._worker_info = paddle_worker.WorkerInfo(
+        id=number, num_workers=source.workers, dataset=source.dataset, seed=seed
+    )
+    if source.worker_init_fn is not None:
+        source.worker_init_fn(number)
+
+
+def on_the_cpu() -> contextlib.AbstractContextManager[Any]:
+    """Make new tensors on the CPU, as a worker does: a fork cannot use its parent's GPU."""
+    return paddle.base.dygraph.guard(place=paddle.CPUPlace())

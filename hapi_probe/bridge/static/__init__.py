@@ -1,0 +1,1 @@
+"""Static programs, in both of Paddle's IRs."""

@@ -1,0 +1,216 @@
+"""Fetch more from a run of a program than its caller asked for, unseen by the caller."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+
+from hapi_probe.bridge import tensors
+from hapi_probe.bridge.static import ir
+from hapi_probe.errors import UnsupportedError
+from hapi_probe.text import listing
+
+_PARAMETERS = (
+    "program",
+    "feed",
+    "fetch_list",
+    "feed_var_name",
+    "fetch_var_name",
+    "scope",
+    "return_numpy",
+    "use_program_cache",
+    "use_prune",
+)
+# The ways of running a program in which Python never sees a step.
+DATASET_METHODS = ("train_from_dataset", "infer_from_dataset")
+# For each copy that is run in a program's position, a reference to that program.
+_ORIGINS: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _Copy:
+    """A PIR program's copy, which is run in its position."""
+
+    text: str  # of the original, which is how Paddle itself tells that a program has changed
+    program: Any
+    mapping: Any
+    added: list[Any]  # what `fetch_list` has to name beside the caller's own
+
+    def counterpart(self, item: Any) -> Any:
+        known = ir.is_variable(item) and self.mapping.has(item)
+        return self.mapping.look_up(item) if known else item
+
+
+class RunCall:
+    """The arguments of a call of `Executor.run`, however they were passed."""
+
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.arguments = dict(zip(_PARAMETERS, args, strict=False), **kwargs)
+        program = self.arguments.get("program")
+        self.program = ir.uncompiled(
+            paddle.static.default_main_program() if program is None else program
+        )
+        feed = self.arguments.get("feed")
+        if isinstance(feed, list | tuple) and len(feed) == 1:  # a batch for each device
+            feed = feed[0]
+        self.feed: Mapping[str, Any] = feed if isinstance(feed, Mapping) else {}
+
+    def runs(self, program: Any) -> bool:
+        if self.program is program:
+            return True
+        copied = isinstance(self.program, paddle.pir.Program) and self.program in _ORIGINS
+        return copied and _ORIGINS[self.program]() is program
+
+
+def refuse_unprobeable(program: Any) -> None:
+    if program is None:
+        raise UnsupportedError(
+            "This CompiledProgram was made from a graph, which has no variables to choose from. "
+            "Make it from a Program."
+        )
+    if getattr(program, "_pipeline_opt", None) or getattr(program, "_heter_pipeline_opt", None):
+        raise UnsupportedError(
+            "A pipeline-parallel program runs in micro-batches that cannot be fetched as one "
+            "step. Probe the same network without the pipeline."
+        )
+
+
+def scheduled_rate(program: Any) -> float | None:
+    """The learning rate of the next run, if a scheduler sets it."""
+    scheduler = getattr(program, "lr_scheduler", None)
+    return None if scheduler is None else float(scheduler())
+
+
+def as_array(value: Any, dtype: str = "") -> np.ndarray | None:
+    """A copy of what is fed or fetched for a variable of this type; None if it holds nothing."""
+    if isinstance(value, paddle.Tensor):
+        return tensors.to_numpy(value)
+    if value is None or (hasattr(value, "_is_initialized") and not value._is_initialized()):
+        return None
+    plain = dtype and isinstance(value, list | tuple | int | float)
+    array = np.array(value, tensors.numpy_dtype(dtype) if plain else None)
+    return tensors.from_bfloat16(array) if dtype == "bfloat16" and array.dtype == "u2" else array
+
+
+class ExtraFetches:
+    """Adds fetches to the runs of one program. Paddle compiles once for each list of fetches."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
+        self._built_in = [op.inputs[0] for op in graph.ops if op.type == "fetch"]
+        self._copies: dict[tuple[ir.Mark, ...], _Copy] = {}
+
+    def run(
+        self, run: Callable[..., Any], call: RunCall, marks: Sequence[ir.Mark]
+    ) -> tuple[Any, dict[ir.Mark, np.ndarray | None]]:
+        """What the caller is to get, and the value at each mark."""
+        found = self._before_the_run(call, marks)
+        wanted = tuple(mark for mark in dict.fromkeys(marks) if mark not in found)
+        if not wanted:
+            return run(**call.arguments), found
+        if call.program is not self.graph.program:
+            raise UnsupportedError(
+                "Two Probes cannot fetch from a program that works in place or was loaded for "
+                "inference. Name all that you need in one Probe."
+            )
+        given = call.arguments.get("fetch_list")
+        given = [] if given is None else given if isinstance(given, list | tuple) else [given]
+        own = _flat(given)
+        variables = [self.graph.variables[mark.key] for mark in wanted]
+        # As arrays, Paddle would refuse the sequence tensors among the added fetches.
+        arguments = call.arguments | {"return_numpy": False}
+        if not self.graph.is_pir:
+            self._refuse_pruned(call, own, variables)
+            # A loaded program's own fetches fill the first places, asked for or not.
+            unasked = self._built_in[len(own) :]
+            arguments["fetch_list"] = [*given, *unasked, *(mark.key for mark in wanted)]
+        elif self._built_in or self.graph.works_in_place:
+            copy = self._copy_fetching(wanted)
+            arguments["program"] = copy.program
+            arguments["fetch_list"] = [*map(copy.counterpart, own), *copy.added]
+        else:
+            arguments["fetch_list"] = [*given, *(variable.handle for variable in variables)]
+        fetched = run(**arguments)
+        returned, added = fetched[: -len(wanted)], fetched[-len(wanted) :]
+        for mark, variable, value in zip(wanted, variables, added, strict=True):
+            found[mark] = as_array(value, variable.dtype)
+        if call.arguments.get("return_numpy", True):
+            returned = paddle.base.executor.as_numpy(returned, copy=True)
+        return returned, found
+
+    def _before_the_run(
+        self, call: RunCall, marks: Sequence[ir.Mark]
+    ) -> dict[ir.Mark, np.ndarray | None]:
+        """What is fed, and parameters that a layer or a tap saw before their update."""
+        found = {}
+        for mark in marks:
+            variable = self.graph.variables[mark.key]
+            if variable.role is ir.Role.FED and variable.name in call.feed and not mark.writes:
+                found[mark] = as_array(call.feed[variable.name], variable.dtype)
+            elif variable.role is ir.Role.STORED and mark.writes == 0 and variable.writes:
+                scope = call.arguments.get("scope") or paddle.static.global_scope()
+                held = scope.find_var(variable.name)
+                found[mark] = None if held is None else as_array(held.get_tensor(), variable.dtype)
+        return found
+
+    def _refuse_pruned(self, call: RunCall, own: list[Any], added: list[ir.Variable]) -> None:
+        """Under pruning an added fetch would bring back operations, and so change the run."""
+        chosen = [item for item in own if isinstance(item, paddle.base.framework.Operator)]
+        if not (chosen or call.arguments.get("use_prune")):
+            return
+        keys = [item for item in own if isinstance(item, str)]
+        keys += [item.name for item in own if ir.is_variable(item)]
+        keys += [key for op in chosen for key in op.output_arg_names]
+        keys += [key for op in self.graph.ops if op.updates and not chosen for key in op.outputs]
+        needed = self.graph.needed_for(keys)
+        if lost := [variable.name for variable in added if variable.key not in needed]:
+            raise UnsupportedError(
+                f"This run prunes {listing(lost)} from the program, and fetching that would "
+                "change what runs. Add it to your own fetch_list, or run without pruning."
+            )
+
+    def _copy_fetching(self, marks: tuple[ir.Mark, ...]) -> _Copy:
+        """A copy that saves each value before it can be overwritten."""
+        original = self.graph.program
+        text = str(original)
+        if marks in self._copies and self._copies[marks].text == text:
+            return self._copies[marks]
+        mapping = paddle.pir.IrMapping()
+        copy = self._copies[marks] = _Copy(text, original.clone(mapping), mapping, [])
+        _ORIGINS[copy.program] = weakref.ref(original)
+        with paddle.static.program_guard(copy.program):
+            for position, mark in enumerate(marks, len(self._built_in)):
+                value = mapping.look_up(self.graph.variables[mark.key].handle)
+                if mark.writes is not None and self.graph.works_in_place:
+                    value = _saved(value, mark.writes)
+                if self._built_in:
+                    # Paddle would number an added fetch from 0 again, and corrupt memory.
+                    paddle._pir_ops.fetch(value, f"probed{position}", position).persistable = True
+                else:
+                    copy.added.append(value)
+        return copy
+
+
+def _saved(value: Any, writes: int) -> Any:
+    """A new value that holds what this one does after so many writes in place."""
+    key = ir.key_of(value)
+    writers = [op for op in value.block.ops if key in ir.overwritten(op)]
+    paddle.pir.set_insertion_point_after([value.get_defining_op(), *writers[:writes]][-1])
+    saved = paddle._pir_ops.assign(value)
+    paddle.pir.reset_insertion_point_to_end()
+    return saved
+
+
+def _flat(fetch_list: Sequence[Any]) -> list[Any]:
+    """Flat, as Paddle makes it. Of the pair that `minimize` returns, it takes the operations."""
+    flat: list[Any] = []
+    for item in fetch_list:
+        if isinstance(item, tuple) and item and isinstance(item[0], list | tuple):
+            item = item[0]
+        flat += item if isinstance(item, list | tuple) else [item]
+    return flat

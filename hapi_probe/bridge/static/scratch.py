@@ -1,0 +1,164 @@
+"""Find a network's layers in the programs that hapi has built from it.
+
+hapi builds them in `prepare`, before a callback exists, and cannot build them twice. So the network
+is traced again into a scratch program, whose operations are then matched with the real ones.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+
+from hapi_probe.bridge.state import untouched
+from hapi_probe.bridge.static import ir
+from hapi_probe.errors import OptionError
+
+_ADAPTER_MODES = {"train": "train", "eval": "eval", "predict": "test"}
+
+
+@dataclass
+class Built:
+    """A program, with the keys of the variables that are fed to it and that the network returns."""
+
+    graph: ir.Graph
+    inputs: list[str]
+    labels: list[str]
+    outputs: list[str]
+
+
+def executor_of(model: Any) -> Any:
+    return model._adapter._executor
+
+
+def programs_of(model: Any) -> dict[str, Built]:
+    adapter = model._adapter
+    if not adapter._progs:
+        raise OptionError("In static mode, call model.prepare(...) before attaching a Probe.")
+    return {
+        mode: Built(
+            ir.Graph.of(adapter._progs[key]),
+            _keys(adapter._input_vars[key]),
+            _keys(adapter._label_vars[key]),
+            # With several ranks, hapi's outputs may be gathered ones and not the network's.
+            _keys(adapter._endpoints[key]["output"]) if adapter._nranks == 1 else [],
+        )
+        for mode, key in _ADAPTER_MODES.items()
+    }
+
+
+class Scratch:
+    """A program to trace a model's network and loss into."""
+
+    def __init__(self, model: Any, program: Any) -> None:
+        self._model, self._program = model, program
+        self._known = len(ir.Graph.of(program).ops)
+        self._inputs = [spec._create_feed_layer() for spec in _as_list(model._inputs)]
+        self._labels = [spec._create_feed_layer() for spec in _as_list(model._labels)]
+        self._outputs: list[Any] = []
+
+    def forward(self) -> None:
+        self._outputs = _as_list(self._model.network(*self._inputs))
+
+    def loss(self) -> None:
+        if self._model._loss:
+            self._model._loss(*self._outputs, *self._labels)
+        for metric in self._model._metrics:
+            metric.compute(*self._outputs, *self._labels)
+
+    def built(self) -> Built:
+        graph = ir.Graph.of(self._program)
+        del graph.ops[: self._known]
+        return Built(graph, _keys(self._inputs), _keys(self._labels), _keys(self._outputs))
+
+
+@contextlib.contextmanager
+def scratch(model: Any, *, hooks: bool, training: bool | None) -> Iterator[Scratch]:
+    """Leaves the network, its programs and the generators of names and numbers as they were.
+
+    Without `hooks`, the user's own forward post-hooks do not fire.
+    """
+    adapter, network = model._adapter, model.network
+    is_pir = isinstance(adapter._orig_prog, paddle.pir.Program)
+    # An operation of PIR may read the values of another program; the old IR needs its own copies.
+    program = paddle.static.Program() if is_pir else adapter._orig_prog.clone()
+    with contextlib.ExitStack() as stack:
+        if is_pir:
+            stack.callback(_clear, program)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")  # `prepare` has given them already
+        stack.enter_context(paddle.static.program_guard(program, paddle.static.Program()))
+        stack.enter_context(paddle.utils.unique_name.guard("scratch_"))
+        stack.enter_context(untouched(network, hooks=hooks))
+        if isinstance(model._loss, paddle.nn.Layer):
+            stack.enter_context(untouched(model._loss, hooks=hooks))
+        # hapi calls `forward` itself, so the hooks of the outermost layer are not in its programs.
+        network._forward_pre_hooks.clear()
+        network._forward_post_hooks.clear()
+        for layer in network.sublayers(include_self=True) if training is not None else ():
+            layer.training = training
+        yield Scratch(model, program)
+
+
+def _clear(program: Any) -> None:
+    """Paddle aborts if a value is freed while an operation still reads it."""
+    block = program.global_block()
+    for op in reversed(block.ops):
+        block.remove_op(op)
+
+
+def match(traced: Built, real: Built) -> dict[str, str]:
+    """The real key of each traced variable that has one; empty if the outputs do not match.
+
+    Operations match if they have one type, get the fed data by the same route, and have as many
+    such operations before them. What AMP and the optimizer have added does not disturb that.
+    """
+    routes: dict[tuple[Any, ...], int] = {}
+    ours, first = _routes(traced, routes)
+    theirs, real_first = _routes(real, routes)
+    candidates: dict[int, collections.deque[ir.Op]] = collections.defaultdict(collections.deque)
+    # Operations that were in the default program before `prepare` come first, and are skipped.
+    for route, op in list(zip(theirs, real.graph.ops, strict=True))[max(real_first - first, 0) :]:
+        candidates[route].append(op)
+    found = dict(zip(traced.inputs + traced.labels, real.inputs + real.labels, strict=True))
+    for route, op in zip(ours, traced.graph.ops, strict=True):
+        if candidates[route]:
+            twin = {slot: key for key, slot in candidates[route].popleft().outputs.items()}
+            # In the old IR a loop or a branch lists what it writes in no fixed order.
+            if real.graph.is_pir or not op.nests:
+                found |= {key: twin[slot] for key, slot in op.outputs.items() if slot in twin}
+    if real.outputs and [found.get(key) for key in traced.outputs] != real.outputs:
+        return {}
+    return found
+
+
+def _routes(built: Built, routes: dict[tuple[Any, ...], int]) -> tuple[list[int], int]:
+    """A number for each operation's route, and the place of the first that gets fed data."""
+    reached: dict[str, Any] = {key: n for n, key in enumerate(built.inputs + built.labels)}
+    numbers, first = [], None
+    for position, op in enumerate(built.graph.ops):
+        sources = [reached[key] for key in op.inputs if key in reached]
+        # The backward pass adds inputs to a loop.
+        number = routes.setdefault((op.type, *(() if op.nests else sources)), len(routes))
+        numbers.append(number)
+        if sources or op.nests:
+            first = position if first is None else first
+            for key, slot in op.outputs.items():
+                variable = built.graph.variables[key]
+                if variable.role is not ir.Role.STORED:
+                    own = number if op.nests else (number, slot)
+                    reached[key] = sources[0] if op.type == "cast" else own
+    return numbers, first or 0
+
+
+def _keys(variables: Sequence[Any]) -> list[str]:
+    return [ir.key_of(variable) for variable in variables if ir.is_variable(variable)]
+
+
+def _as_list(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

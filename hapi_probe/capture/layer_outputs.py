@@ -1,0 +1,60 @@
+"""`layer_outputs`: one batch, no files."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Any
+
+import numpy as np
+import paddle
+
+from hapi_probe.bridge import tensors
+from hapi_probe.capture.selection import Selection
+from hapi_probe.capture.tracer import Tracer
+from hapi_probe.errors import OptionError, RecordingWarning, UnsupportedError
+
+
+def layer_outputs(
+    network: Any, *inputs: Any, layers: Any = None, **keywords: Any
+) -> dict[str, np.ndarray]:
+    """The chosen layers' outputs for `network(*inputs, **keywords)`, in execution order.
+
+    The network runs in eval mode, and each layer's mode is then restored.
+    """
+    if isinstance(network, paddle.Model):
+        network = network.network
+    if not isinstance(network, paddle.nn.Layer):
+        raise OptionError(f"layer_outputs takes a Layer or a Model first, not {network!r}.")
+    if not paddle.in_dynamic_mode():
+        raise UnsupportedError(
+            "layer_outputs needs dynamic mode. For a static program, use "
+            "probe.attach(executor, program)."
+        )
+    found: dict[str, np.ndarray] = {}
+
+    def keep(name: str, kind: str, tensor: Any, layer_class: str) -> None:
+        found[name] = tensors.to_numpy(tensors.dense(tensor))
+
+    def as_tensor(value: Any) -> Any:
+        return paddle.to_tensor(value) if isinstance(value, np.ndarray) else value
+
+    selection = Selection(layers, network, [sys._getframe(1)])
+    tracer = Tracer(selection, keep)
+    modes = [(layer, layer.training) for layer in selection.named.values()]
+    try:
+        tracer.start()
+        for layer, _ in modes:
+            layer.training = False  # `eval()` would also switch a process-wide flag
+        with paddle.no_grad():
+            selection.network(
+                *map(as_tensor, inputs), **{k: as_tensor(v) for k, v in keywords.items()}
+            )
+    finally:
+        tracer.stop()
+        for layer, training in modes:
+            layer.training = training
+    selection.confirm_taps()
+    for line in selection.missing_outputs():
+        warnings.warn(RecordingWarning(line), stacklevel=2)
+    return found

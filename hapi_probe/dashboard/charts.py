@@ -1,0 +1,160 @@
+"""Turn a run's events into VisualDL records."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hapi_probe.dashboard import images, wire
+from hapi_probe.dashboard.log import LogFile
+from hapi_probe.dashboard.tags import Sections, tag
+from hapi_probe.record import BINS, Event, Finding, PassEnd, StepRecord, Summary
+from hapi_probe.stats.summary import bin_edges, merge_summaries
+
+_CURVES = ("mean", "std", "zero_share", "nonfinite")
+_MOST_HELD_SUMMARIES = 64
+# The page subtracts the ends of a range, which must not overflow.
+_FARTHEST = 1e307
+# A chart spans the ranges of all its steps, so a step with no finite value claims next to none.
+_NO_RANGE = np.linspace(0, 1e-30, BINS + 1)
+
+
+@dataclass
+class _Pass:
+    """What is gathered over a pass: an evaluation is one point of each curve."""
+
+    epoch: int
+    train_step: int = 0
+    recorded: int = 0
+    totals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    summaries: dict[tuple[str, str], list[Summary]] = field(default_factory=dict)
+
+    def gather(self, record: StepRecord) -> None:
+        self.train_step, weight = record.train_step, record.batch_size or 1
+        for name, value in record.metrics.items():
+            total, weights = self.totals.get(name, (0.0, 0.0))
+            self.totals[name] = total + value * weight, weights + weight
+        for entry in record.entries:
+            if entry.digest is not None:
+                held = self.summaries.setdefault((entry.kind, entry.name), [])
+                held.append(entry.digest.summary)
+                if len(held) > _MOST_HELD_SUMMARIES:
+                    held[:] = [_merged(held)]
+
+
+class Dashboard:
+    """RngState events into a log for each mode. `layers` are the names of the model's layers."""
+
+    def __init__(self, logs: Mapping[str, LogFile], layers: Iterable[str]) -> None:
+        self.logs = logs
+        self._sections = Sections(layers)
+        self._passes: dict[str, _Pass] = {}
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, StepRecord):
+            self._add_step(event)
+        elif isinstance(event, PassEnd):
+            self._end_pass(event.mode)
+        elif isinstance(event, Finding):
+            stamp = wire.stamp(event.step or 0)
+            self.logs[event.mode].add(wire.text(tag("findings", event.code), event.message, stamp))
+
+    def flush(self) -> None:
+        for log in self.logs.values():
+            log.flush()
+
+    def finish(self) -> None:
+        for mode in list(self._passes):
+            self._end_pass(mode)
+        self.flush()
+
+    def _add_step(self, record: StepRecord) -> None:
+        mode = record.mode
+        this_pass = self._passes.get(mode)
+        if this_pass is None or this_pass.epoch != record.epoch:
+            self._end_pass(mode)
+            this_pass = self._passes[mode] = _Pass(record.epoch)
+        training = mode == "train"
+        if not training:
+            this_pass.gather(record)
+        # With no training to be drawn against, an evaluation also gets curves over its batches.
+        has_curves = training or not record.train_step
+        log, stamp = self.logs[mode], wire.stamp(record.step)
+        if has_curves:
+            group = "metrics" if training else f"{mode} batches"
+            for name, value in record.metrics.items():
+                log.add(wire.scalar(_scalar_head(group, name), value, stamp))
+        if record.entries:
+            title = "stats" if training else f"stats of {mode} batches,"
+            for entry in record.entries:
+                if entry.digest is not None:
+                    summary, counts, _ = entry.digest
+                    head = _histogram_head(self._sections, entry.kind, entry.name)
+                    log.add(wire.histogram(head, counts, _edges(summary), stamp))
+                    if has_curves:
+                        self._add_curves(log, f"{title} {entry.kind}", entry.name, summary, stamp)
+            if images.is_due(record, this_pass.recorded):
+                self._add_images(log, record)
+            this_pass.recorded += 1
+
+    def _add_curves(
+        self, log: LogFile, title: str, name: str, summary: Summary, stamp: bytes
+    ) -> None:
+        mean, std, zero_share, nonfinite = _curve_heads(self._sections, title, name)
+        log.add(
+            wire.scalar(mean, summary.mean, stamp)
+            + wire.scalar(std, summary.std, stamp)
+            + wire.scalar(zero_share, summary.zero_share, stamp)
+        )
+        if summary.nonfinite:
+            log.add(wire.scalar(nonfinite, summary.nonfinite, stamp))
+
+    def _add_images(self, log: LogFile, record: StepRecord) -> None:
+        stamp = wire.stamp(record.train_step or record.step)
+        for entry in record.entries:
+            if png := images.feature_maps(entry):
+                group = self._sections.group("feature maps", entry.name)
+                log.add(wire.image(tag(group, entry.name), png, stamp))
+
+    def _end_pass(self, mode: str) -> None:
+        if ended := self._passes.pop(mode, None):
+            log, stamp = self.logs[mode], wire.stamp(ended.train_step)
+            for name, (total, weights) in ended.totals.items():
+                log.add(wire.scalar(_scalar_head("metrics", name), total / weights, stamp))
+            for (kind, name), held in ended.summaries.items():
+                self._add_curves(log, f"stats {kind}", name, _merged(held), stamp)
+
+
+def _merged(summaries: list[Summary]) -> Summary:
+    if len(summaries) == 1:
+        return summaries[0]
+    rows = merge_summaries(np.array(summaries, np.float64), np.zeros(1, np.intp))
+    return Summary(*rows[0].tolist())
+
+
+def _edges(summary: Summary) -> np.ndarray:
+    low, high = summary.min, summary.max
+    if low > -_FARTHEST and high < _FARTHEST:
+        return bin_edges(low, high)
+    if summary.count == summary.nonfinite:
+        return _NO_RANGE
+    return bin_edges(*np.clip([low, high], -_FARTHEST, _FARTHEST).tolist())
+
+
+@functools.lru_cache(maxsize=1024)
+def _scalar_head(group: str, name: str) -> bytes:
+    return wire.scalar_head(tag(group, name))
+
+
+@functools.lru_cache(maxsize=16384)
+def _histogram_head(sections: Sections, kind: str, name: str) -> bytes:
+    return wire.histogram_head(tag(sections.group(kind, name), name))
+
+
+@functools.lru_cache(maxsize=16384)
+def _curve_heads(sections: Sections, title: str, name: str) -> list[bytes]:
+    chart = tag(sections.group(title, name), name)
+    return [wire.scalar_head(f"{chart}/{statistic}") for statistic in _CURVES]

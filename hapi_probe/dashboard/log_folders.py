@@ -1,0 +1,86 @@
+"""The folders of logs that show some runs, each made fit for VisualDL to read."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from hapi_probe.dashboard.rebuild import is_current, rebuild
+from hapi_probe.errors import StoreError
+from hapi_probe.store import layout
+from hapi_probe.store.claim import create_dashboard
+from hapi_probe.store.discover import find_runs, remote_entries
+from hapi_probe.store.folder import LocalFolder
+from hapi_probe.store.run import Run, open_run
+
+_TRACES = "profile"
+
+
+class LogFolders:
+    """Logs that cannot be rebuilt in their run go under `scratch`; `say` reports what is done."""
+
+    def __init__(self, locations: Sequence[str], scratch: Path, say: Callable[[str], None]) -> None:
+        self._locations, self._scratch, self._say = locations, scratch, say
+        self._found: dict[str, list[str]] = {}
+        self._prepared: dict[tuple[str, bytes | None], str | None] = {}
+
+    def folders(self) -> list[str]:
+        """Call it again for the runs that began since; a URL is searched only once."""
+        for location in self._locations:
+            if location not in self._found or not _is_url(location):
+                self._found[location] = find_runs(location)
+        folders = []
+        for path in (path for paths in self._found.values() for path in paths):
+            # The root changes when a run is resumed, or another takes its place.
+            key = path, None if _is_url(path) else LocalFolder(path).read(layout.METADATA)
+            if key not in self._prepared:
+                try:
+                    self._prepared[key] = self._prepare(open_run(path))
+                except (StoreError, OSError) as error:
+                    self._prepared[key] = None
+                    self._say(f"Left out {path}: {error}")
+            folders.append(self._prepared[key])
+        return list(dict.fromkeys(filter(None, folders)))
+
+    def _prepare(self, run: Run) -> str:
+        if isinstance(run.path, Path):
+            logs = run.path / layout.DASHBOARD
+            shown = os.path.join(str(run.folder), layout.DASHBOARD)
+            if run.status == "running":
+                if run.info.get("options", {}).get("dashboard", True):
+                    return shown
+            elif is_current(run, logs):
+                return shown
+            else:
+                with contextlib.suppress(OSError):  # read-only, or full
+                    create_dashboard(run.folder)  # it may have been deleted
+                    rebuild(run, logs)
+                    self._say(f"Rebuilt the logs of {run.folder} from its store.")
+                    return shown
+        return self._copy(run)
+
+    def _copy(self, run: Run) -> str:
+        name = re.sub(r"[^\w.-]+", "_", os.path.basename(str(run.path)))
+        logs = self._scratch / str(len(self._prepared)) / name
+        rebuild(run, logs)
+        traces = f"{layout.DASHBOARD}/{_TRACES}"
+        try:
+            if isinstance(run.path, Path):
+                names = [file.name for file in (run.path / traces).glob("*") if file.is_file()]
+            else:
+                names = remote_entries(f"{run.path}/{traces}", "file")
+            for name in names:
+                content = run.folder.read(f"{traces}/{name}") or b""
+                LocalFolder(logs).write({f"{_TRACES}/{name}": content})
+        except StoreError as error:
+            self._say(f"Left out the profiler's traces: {error}")
+        live = ", as far as it has come" if run.status == "running" else ""
+        self._say(f"Built the logs of {run.folder} in a temporary folder{live}.")
+        return str(logs)
+
+
+def _is_url(location: str) -> bool:
+    return "://" in location

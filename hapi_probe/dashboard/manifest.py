@@ -1,0 +1,63 @@
+"""What the logs held when they were last complete, to tell whether they still are."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hapi_probe.dashboard.log import LogFile
+from hapi_probe.store.folder import Folder, replace_file
+from hapi_probe.store.marker import read_marker
+
+_FILE_NAME = "seal.json"
+
+
+@dataclass
+class Manifest:
+    run_id: str
+    steps: dict[str, int] = field(default_factory=dict)  # how many of each mode are drawn
+    all_ranks: bool = True
+    # By the name of a log's folder: the file's name, size and checksum.
+    logs: dict[str, tuple[str, int, int]] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest | None:
+        try:
+            manifest = cls(**json.loads((folder / _FILE_NAME).read_bytes()))
+            manifest.logs = {
+                key: (name, size, crc) for key, (name, size, crc) in manifest.logs.items()
+            }
+        except (OSError, ValueError, TypeError, AttributeError):
+            return None
+        return manifest
+
+    def write(self, folder: Path) -> None:
+        replace_file(folder / _FILE_NAME, json.dumps(vars(self)).encode())
+
+    def note(self, log: LogFile) -> None:
+        self.logs[log.path.parent.name] = log.path.name, log.size, log.checksum
+
+    def holds(self, folder: Path, contents: bool) -> bool:
+        """Whether the logs have their sizes, and with `contents` their checksums too."""
+        for key, (name, size, checksum) in self.logs.items():
+            path = folder / key / name
+            if (path.stat().st_size if path.is_file() else 0) != size:
+                return False
+            if size and contents and _checksum(path) != checksum:
+                return False
+        return True
+
+
+def committed_steps(folder: Folder, run_id: str) -> dict[str, int]:
+    marker = read_marker(folder, run_id, 0)
+    return {mode: steps for mode, steps in marker.next_step.items() if steps} if marker else {}
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with open(path, "rb") as file:
+        while piece := file.read(1 << 20):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum

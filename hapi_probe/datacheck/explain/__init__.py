@@ -1,0 +1,1 @@
+"""Turn an error that the data caused into a message that names the sample and a fix."""

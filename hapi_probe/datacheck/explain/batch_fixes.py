@@ -1,0 +1,183 @@
+"""Changes to a batch that might make the model accept it. The caller tries each."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from hapi_probe.datacheck.model_trial import Batch
+from hapi_probe.datacheck.problem import field_name
+
+_USUAL_SIZES = (28, 32, 64, 96, 112, 128, 224, 227, 256, 299)
+
+
+class BatchFix(NamedTuple):
+    advice: str
+    batch: Batch
+    position: int | None = None  # of the field that was wrong
+
+
+def batch_fixes(batch: Batch, good: Batch | None, classes: int | None) -> Iterator[BatchFix]:
+    """The likeliest first: one change, then a cast together with another change."""
+    casts = list(_casts(batch))
+    yield from casts
+    yield from _rearranged(batch)
+    yield from _reshaped(batch, classes)
+    for cast in casts:
+        later = (other for other in _casts(cast.batch) if other.position > cast.position)  # type: ignore[operator]
+        for other in itertools.chain(later, _reshaped(cast.batch, classes)):
+            yield BatchFix(f"{cast.advice}, and {other.advice}", other.batch, cast.position)
+    for arranged in _rearranged(batch):
+        for cast in _casts(arranged.batch):
+            yield BatchFix(f"{arranged.advice}, and {cast.advice}", cast.batch)
+    yield from _resized(batch, good)
+    yield from _other_lengths(batch)
+    for reshaped in _reshaped(batch, classes):
+        for resized in _resized(reshaped.batch, good) if reshaped.position == 0 else ():
+            yield BatchFix(f"{reshaped.advice}, and {resized.advice}", resized.batch, 0)
+
+
+def _casts(batch: Batch) -> Iterator[BatchFix]:
+    for position, value in batch.arrays("biufc"):
+        whole = value.dtype.kind in "biu" or bool((value == np.round(value)).all())
+        for dtype in ("float32", "int64", "float64"):
+            if value.dtype != dtype and (whole or dtype != "int64"):
+                advice = f'cast {field_name(batch.paths[position])} with .astype("{dtype}")'
+                yield BatchFix(advice, batch.with_field(position, value.astype(dtype)), position)
+
+
+def _rearranged(batch: Batch) -> Iterator[BatchFix]:
+    positions = list(range(len(batch.values)))
+    yield from _stacked(batch)
+    if len(positions) > 5:
+        return
+    for count in range(len(positions), 0, -1):
+        for order in map(list, itertools.permutations(positions, count)):
+            if order != positions and count >= min(batch.inputs + 1, len(positions) - 1):
+                if len(positions) > 3 and order != sorted(order) and count < len(positions):
+                    continue
+                names = ", ".join(field_name(batch.paths[position]) for position in order)
+                only = "only " if count < len(positions) else ""
+                yield BatchFix(f"return {only}the tuple ({names})", batch.with_fields(order))
+    for inputs in set(range(1, len(positions))) - {batch.inputs}:
+        advice = f"give paddle.Model an inputs= list of {inputs} InputSpec"
+        yield BatchFix(advice, dataclasses.replace(batch, inputs=inputs))
+
+
+def split_lists(batch: Batch) -> Iterator[list[int]]:
+    """The positions of the columns that collation made of each Python list."""
+    groups = itertools.groupby(range(len(batch.paths)), lambda i: batch.paths[i][:1])
+    for _, group in groups:
+        positions = list(group)
+        inner = all(
+            len(batch.paths[i]) > 1 and isinstance(batch.paths[i][-1], int) for i in positions
+        )
+        if inner and all(isinstance(batch.values[i], np.ndarray) for i in positions):
+            yield positions
+
+
+def _stacked(batch: Batch) -> Iterator[BatchFix]:
+    joined, names = batch, []
+    for positions in reversed(list(split_lists(batch))):
+        columns, path = [batch.values[i] for i in positions], batch.paths[positions[0]][:1]
+        nesting = [i + 1 for i in batch.paths[positions[-1]][1:] if isinstance(i, int)]
+        if len({column.shape for column in columns}) > 1 or np.prod(nesting) != len(columns):
+            continue
+        value = np.stack(columns, 1).reshape(batch.rows, *nesting, *columns[0].shape[1:])
+        value = value.astype("float32") if value.dtype.kind == "f" else value
+        values, paths = list(joined.values), list(joined.paths)
+        values[positions[0] : positions[-1] + 1], paths[positions[0] : positions[-1] + 1] = (
+            [value],
+            [path],
+        )
+        joined = dataclasses.replace(joined, values=values, paths=paths)
+        names.append(f'{field_name(path)} as np.array(values, "{value.dtype}")')
+    if names:
+        yield BatchFix(f"return {' and '.join(reversed(names))}", joined)
+
+
+def _reshaped(batch: Batch, classes: int | None) -> Iterator[BatchFix]:
+    for position, value in batch.arrays("biuf"):
+        name = field_name(batch.paths[position])
+        changes = _input_shapes(value) if position < batch.inputs else _label_shapes(value, classes)
+        for advice, changed in changes:
+            advice = f"{advice.format(name)}, to shape {list(changed.shape[1:])}"
+            yield BatchFix(
+                advice, batch.with_field(position, np.ascontiguousarray(changed)), position
+            )
+
+
+def _input_shapes(value: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    if value.ndim == 4:
+        yield "put the channels of {} first with Transpose()", value.transpose(0, 3, 1, 2)
+        if value.shape[1] == 1:
+            yield 'convert the images of {} with .convert("RGB")', value.repeat(3, 1)
+        if value.shape[1] == 4:
+            yield 'convert the images of {} with .convert("RGB")', value[:, :3]
+        if value.shape[1] in (3, 4):
+            yield 'convert the images of {} with .convert("L")', value[:, :1]
+    if value.ndim == 3:
+        yield "swap the two axes of {}", value.transpose(0, 2, 1)
+    if 0 < value.ndim < 4:
+        yield "give {} a leading axis with x[None]", value[:, None]
+    if value.ndim == 2:
+        for channels in (1, 3):
+            side = round((value.shape[1] / channels) ** 0.5)
+            if side > 1 and channels * side * side == value.shape[1]:
+                yield "reshape {}", value.reshape(len(value), channels, side, side)
+    if value.ndim > 2:
+        if value.shape[1] == 1:
+            yield "drop the leading axis of {}", value[:, 0]
+        yield "flatten {}", value.reshape(len(value), -1)
+
+
+def _label_shapes(value: np.ndarray, classes: int | None) -> Iterator[tuple[str, np.ndarray]]:
+    if value.ndim == 0:
+        return
+    if value.ndim > 1 and 1 in value.shape[1:]:
+        yield "squeeze {}", value.reshape(len(value), *(n for n in value.shape[1:] if n != 1))
+    yield "give {} a last axis with y[..., None]", value[..., None]
+    if value.ndim > 1:
+        yield "give {} a leading axis with y[None]", value[:, None]
+    if value.ndim > 1 and value.shape[-1] > 1 and np.allclose(value.sum(-1), 1):
+        yield "turn the one-hot {} into an int64 class with argmax", value.argmax(-1)
+    if classes and value.dtype.kind in "iu" and value.size == len(value):
+        hot = value.reshape(-1, 1) == np.arange(classes)
+        yield "make {} one-hot, in float32", hot.astype("float32")
+
+
+def _resized(batch: Batch, good: Batch | None) -> Iterator[BatchFix]:
+    """Images of another size, for a network that flattens them into a Linear layer."""
+    first = batch.values[0]
+    if not isinstance(first, np.ndarray) or first.ndim != 4 or not first.size:
+        return
+    small = batch.taking(np.arange(min(2, batch.rows)))
+    height, width = first.shape[2:]
+    near = sorted(range(4, min(2 * max(height, width), 128) + 1), key=lambda n: abs(n - height))
+    sizes = [(n, n) for n in dict.fromkeys([*_USUAL_SIZES[:2], *near, *_USUAL_SIZES])]
+    if good is not None and np.ndim(good.values[0]) == 4:
+        sizes.insert(0, good.values[0].shape[2:])
+    for size in sizes:
+        rows, columns = (
+            np.arange(n) * old // n for n, old in zip(size, (height, width), strict=True)
+        )
+        resized = small.with_field(0, small.values[0][:, :, rows][:, :, :, columns].copy())
+        yield BatchFix(f"resize {field_name(batch.paths[0])} with Resize({size})", resized, 0)
+
+
+def _other_lengths(batch: Batch) -> Iterator[BatchFix]:
+    """Sequences of another length, for the same kind of network."""
+    first = batch.values[0]
+    if not isinstance(first, np.ndarray) or first.ndim not in (2, 3) or not first.size:
+        return
+    small = batch.taking(np.arange(min(2, batch.rows)))
+    for axis in range(first.ndim - 1, 0, -1):
+        old = first.shape[axis]
+        for length in sorted(range(1, min(2 * old, 512) + 32), key=lambda n: abs(n - old)):
+            value = small.values[0].take(np.arange(length) % old, axis)
+            advice = f"give {field_name(batch.paths[0])} the shape {list(value.shape[1:])}"
+            yield BatchFix(advice, small.with_field(0, value), 0)

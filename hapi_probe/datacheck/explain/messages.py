@@ -1,0 +1,73 @@
+"""Sentences about what a model was given, and where it failed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import paddle
+
+from hapi_probe import text
+from hapi_probe.bridge.batches import leaves
+from hapi_probe.bridge.feed import vocabulary
+from hapi_probe.datacheck import datasets
+from hapi_probe.datacheck.fields import Kind, kind_of, tensor_dtype
+from hapi_probe.datacheck.model_trial import Batch, ModelTrial, TrialResult
+from hapi_probe.datacheck.problem import field_name, format_error
+
+
+def feeding(trial: ModelTrial, batch: Batch) -> list[str]:
+    line = f"The network is given {fields(batch, 0, batch.inputs)}"
+    if trial.split != "predict" and trial.feed.loss:
+        line += f", and the loss {fields(batch, batch.inputs, None)}"
+    keyed = any(path and isinstance(path[0], str) for path in batch.paths)
+    return [f"{line}.", *(["A dict's fields are fed in the order of its sorted keys."] * keyed)]
+
+
+def where(trial: ModelTrial, result: TrialResult) -> str:
+    error, feed = result.error, trial.feed
+    assert error is not None
+    if result.stage == "network" and (failing := trial.failing_layer(error)):
+        name, layer, given = failing
+        got = ", ".join(str(_kind(value)) for _, value in leaves(given))
+        return f"Layer {name} ({_layer(layer)}) got {got}: {format_error(error)}"
+    if result.stage in ("feed", "network"):
+        return f"The network ({_layer(feed.network)}) failed: {format_error(error)}"
+    outputs = ", ".join(str(_kind(value)) for value in result.outputs)
+    labels = ", ".join(str(_kind(value)) for value in result.labels) or "no label"
+    part = "A metric" if result.stage == "metric" else f"The loss, {datasets.name_of(feed.loss)},"
+    later = ", and its backward pass failed" if result.stage == "backward" else ""
+    return f"{part} got the prediction {outputs} and {labels}{later}: {format_error(error)}"
+
+
+def _kind(value: Any) -> Kind:
+    if isinstance(value, paddle.Tensor):
+        return Kind("ndarray", tensor_dtype(value), tuple(value.shape))
+    return kind_of(value)
+
+
+def fields(batch: Batch, start: int, stop: int | None) -> str:
+    pairs = list(zip(batch.paths, batch.values, strict=True))[start:stop]
+    return text.listing((f"{field_name(p)} as {kind_of(v)}" for p, v in pairs), 4) or "nothing"
+
+
+def _layer(layer: Any) -> str:
+    weight = getattr(layer, "weight", None)
+    name = type(layer).__name__
+    if not isinstance(weight, paddle.Tensor):
+        return name
+    needs = ""
+    if isinstance(layer, paddle.nn.Linear):
+        needs = f" for {text.counted(weight.shape[0], 'feature')}"
+    elif name in ("Conv1D", "Conv2D", "Conv3D") and "groups" not in layer.extra_repr():
+        needs = f" for {text.counted(weight.shape[1], 'channel')}"
+    elif vocabulary(layer) is not None:
+        return f"{name} for int64 ids below {weight.shape[0]}"
+    return f"{name}{needs}, with {tensor_dtype(weight)} weights"
+
+
+def values(value: Any) -> str:
+    value = np.asarray(value)
+    if value.size <= 6:
+        return ", ".join(map(str, value.ravel()))
+    return f"values from {value.min():.4g} to {value.max():.4g}"

@@ -1,0 +1,363 @@
+"""Retell a model's error in the data's terms, if experiments show that the data is to blame."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+
+from hapi_probe import text
+from hapi_probe.datacheck import datasets
+from hapi_probe.datacheck.explain import messages
+from hapi_probe.datacheck.explain.batch_fixes import BatchFix, batch_fixes, split_lists
+from hapi_probe.datacheck.explain.read_errors import ReadErrorExplainer
+from hapi_probe.datacheck.fields import kind_of, row_kind
+from hapi_probe.datacheck.model_trial import Batch, ModelTrial, OutOfRange, TrialResult
+from hapi_probe.datacheck.problem import Problem, cause_of
+from hapi_probe.datacheck.reader import Opaque, TrialRead
+
+_SEARCH_SECONDS = 4.0
+_ROWS_TO_CALL_IT_ALL = 8
+
+
+def guilty_rows(batch: Batch, fails: Callable[[Batch], bool]) -> list[int]:
+    """The rows that fail by themselves, provided that some others pass.
+
+    Rows are repeated up to the batch's size, on which the network may depend.
+    """
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    guilty: list[int] = []
+    passed = False
+    parts = np.array_split(np.arange(batch.rows), 2)[::-1] if batch.rows > 1 else []
+    while parts and not (guilty and time.monotonic() > deadline):
+        rows = parts.pop()
+        if not fails(batch.taking(np.resize(rows, batch.rows))):
+            passed = True
+        elif len(rows) > 1:
+            parts += np.array_split(rows, 2)[::-1]
+        else:
+            guilty.append(int(rows[0]))
+            if not passed and len(guilty) >= _ROWS_TO_CALL_IT_ALL:
+                break
+    return guilty if passed else []
+
+
+def about_row(
+    explainer: ReadErrorExplainer, batch: Batch, row: int, what: str, **details: Any
+) -> Problem:
+    key = batch.key(row)
+    if key is not None:
+        return explainer.about(key, what, **details)
+    if row:
+        details["lines"] = [f"It is row {row} of its batch.", *details.get("lines", ())]
+    return Problem(what, **details)
+
+
+class ModelErrorExplainer:
+    """One failed batch. `good` is a batch that the same model takes; `read` has the samples."""
+
+    def __init__(
+        self,
+        trial: ModelTrial,
+        explainer: ReadErrorExplainer,
+        batch: Batch,
+        result: TrialResult,
+        good: Batch | None,
+        read: TrialRead,
+    ) -> None:
+        assert result.error is not None
+        self.trial, self.explainer, self.batch, self.result = trial, explainer, batch, result
+        self.error: Exception = result.error
+        self.good, self.read = good, read
+        self.whole_batch = False  # whether it is the kind of data that is wrong, not some rows
+
+    def problems(self) -> list[Problem]:
+        """Empty where the error is not the data's fault."""
+        if isinstance(self.error, MemoryError) or "out of memory" in str(self.error).lower():
+            return []
+        rules = (self._out_of_range, self._odd_sample, self._no_tensor, self._rows, self._batch)
+        return next((problems for rule in rules if (problems := rule())), [])
+
+    def _works(self, batch: Batch) -> bool:
+        return self.trial.run(batch).error is None
+
+    def _about(self, row: int, what: str, **details: Any) -> Problem:
+        collate_fn = self.explainer.source.collate_fn
+        if collate_fn is not None and self.whole_batch:
+            made = (
+                f"These are the fields as collate_fn ({datasets.name_of(collate_fn)}) returns them."
+            )
+            details["lines"] = [made, *details.get("lines", ())]
+        return about_row(self.explainer, self.batch, row, what, **details)
+
+    def _classes(self) -> int | None:
+        scores = self.result.outputs[0] if self.result.outputs else None
+        if not isinstance(scores, paddle.Tensor) or scores.ndim < 2:
+            return None
+        axis = 1 if isinstance(self.trial.feed.loss, paddle.nn.NLLLoss) else -1
+        return int(scores.shape[getattr(self.trial.feed.loss, "axis", axis)])
+
+    def _out_of_range(self) -> list[Problem]:
+        error, batch = self.error, self.batch
+        layer = error.layer if isinstance(error, OutOfRange) else None
+        size = error.size if isinstance(error, OutOfRange) else self._classes()
+        if not size or (layer is None and self.result.stage == "network"):
+            return []
+        for position, value in batch.arrays("i"):
+            if (position < batch.inputs) != (layer is not None) or not batch.has_rows(value):
+                continue
+            ignored = getattr(self.trial.feed.loss, "ignore_index", -100) if layer is None else 0
+            bad = ((value < 0) | (value >= size)) & (value != ignored)
+            if isinstance(error, OutOfRange):
+                bad &= np.isin(value, error.values)
+            if not bad.any():
+                continue
+            after = self.trial.run(batch.with_field(position, np.where(bad, 0, value))).error
+            elsewhere = isinstance(after, OutOfRange) and after.layer is not layer
+            if after is None or elsewhere:
+                return list(self._range_problems(position, bad, size, layer))
+        return []
+
+    def _range_problems(self, position: int, bad: Any, size: int, layer: Any) -> Iterator[Problem]:
+        value, path = self.batch.values[position], self.batch.paths[position]
+        if layer is None:
+            noun, limit = "label", f"the network gives {text.counted(size, 'class', 'classes')}"
+            other = "give the network more outputs, or pass it to the loss as ignore_index"
+        else:
+            name = self.trial.names.get(id(layer), "the network")
+            noun, limit = "id", f"layer {name} (Embedding) has {size} rows"
+            other = "map it to an id for unknown tokens, or enlarge the embedding"
+        lines = [f"Fix: correct the {noun}, {other}."]
+        from_one = value.min() >= 1 and value.max() == size
+        if from_one and self._works(self.batch.with_field(position, value - 1)):
+            lines.insert(0, f"If the {noun}s count from 1, subtract 1: this batch then runs.")
+        for row in np.flatnonzero(bad.reshape(len(bad), -1).any(1)).tolist():
+            found = np.ravel(value[row])[np.ravel(bad[row])][0]
+            what = f"has the {noun} {found}, but {limit}: {noun}s must be from 0 to {size - 1}."
+            yield self._about(row, what, lines=lines, path=path, cause=f"range {path}")
+
+    def _odd_sample(self) -> list[Problem]:
+        """One sample of another dtype changes the whole batch's."""
+        problems, batch = [], self.batch
+        fixed: dict[Any, bool] = {}
+        odd = list(self.read.odd_kinds())
+        others = sorted(set(range(batch.rows)) - {row for row, *_ in odd})
+        for row, path, kind, usual in odd:
+            if path not in fixed:
+                fixed[path] = path not in batch.paths
+                with contextlib.suppress(ValueError, TypeError):
+                    position = batch.paths.index(path)
+                    rest = batch.taking(np.resize(others, batch.rows)) if others else batch
+                    cast = rest.with_field(position, rest.values[position].astype(usual.dtype))
+                    fixed[path] = self._works(cast) and not (others and self._works(rest))
+            if fixed[path] and usual.dtype is not None:
+                what = f"is {kind}, but in the other samples it is {usual}."
+                lines = [
+                    f"That changes its whole batch. {messages.where(self.trial, self.result)}",
+                    f"Fix: make it {usual.dtype}, like the others.",
+                ]
+                cause = f"odd {path} {kind.dtype}"
+                problems.append(self._about(row, what, lines=lines, path=path, cause=cause))
+        return problems
+
+    def _no_tensor(self) -> list[Problem]:
+        batch = self.batch
+        if self.result.stage != "feed":
+            return []
+        self.whole_batch = True
+        if not batch.values:
+            return [self._about(0, "has no fields.", cause="no fields")]
+        position = next((i for i, v in enumerate(batch.values) if not _is_tensor(v, i == 0)), 0)
+        value, path = batch.values[position], batch.paths[position]
+        in_a_list = len(path) > 1 or (bool(path) and isinstance(value, (str, bytes)))
+        path = path[:-1] if in_a_list and not isinstance(value, np.ndarray) else path
+        kind = value.kind if isinstance(value, Opaque) else kind_of(value)
+        shown = f", {value[:40]!r}" if isinstance(value, (str, bytes)) else ""
+        what = f"is {kind}{shown}, but the model takes only arrays of numbers."
+        fix = self._repaired(self._without_text(path))
+        lines = fix or ["Fix: return a NumPy array of numbers here, or leave the field out."]
+        if isinstance(value, str) and not fix:
+            lines = ["Fix: map each string to an integer id, or leave the field out."]
+        if self.explainer.source.collate_fn is not None:
+            return [self._about(0, what, lines=lines, path=path, cause=f"no tensor {path}")]
+        key = batch.keys[0] if batch.keys else None
+        if key is None:
+            return [Problem(what, lines, path=path, cause=f"no tensor {path}")]
+        return [self.explainer.about(key, what, lines=lines, path=path, cause=f"no tensor {path}")]
+
+    def _without_text(self, path: Any) -> Iterator[BatchFix]:
+        batch = self.batch
+        positions = [i for i, its in enumerate(batch.paths) if its[: len(path)] == path]
+        rest = batch.with_fields([i for i in range(len(batch.paths)) if i not in positions])
+        for convert in (int, float):
+            with contextlib.suppress(ValueError, TypeError):
+                column = np.array([convert(batch.values[i]) for i in positions])
+                column = column.astype("float32") if convert is float else column
+                values = [*rest.values[: positions[0]], column, *rest.values[positions[0] :]]
+                paths = [*rest.paths[: positions[0]], path, *rest.paths[positions[0] :]]
+                advice = f"convert it with {convert.__name__}(value)"
+                yield BatchFix(advice, Batch(values, paths, batch.inputs))
+        yield BatchFix("leave this field out", rest)
+
+    def _rows(self) -> list[Problem]:
+        problems = []
+        for row in guilty_rows(self.batch, lambda batch: not self._works(batch)):
+            alone = self.batch.taking(np.full(self.batch.rows, row))
+            result = self.trial.run(alone)
+            if result.error is None:  # the error comes and goes by itself
+                return []
+            position = self._guilty_field(row)
+            what = "makes the model fail, while others in its batch pass."
+            path = None if position is None else self.batch.paths[position]
+            if position is not None:
+                what = f"({messages.values(self.batch.values[position][row])}) {what}"
+            lines = [
+                messages.where(self.trial, result),
+                "Fix: repair this sample, or leave it out.",
+            ]
+            cause = cause_of(result.error)
+            problems.append(self._about(row, what, lines=lines, path=path, cause=cause))
+        return problems
+
+    def _guilty_field(self, row: int) -> int | None:
+        """The field which, taken from the next row, lets this one pass."""
+        batch = self.batch
+        alone = batch.taking(np.full(batch.rows, row))
+        other = np.full(batch.rows, (row + 1) % batch.rows)
+        for position, value in list(enumerate(batch.values))[:8]:
+            if batch.has_rows(value) and self._works(alone.with_field(position, value[other])):
+                return position
+        return None
+
+    def _batch(self) -> list[Problem]:
+        batch, good = self.batch, self.good
+        self.whole_batch = True
+        if short := self._short_batch():
+            return short
+        deadline = time.monotonic() + _SEARCH_SECONDS
+        repair = None
+        for candidate in batch_fixes(batch, good, self._classes()):
+            if self._works(candidate.batch):
+                repair = candidate
+            if repair is not None or time.monotonic() > deadline:
+                break
+        others_pass = good is not None and self._works(good)
+        if repair is None and not (others_pass or self._refused_on_arrival()):
+            return []
+        self.whole_batch = batch.rows > 1 or not others_pass
+        position = self._suspect(repair)
+        lines = [messages.where(self.trial, self.result), *messages.feeding(self.trial, batch)]
+        if others_pass and good is not None:
+            lines.append(f"The model does take a batch of {messages.fields(good, 0, None)}.")
+        if self.explainer.source.yields_batches and repair is None:
+            lines.append("Each item of a plain list or iterable is taken to be a whole batch.")
+        lines += _advice(repair) or ["Fix: make the data and the model agree."]
+        if self.explainer.source.collate_fn is None and (lists := list(split_lists(batch))):
+            path = batch.paths[lists[0][0]][:1]
+            what = f"is a Python list, which collation splits into {len(lists[0])} separate fields."
+        elif position is None:
+            path, what = None, f"has {text.counted(len(batch.values), 'field')}"
+            what += ", which the model cannot take as they come."
+        else:
+            path = batch.paths[position]
+            what = f"is {row_kind(batch.values[position])}, which the model cannot take."
+        return [self._about(0, what, lines=lines, path=path, cause=cause_of(self.error))]
+
+    def _short_batch(self) -> list[Problem]:
+        rows, source = self.batch.rows, self.explainer.source
+        usual = getattr(source.sampler, "batch_size", None) or (self.good.rows if self.good else 0)
+        for size in (usual, 2):
+            if 0 < rows < size and self._works(self.batch.taking(np.resize(range(rows), size))):
+                what = f"has a batch of only {text.counted(rows, 'sample')}, which the model cannot"
+                fix = "pass drop_last=True" if rows < usual else "use a larger batch_size"
+                lines = [
+                    messages.where(self.trial, self.result),
+                    f"Fix: {fix}; a batch of {size} runs.",
+                ]
+                return [Problem(f"{what} take.", lines, cause="short batch")]
+        return []
+
+    def _refused_on_arrival(self) -> bool:
+        """Whether the data itself was refused, and not something that the model made of it."""
+        result, feed, batch = self.result, self.trial.feed, self.batch
+        if result.stage == "network":
+            if not _takes(feed.network, len(batch.values[: batch.inputs])):
+                return True
+            if isinstance(self.error, OutOfRange):
+                return not result.past_a_weight or self._shorter_works()
+            failing = self.trial.failing_layer(self.error)
+            layer = feed.network if failing is None else failing[1]
+            # A user's layer that holds weights may have used them before it failed.
+            own = layer.parameters(include_sublayers=False)
+            plain = type(layer).__module__.startswith("paddle.nn")
+            plain = plain or ("(InvalidArgument)" in str(self.error) and not own)
+            return plain and _from_paddle(self.error) and not result.past_a_weight
+        if result.stage != "loss" or len(result.outputs) != 1:
+            return False
+        if not _takes(feed.loss, 1 + len(result.labels)):
+            return True
+        if len(result.labels) != 1 or not isinstance(result.outputs[0], paddle.Tensor):
+            return False
+        if type(feed.loss).__module__.startswith("paddle.nn"):
+            return _from_paddle(self.error)
+        shape = result.outputs[0].shape
+        fitting = (np.zeros(shape, "float32"), np.zeros(shape[:-1], "int64"))
+        return any(self._works(batch.with_field(batch.inputs, label)) for label in fitting)
+
+    def _shorter_works(self) -> bool:
+        """A sequence that is longer than a table of positions."""
+        assert isinstance(self.error, OutOfRange)
+        size, batch = self.error.size, self.batch
+        for position, value in self.batch.arrays("biuf"):
+            if value.ndim > 1 and value.shape[1] > size:
+                batch = batch.with_field(position, value[:, :size])
+        return self._works(batch)
+
+    def _suspect(self, repair: BatchFix | None) -> int | None:
+        batch, good = self.batch, self.good
+        if repair is not None:
+            return repair.position
+        if good is not None and len(good.values) == len(batch.values):
+            pairs = enumerate(zip(batch.values, good.values, strict=True))
+            return next((i for i, (a, b) in pairs if row_kind(a) != row_kind(b)), None)
+        if isinstance(self.error, TypeError):
+            return None
+        if self.result.stage == "network":
+            return 0 if batch.inputs == 1 else None
+        return batch.inputs if len(batch.values) == batch.inputs + 1 else None
+
+    def _repaired(self, candidates: Iterator[BatchFix]) -> list[str]:
+        return _advice(next((repair for repair in candidates if self._works(repair.batch)), None))
+
+
+def _advice(repair: BatchFix | None) -> list[str]:
+    return [] if repair is None else [f"Fix: {repair.advice}; with that, this batch runs."]
+
+
+def _is_tensor(value: Any, first: bool) -> bool:
+    try:
+        paddle.to_tensor(value)
+        return not first or len(value.shape) > 0
+    except Exception:
+        return False
+
+
+def _takes(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(getattr(function, "forward", function)).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:
+        pass
+    return True
+
+
+def _from_paddle(error: BaseException) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return frames[-1].f_globals.get("__name__", "").startswith("paddle.")

@@ -1,0 +1,306 @@
+"""Turn a failure to read or batch samples into problems that name them."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import os
+import traceback
+from typing import Any
+
+import numpy as np
+
+from hapi_probe import text
+from hapi_probe.bridge.batches import Path, leaves
+from hapi_probe.bridge.loader.source import ReadFailure, Source
+from hapi_probe.datacheck import datasets
+from hapi_probe.datacheck.explain.transform_fixes import TransformFixes, conversion
+from hapi_probe.datacheck.fields import Kind, described, kind_of, layout_of, value_at
+from hapi_probe.datacheck.problem import Problem, cause_of, format_error, index_of
+
+_PEERS = 7
+
+
+class ReadErrorExplainer:
+    """Explains the failures of one source. `train` is the training data, to borrow fixes from."""
+
+    def __init__(self, source: Source, split: str, train: Source | None = None) -> None:
+        self.source, self.split, self.train = source, split, train
+        self._advice: dict[str, list[str]] = {}  # fixes are tried once for each cause
+
+    def explain(self, failure: ReadFailure) -> list[Problem]:
+        try:
+            problems = getattr(self, f"_{failure.stage}")(failure)
+        except Exception:  # the user's objects can fail in any way while they are examined
+            problems = []
+        return problems or self._worker(failure)
+
+    def about(self, key: Any, what: str, **details: Any) -> Problem:
+        """A problem with the sample that has this key, or this place in a stream."""
+        source = self.source
+        if source.stream:
+            return Problem(what, index=key if source.workers < 2 else None, **details)
+        index = index_of(key)
+        what = what if index is not None else f"at key {key!r} {what}"
+        return Problem(what, index=index, file=datasets.file_of(source.dataset, key), **details)
+
+    def _worker(self, failure: ReadFailure) -> list[Problem]:
+        error = failure.error or RuntimeError("collate_fn returned None")
+        return [Problem(f"could not be loaded: {format_error(error)}", _place(error))]
+
+    def _start(self, failure: ReadFailure) -> list[Problem]:
+        assert failure.error is not None
+        what = f"could not start a pass: {format_error(failure.error)}"
+        return [Problem(what, [*_place(failure.error), *_hints(self.source, failure.error)])]
+
+    def _sampler(self, failure: ReadFailure) -> list[Problem]:
+        assert failure.error is not None
+        try:
+            len(self.source.dataset)
+        except Exception as error:
+            name = type(self.source.dataset).__name__
+            fix = f"Fix: give {name} a __len__ that returns the number of samples as an int."
+            return [Problem(f"has no length: {format_error(error)}", [fix])]
+        what = f"could not be sampled: {type(self.source.sampler).__name__} raised"
+        lines = _place(failure.error)
+        if "not iterable" in str(failure.error):
+            lines.append(
+                "Fix: a batch_sampler yields lists of indices; see paddle.io.BatchSampler."
+            )
+        return [Problem(f"{what} {format_error(failure.error)}", lines)]
+
+    def _read(self, failure: ReadFailure) -> list[Problem]:
+        error, key, source = failure.error, failure.keys[len(failure.samples)], self.source
+        assert error is not None
+        if isinstance(error, StopIteration):
+            lines = [*_place(error), "Fix: give next() a default, or leave this sample out."]
+            what = "raised StopIteration, which ends the epoch there without an error."
+            if source.workers:
+                what = "could not be read: it raised StopIteration."
+            code = None if source.workers else "early-end"
+            return [self.about(key, what, lines=lines, code=code, cause="stop")]
+        cause, lines = cause_of(error), []
+        if failed := _failed_step(error):
+            compose, at, given = failed
+            step = compose.transforms[at]
+            name = f"Step {at + 1} of {datasets.name_of(compose)}, {datasets.name_of(step)},"
+            lines.append(f"{name} failed on {described(given)}.")
+            if cause not in self._advice:
+                fixes = TransformFixes(source, key, self.train)
+                self._advice[cause] = fixes.first_that_works(
+                    fixes.for_failed_step(step)
+                ) or fixes.training_transform(self.split, None)
+        if not self._advice.get(cause):
+            self._advice[cause] = _hints(source, error, key) or [_last_resort(source, key)]
+        lines += [*_place(error), *self._advice[cause]]
+        return [
+            self.about(key, f"could not be read: {format_error(error)}", lines=lines, cause=cause)
+        ]
+
+    def _none(self, failure: ReadFailure) -> list[Problem]:
+        keys = failure.keys[: len(failure.samples)]
+        what = f"made collate_fn ({datasets.name_of(self.source.collate_fn)}) return None"
+        what += ", which ends the epoch there without an error."
+        lines = ["Fix: always return a batch from collate_fn, and leave bad samples out earlier."]
+        alone = [k for k, s in zip(keys, failure.samples, strict=True) if not self._batches(s, s)]
+        if not alone or len(alone) == len(keys) > 1:
+            what = f"(the batch of samples {text.listing(keys)}) {what}"
+            return [Problem(what, lines, code="early-end", cause="none")]
+        return [self.about(k, what, lines=lines, code="early-end", cause="none") for k in alone]
+
+    def _collate(self, failure: ReadFailure) -> list[Problem]:
+        source, samples = self.source, failure.samples
+        assert failure.error is not None
+        keys = failure.keys[: len(samples)]
+        if source.collate_fn is not None and not source.stream:  # it may have changed them
+            samples = [source.dataset[key] for key in keys]
+        usual = self._usual(samples)
+        problems = []
+        for key, sample in zip(keys, samples, strict=True):
+            if usual is None:
+                problems.append(self._unfit(key, sample, failure.error))
+            elif not (self._batches(usual, sample) and self._batches(sample, usual)):
+                problems.append(self._odd(key, sample, usual, failure.error))
+        if problems:
+            return problems
+        what = f"could not be batched (samples {text.listing(keys)}): {format_error(failure.error)}"
+        return [Problem(what, _place(failure.error), cause=cause_of(failure.error))]
+
+    def _batches(self, *samples: Any) -> bool:
+        copies = list(samples)
+        if self.source.collate_fn is not None:
+            with contextlib.suppress(Exception):
+                copies = [copy.deepcopy(sample) for sample in samples]
+        try:
+            return self.source.collate(copies) is not None
+        except Exception:
+            return False
+
+    def _usual(self, samples: list[Any]) -> Any:
+        """A sample of the commonest layout that can be batched. The odd one may come first."""
+        crowd = list(samples)
+        if not self.source.stream:
+            with contextlib.suppress(Exception):
+                for key in _peer_keys(self.source):
+                    with contextlib.suppress(Exception):
+                        crowd.append(self.source.dataset[key])
+        layouts = [layout_of(sample) for sample in crowd]
+        for layout, _ in collections.Counter(layouts).most_common():
+            for sample, its in zip(crowd, layouts, strict=True):
+                if its == layout and self._batches(sample, sample):
+                    return sample
+        return None
+
+    def _unfit(self, key: Any, sample: Any, error: BaseException) -> Problem:
+        """A sample that cannot be batched even with its own kind."""
+        if self.source.collate_fn is not None:
+            return self._refused(key, sample, error)
+        if sample is None:
+            lines = ["Fix: end __getitem__ with a return statement."]
+            return self.about(key, "is None, which cannot be batched.", lines=lines, cause="None")
+        parts = leaves(sample, whole_lists=True)
+        path, value = next((p for p in parts if not self._batches([p[1]], [p[1]])), parts[0])
+        kind = kind_of(value)
+        cause = f"{path} {kind.type} {kind.dtype}"
+        if cause not in self._advice:
+            fixes = TransformFixes(self.source, key, self.train)
+            fix = (
+                fixes.training_transform(self.split, path)
+                or fixes.first_that_works(fixes.for_unbatchable(), path)
+                or conversion(self.source, value)
+                or ["Fix: return a NumPy array of numbers here, or leave the field out."]
+            )
+            first = path == parts[0][0] or kind.type.startswith("PIL")
+            self._advice[cause] = [*(fixes.context(self.split) if first else []), *fix]
+        what = f"is {kind}, which the DataLoader cannot batch."
+        return self.about(key, what, lines=self._advice[cause], path=path, cause=cause)
+
+    def _refused(self, key: Any, sample: Any, error: BaseException) -> Problem:
+        name = datasets.name_of(self.source.collate_fn)
+        what = f"is {described(sample)}, on which collate_fn ({name}) fails: {format_error(error)}"
+        fix = "Fix: have collate_fn take such samples, and return arrays of numbers."
+        return self.about(key, what, lines=[*_place(error), fix], cause=cause_of(error))
+
+    def _odd(self, key: Any, sample: Any, usual: Any, error: BaseException) -> Problem:
+        """A sample that cannot be batched with the others."""
+        mine, theirs = dict(layout_of(sample)), dict(layout_of(usual))
+        if mine.keys() != theirs.keys():
+            what = f"is {described(sample)}, but the other samples are {described(usual)}."
+            fix = "Fix: return the same fields for every sample, or leave this one out."
+            if sample is None:
+                fix = "Fix: leave this sample out of the dataset; the loader does not skip None."
+            differing = sorted(mine.keys() ^ theirs.keys(), key=str)
+            path = differing[0] if sample is not None and all(differing) else None
+            if path is not None:
+                state = "is extra" if path in mine else "is missing"
+                what = f"{state}: the sample {what}"
+            return self.about(key, what, lines=[fix], path=path, cause=f"fields {differing}")
+        unlike = [path for path in mine if mine[path] != theirs[path]]
+        if self.source.collate_fn is None:
+            unlike = [p for p in unlike if not self._pair(sample, usual, p)]
+        elif not self._batches(sample, sample):
+            unlike = []
+        if not unlike:
+            return self._refused(key, sample, error)
+        path = unlike[0]
+        what = f"is {mine[path]}, but in the other samples it is {theirs[path]}"
+        what += ", so they cannot share a batch."
+        cause = f"{path} {mine[path].type} {mine[path].dtype} {len(mine[path].shape or ())}"
+        known = f"{cause} {mine[path].shape}"
+        if known not in self._advice and len(self._advice) < 50:
+            self._advice[known] = self._alike(key, sample, usual, path, theirs[path])
+        lines = self._advice.get(known, [])
+        if self.source.collate_fn is not None:
+            name = datasets.name_of(self.source.collate_fn)
+            lines = [f"collate_fn ({name}) fails: {format_error(error)}", *lines]
+        return self.about(key, what, lines=lines, path=path, cause=cause)
+
+    def _pair(self, sample: Any, usual: Any, path: Path) -> bool:
+        one, other = [value_at(sample, path)], [value_at(usual, path)]
+        return self._batches(one, other) and self._batches(other, one)
+
+    def _alike(self, key: Any, sample: Any, usual: Any, path: Path, wanted: Kind) -> list[str]:
+        fixes = TransformFixes(self.source, key, self.train, usual)
+        value, plain = value_at(sample, path), dataclasses.replace(self.source, collate_fn=None)
+        fix = "Fix: repair this sample, or leave it out."
+        if kind_of(value).type == wanted.type and kind_of(value).shape != wanted.shape:
+            fix = "Fix: give every sample one shape, or pad them in a collate_fn."
+        return (
+            fixes.first_that_works(fixes.for_shape(wanted), path)
+            or conversion(plain, value, value_at(usual, path))
+            or [fix]
+        )
+
+
+def _peer_keys(source: Source) -> list[int]:
+    last = len(source.dataset) - 1
+    return sorted(set(np.linspace(0, last, _PEERS).astype(int).tolist()))
+
+
+def _failed_step(error: BaseException) -> tuple[Any, int, Any] | None:
+    """The innermost Compose on the traceback, the step that failed, and what that was given."""
+    found = None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        names = frame.f_locals
+        steps = datasets.attributes(names.get("self")).get("transforms")
+        if isinstance(steps, (list, tuple)) and frame.f_code.co_argcount > 1:
+            running = [i for i, step in enumerate(steps) if any(step is v for v in names.values())]
+            if running:
+                found = (names["self"], running[0], names.get(frame.f_code.co_varnames[1]))
+    return found
+
+
+def _place(error: BaseException) -> list[str]:
+    """The last line of the user's own code on the traceback."""
+    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    library = (ours, os.path.dirname(os.__file__), "<frozen")
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        name = frame.filename
+        if not name.startswith(library) and "-packages" not in name:
+            return [f"At {os.path.basename(name)}, line {frame.lineno}: {frame.line or frame.name}"]
+    return []
+
+
+def _hints(source: Source, error: BaseException, key: Any = None) -> list[str]:
+    words = str(error).lower()
+    if "thread" in words:
+        return [
+            "The loader reads in a thread or process of its own.",
+            "Fix: open the connection in __getitem__, on first use, and not in __init__.",
+        ]
+    if isinstance(error, NotImplementedError) and "not implement in class" in words:
+        return ["Fix: a Dataset needs __getitem__ and __len__, an IterableDataset __iter__."]
+    if source.stream and not source.workers and "'nonetype' object has no attribute" in words:
+        return ["With num_workers=0, get_worker_info() returns None: does the stream allow that?"]
+    if isinstance(datasets.attributes(source.dataset).get("transform"), (list, tuple)):
+        return ["The transform is a list. Fix: wrap its steps in Compose([...])."]
+    frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, KeyError) and any(f"{os.sep}pandas{os.sep}" in f.filename for f in frames):
+        return ["pandas looks up labels, not positions. Fix: index rows with .iloc[i]."]
+    index = index_of(key)
+    if isinstance(error, LookupError) and index is not None and not source.stream:
+        size = len(source.dataset)
+        if not -size <= index < size:
+            return [f"Fix: the sampler asked for it, but the dataset has only {size} samples."]
+        if not _reads(source.dataset, size - 1) and _reads(source.dataset, 0):
+            return [f"Fix: check __len__, which says {size}; the last sample cannot be read."]
+    return []
+
+
+def _last_resort(source: Source, key: Any) -> str:
+    if source.stream or index_of(key) is None:
+        return "Fix: repair this sample, or leave it out."
+    with contextlib.suppress(Exception):
+        if not any(_reads(source.dataset, peer) for peer in _peer_keys(source) if peer != key):
+            return "Other samples fail too. Fix: look at __getitem__, its paths and its transform."
+    return "Fix: repair this sample, or leave it out."
+
+
+def _reads(dataset: Any, key: int) -> bool:
+    try:
+        dataset[key]
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,49 @@
+"""Judge a batch by the specs of a static program, which cannot be run on the side."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hapi_probe import text
+from hapi_probe.bridge.feed import ModelInputs
+from hapi_probe.datacheck.explain.model_errors import about_row
+from hapi_probe.datacheck.explain.read_errors import ReadErrorExplainer
+from hapi_probe.datacheck.fields import kind_of, tensor_dtype
+from hapi_probe.datacheck.model_trial import Batch
+from hapi_probe.datacheck.problem import Problem
+
+
+def against_specs(feed: ModelInputs, explainer: ReadErrorExplainer, batch: Batch) -> list[Problem]:
+    specs = feed.specs or []
+    if explainer.split == "predict" or not feed.loss:
+        specs = specs[: feed.inputs]
+    if len(batch.values) < len(specs):
+        what = f"has {text.counted(len(batch.values), 'field')}, but the model declares"
+        what += f" {len(specs)}: {text.listing(spec.name for spec in specs)}."
+        return [about_row(explainer, batch, 0, what, cause="specs")]
+    for spec, value, path in zip(specs, batch.values, batch.paths, strict=False):
+        dtype, shape = tensor_dtype(spec), [-1 if n is None else n for n in spec.shape]
+        if not isinstance(value, np.ndarray):
+            fix = "return a NumPy array of numbers here"
+        elif not _is_like(value.dtype, dtype):
+            fix = f'cast it with .astype("{dtype}"), or change the InputSpec'
+        elif not _fits(value.shape, shape):
+            fix = f"give each sample the shape {shape[1:]}, or change the InputSpec"
+        else:
+            continue
+        what = f"makes a batch of {kind_of(value)}, but the model declares {spec.name!r}"
+        what += f" as {dtype} {shape}."
+        details = {"lines": [f"Fix: {fix}."], "path": path, "cause": f"specs {path}"}
+        return [about_row(explainer, batch, 0, what, **details)]
+    return []
+
+
+def _is_like(found: np.dtype, declared: str) -> bool:
+    """The kernels that take labels and ids take both widths, and AMP rewrites a spec's dtype."""
+    both = {found.name, declared}
+    return len(both) == 1 or both == {"int32", "int64"} or declared in ("float16", "bfloat16")
+
+
+def _fits(shape: tuple[int, ...], declared: list[int]) -> bool:
+    pairs = zip(shape[1:], declared[1:], strict=False)
+    return len(shape) == len(declared) and all(want < 0 or got == want for got, want in pairs)

@@ -1,0 +1,126 @@
+"""What a check saw."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+from typing import Any
+
+import numpy as np
+
+from hapi_probe import text
+from hapi_probe.bridge.batches import Path, leaves
+from hapi_probe.datacheck.fields import Kind, row_kind
+from hapi_probe.datacheck.problem import field_name
+from hapi_probe.datacheck.reader import TrialRead
+from hapi_probe.errors import DataWarning
+
+_FIELDS_KEPT = 64
+
+
+@dataclasses.dataclass
+class FieldReport:
+    """One field of the samples. An axis whose length varies is None in `shape`."""
+
+    name: str
+    type: str
+    dtype: str | None
+    shape: list[int | None] | None
+    min: float | None = None
+    max: float | None = None
+    nonfinite: int = 0
+
+    def add_kind(self, kind: Kind) -> None:
+        self.type = _joined(self.type, kind.type) or ""
+        self.dtype = _joined(self.dtype, kind.dtype)
+        if self.shape is None or kind.shape is None or len(self.shape) != len(kind.shape):
+            self.shape = None
+        else:
+            self.shape = [
+                a if a == b else None for a, b in zip(self.shape, kind.shape, strict=True)
+            ]
+
+    def add_values(self, values: np.ndarray) -> None:
+        if values.dtype.kind not in "biuf" or not values.size:
+            return
+        low, high = float(values.min()), float(values.max())
+        if not np.isfinite([low, high]).all():
+            finite = np.isfinite(values)
+            self.nonfinite += int(values.size - finite.sum())
+            self.add_values(values[finite])
+            return
+        self.min = low if self.min is None else min(self.min, low)
+        self.max = high if self.max is None else max(self.max, high)
+
+    def cells(self) -> list[str]:
+        shape = "" if self.shape is None else str(self.shape).replace("None", "*")
+        span = "" if self.min is None else f"{self.min:.6g} to {self.max:.6g}"
+        span += f", {self.nonfinite:,} not finite" if self.nonfinite else ""
+        return [self.name, self.type, shape, self.dtype or "", span.removeprefix(", ")]
+
+
+def _joined(known: str | None, new: str | None) -> str | None:
+    if known is None or new is None or new in known.split(", "):
+        return known or new
+    return f"{known}, {new}"
+
+
+class Fields:
+    """Gathers the fields' reports. After a user's `collate_fn`, they describe the batch's rows."""
+
+    def __init__(self) -> None:
+        self.reports: dict[Path, FieldReport] = {}
+
+    def add(self, read: TrialRead) -> None:
+        parts = leaves(read.batch, whole_lists=True)
+        for layout in dict.fromkeys(read.layouts) or [[(p, row_kind(v)) for p, v in parts]]:
+            for path, kind in layout:
+                if path in self.reports:
+                    self.reports[path].add_kind(kind)
+                elif len(self.reports) < _FIELDS_KEPT:
+                    name = field_name(path).removeprefix("field ").replace("'", "")
+                    shape: Any = None if kind.shape is None else list(kind.shape)
+                    self.reports[path] = FieldReport(name, kind.type, kind.dtype, shape)
+        for path, value in parts:
+            report = self.reports.get(path) or self.reports.get(path[:-1])
+            if report is not None and isinstance(value, np.ndarray):
+                report.add_values(value)
+
+
+@dataclasses.dataclass(repr=False)
+class DataReport:
+    """The result of `check_data`. `total` is None for a stream; `notes` say what was not tried."""
+
+    checked: int
+    total: int | None
+    fields: list[FieldReport]
+    warnings: list[DataWarning] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "checked": self.checked,
+            "total": self.total,
+            "fields": [dataclasses.asdict(field) for field in self.fields],
+            "warnings": [{"code": w.code, "message": w.args[0]} for w in self.warnings],
+            "notes": list(self.notes),
+        }
+
+    def __repr__(self) -> str:
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        table = Table("field", "type", "shape", "dtype", "range", box=None, pad_edge=False)
+        for field in self.fields:
+            table.add_row(*(Text(text.printable(cell)) for cell in field.cells()))
+        drawn = io.StringIO()
+        Console(file=drawn, width=120, color_system=None, force_jupyter=False).print(table)
+        count = text.counted(self.checked if self.total is None else self.total, "sample")
+        lines = [f"Checked {'' if self.total is None else f'{self.checked:,} of '}{count}."]
+        lines += [line.rstrip() for line in drawn.getvalue().splitlines()] if self.fields else []
+        if self.warnings:
+            lines.append(
+                f"Warnings: {', '.join(dict.fromkeys(str(w.code) for w in self.warnings))}"
+            )
+        return "\n".join([*lines, *map(text.printable, self.notes)])

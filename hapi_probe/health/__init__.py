@@ -1,0 +1,1 @@
+"""Health rules, which read step records and need no Paddle."""

@@ -1,0 +1,88 @@
+"""Health rules: from the summaries of recorded training steps to findings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from hapi_probe.health import scales
+from hapi_probe.health.base import StepSummaries, Symptom
+from hapi_probe.health.units import DeadUnits, SaturatedUnits
+from hapi_probe.health.weights import StuckWeights
+from hapi_probe.record import Finding, StepRecord
+
+Rule = Callable[[StepSummaries], Symptom | None]
+
+
+class _Check(NamedTuple):
+    make: Callable[[], Rule]
+    remedy: str
+
+
+# Causes come before the faults that they can bring about.
+_CHECKS = {
+    "exploding-activations": _Check(
+        scales.ExplodingActivations,
+        "lower the learning rate, initialise with smaller weights, or add normalisation.",
+    ),
+    "dead-units": _Check(
+        DeadUnits,
+        "lower the learning rate, check the bias before it and the scale of the inputs, or use "
+        "LeakyReLU or GELU.",
+    ),
+    "saturated-units": _Check(
+        SaturatedUnits,
+        "scale the inputs, initialise with smaller weights, or normalise before this layer.",
+    ),
+    "collapsed-activations": _Check(
+        scales.CollapsedActivations,
+        "initialise with larger weights (Kaiming or Xavier), lower the weight decay, or add "
+        "normalisation.",
+    ),
+    "exploding-gradients": _Check(
+        lambda: scales.exploding_gradients,
+        "clip the gradients, lower the learning rate, or scale the inputs and the targets.",
+    ),
+    "vanishing-gradients": _Check(
+        scales.VanishingGradients,
+        "use ReLU in place of sigmoid or tanh, add residual connections or normalisation, or "
+        "initialise with larger weights.",
+    ),
+    "stuck-weights": _Check(
+        StuckWeights,
+        "give it to the optimizer, check the learning rate, and look for a `detach` between it "
+        "and the loss. If it is meant to stay, set `stop_gradient`.",
+    ),
+}
+HEALTH_CODES = tuple(_CHECKS)
+
+
+class HealthMonitor:
+    """Each rule speaks once in a run, of the layer where its fault begins."""
+
+    def __init__(self, ignore: Collection[str] = ()) -> None:
+        self._ignore = ignore
+        self._rules = {code: check.make() for code, check in _CHECKS.items()}
+
+    def observe(self, record: StepRecord) -> list[Finding]:
+        # In eval mode, BatchNorm's young statistics give scales that say nothing about training.
+        if record.mode != "train":
+            return []
+        summaries, findings = StepSummaries(record), []
+        if not summaries.is_finite:  # that has a finding of its own, and all else follows from it
+            return []
+        for code in HEALTH_CODES:
+            if code in self._rules and (symptom := self._rules[code](summaries)) is not None:
+                for done in (code, *symptom.explains):
+                    self._rules.pop(done, None)
+                if code not in self._ignore:
+                    findings.append(_finding(code, symptom))
+        return findings
+
+
+def _finding(code: str, symptom: Symptom) -> Finding:
+    title = code.replace("-", " ").capitalize()
+    message = (
+        f"{title} from train step {symptom.step}. {symptom.evidence}\n  Fix: {_CHECKS[code].remedy}"
+    )
+    return Finding(code, message, symptom.layer, symptom.step)

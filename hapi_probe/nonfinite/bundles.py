@@ -1,0 +1,130 @@
+"""A saved as arrays and JSON, and back. Nothing is pickled."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.bridge import layers, rerun, tensors
+from hapi_probe.bridge.rng import RngState
+from hapi_probe.errors import OptionError, UnsupportedError
+from hapi_probe.nonfinite.saved_step import SavedCall, SavedStep, as_tensor
+from hapi_probe.record import Bundle
+from hapi_probe.text import listing, printable
+
+BUNDLE = "replay"
+_WEIGHTS = "weights/"
+_AMP_OPTIONS = ("level", "dtype", "custom_white_list", "custom_black_list")
+
+
+def to_bundle(saved: SavedStep, facts: dict[str, Any]) -> Bundle:
+    state = rerun.named_state(saved.network)
+    arrays = {_WEIGHTS + name: tensors.to_numpy(tensor) for name, tensor in state.items()}
+    named = layers.named_layers(saved.network)
+    names = {id(layer): name for name, layer in named.items()}
+    calls = []
+    for number, call in enumerate(saved.calls):
+        arrays |= {f"random/{number}/{key}": a for key, a in call.rng.to_arrays().items()}
+        given = _encoded([list(call.args), call.kwargs], f"inputs/{number}", arrays)
+        calls.append({"layer": names[id(call.layer)], "given": given, "amp": call.amp})
+    attributes = {
+        **facts,
+        "calls": calls,
+        "labels": _encoded(saved.labels, "labels", arrays),
+        "batch_size": int(saved.batch_size),
+        "indices": saved.indices,
+        "in_eval_mode": [name for name, layer in named.items() if not layer.training],
+    }
+    return Bundle(BUNDLE, arrays, attributes)
+
+
+def weights_of(bundle: Bundle) -> dict[str, np.ndarray]:
+    found = bundle.arrays.items()
+    return {key.removeprefix(_WEIGHTS): a for key, a in found if key.startswith(_WEIGHTS)}
+
+
+def from_bundle(bundle: Bundle, network: Any, loss: Any) -> SavedStep:
+    facts, named = bundle.attributes, layers.named_layers(network)
+    calls = []
+    for number, call in enumerate(facts["calls"]):
+        if call["layer"] not in named:
+            raise OptionError(
+                f"The saved step called the layer '{printable(call['layer'])}', which this "
+                "network lacks. Pass the network that the Probe was attached to."
+            )
+        prefix = f"random/{number}/"
+        drawn = {k.removeprefix(prefix): a for k, a in bundle.arrays.items() if prefix in k}
+        args, kwargs = _decoded(call["given"], bundle.arrays)
+        amp = {key: value for key, value in (call["amp"] or {}).items() if key in _AMP_OPTIONS}
+        rng = RngState.from_arrays(drawn)
+        calls.append(SavedCall(named[call["layer"]], tuple(args), kwargs, rng, amp or None))
+    labels = _decoded(facts["labels"], bundle.arrays)
+    return SavedStep(network, calls, labels, loss, facts["batch_size"], facts["indices"])
+
+
+def fitted_weights(bundle: Bundle, network: Any) -> list[tuple[Any, Any]]:
+    """Each of the network's tensors with its saved values."""
+    saved, state = weights_of(bundle), rerun.named_state(network)
+    unfit = [
+        f"'{name}' {list(parameter.shape)}"
+        for name, parameter in layers.named_parameters(network).items()
+        if name in state and (name not in saved or saved[name].shape != tuple(parameter.shape))
+    ]
+    if unfit:
+        raise OptionError(
+            f"The saved step has no weights that fit {listing(unfit)}. It holds "
+            f"{listing(f'{name!r} {list(a.shape)}' for name, a in saved.items())}. "
+            "Build the network as it was in training."
+        )
+    return [
+        (tensor, as_tensor(saved[name], tensors.dtype_name(tensor)))
+        for name, tensor in state.items()
+        if name in saved
+    ]
+
+
+def _encoded(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
+    if tensors.is_tensor(value) and tensors.has_values(value):
+        values = tensors.to_numpy(tensors.dense(value))
+        if values.size:
+            arrays[path] = values
+        kind = "array" if isinstance(value, np.ndarray) else "tensor"
+        return {"is": kind, "at": path, "dtype": tensors.dtype_name(value), "shape": values.shape}
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return {"is": "float", "text": repr(value)}  # JSON has no NaN
+    kind, numbers = type(value).__name__, itertools.count()
+    if isinstance(value, Mapping):
+        kind, value = "dict", list(value.items())
+    elif isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+    else:
+        return {"is": "object", "class": kind}
+    return {"is": kind, "items": [_encoded(v, f"{path}/{next(numbers)}", arrays) for v in value]}
+
+
+def _decoded(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    kind = value["is"]
+    if kind in ("array", "tensor"):
+        if 0 in value["shape"]:
+            values = np.empty(value["shape"], tensors.numpy_dtype(value["dtype"]))
+        else:
+            values = np.array(arrays[value["at"]])
+        return values if kind == "array" else as_tensor(values, value["dtype"])
+    if kind == "float":
+        return float(value["text"])
+    if kind == "object":
+        raise UnsupportedError(
+            f"The step passed a {printable(value['class'])} to the network, which cannot be saved "
+            "without pickling. Pass tensors, numbers and strings, or lists and dicts of them."
+        )
+    items = [_decoded(item, arrays) for item in value["items"]]
+    return dict(items) if kind == "dict" else tuple(items) if kind == "tuple" else items

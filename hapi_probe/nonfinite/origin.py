@@ -1,0 +1,200 @@
+"""Find where a non-finite value was born, and which rows of the batch gave rise to it.
+
+Not every such value does harm: an attention mask is full of -inf. So a pass that heals each one
+as it appears lists the sources, and then each source in turn is left alone to see if it suffices.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import paddle
+
+from hapi_probe.bridge import layers, rerun
+from hapi_probe.nonfinite.saved_step import SavedStep, as_list, has_nonfinite, mapped
+from hapi_probe.nonfinite.traced_pass import NonFiniteValue, Site, TracedPass, attempt
+
+# Bounds on the extra passes of one search.
+_MOST_SOURCES = 32
+_MOST_ROW_PASSES = 64
+
+
+@dataclass
+class Origin:
+    """`kind` is "input", "label", "weight", "layer", "loss", "gradient" or "unknown"."""
+
+    kind: str
+    name: str | None = None  # of the layer or the parameter; "" is the network itself
+    rows: list[int] = field(default_factory=list)
+    every_row: bool = False
+    nonfinite: NonFiniteValue | None = None
+    others: list[str] = field(default_factory=list)  # further parameters that are affected
+    born_in: str | None = None  # for a gradient: the layer whose backward pass made it
+
+
+def of_loss(first: TracedPass) -> Origin:
+    """The origin of a non-finite loss, given a plain pass through its saved."""
+    saved = first.saved
+    if not first.fails:
+        return _outside_the_network(first) if saved.loss is None else Origin("unknown")
+    replaced = attempt(saved, _replace_all) if first.nonfinites else None
+    if replaced is not None and not replaced.fails:
+        return _at(_first_sufficient(first, replaced), first)
+    if first.outputs_nonfinite:  # the loss is no judge, since it fails on finite outputs as well
+        bare = SavedStep(saved.network, saved.calls, [], None, saved.batch_size)
+        first = TracedPass(bare).run()
+        return _at(_first_sufficient(first, attempt(bare, _replace_all) or first), first)
+    if labels := [s for s in first.nonfinites if s.site.side == "label"]:
+        return _at(labels[0], first)
+    return _with_rows(Origin("loss"), _rows_with_bad_loss(first), saved.batch_size)
+
+
+def of_gradient(first: TracedPass, seen: list[str]) -> Origin:
+    """The origin of non-finite gradients under a finite loss; `seen` names the real step's."""
+    saved = first.saved
+    if not first.fails:
+        return Origin("unknown", _nearest_to_loss(first, seen), others=seen)
+    if first.nonfinites:  # a ReLU can hide a NaN from the loss, but not from the gradients
+        replaced = attempt(saved, _replace_all, backward=True)
+        if replaced is not None and not replaced.fails:
+            return _at(_first_sufficient(first, replaced), first)
+        if weights := [s for s in first.nonfinites if _nonfinite_weights(saved, s)]:
+            return _at(weights[0], first)
+    names = first.nonfinite_gradients
+    origin = Origin("gradient", _nearest_to_loss(first, names), others=names)
+    if first.gradient_nonfinites:
+        origin.nonfinite = first.gradient_nonfinites[0]
+        origin.born_in = first.takers.get(origin.nonfinite.site)
+    return _with_rows(origin, _guilty_rows(origin.nonfinite, first), saved.batch_size)
+
+
+def _replace_all(nonfinite: NonFiniteValue) -> np.ndarray:
+    return np.concatenate([nonfinite.nan, nonfinite.infinite])
+
+
+def _replace_own(
+    sources: dict[Site, NonFiniteValue], spared: Site, nonfinite: NonFiniteValue
+) -> np.ndarray | None:
+    """Heal what the other sources make by themselves, and nothing that has spread to them."""
+    own = sources.get(nonfinite.site)
+    if own is None or nonfinite.site == spared or nonfinite.inherited:
+        return None
+    nan = np.intersect1d(own.nan, nonfinite.nan, assume_unique=True)
+    return np.append(nan, np.intersect1d(own.infinite, nonfinite.infinite, assume_unique=True))
+
+
+def _first_sufficient(first: TracedPass, replaced: TracedPass) -> NonFiniteValue:
+    real = {nonfinite.site: nonfinite for nonfinite in first.nonfinites}
+    sources = {nonfinite.site: nonfinite for nonfinite in replaced.nonfinites}
+    candidates = [site for site in sources if site in real] or list(real)
+    for site in candidates[:-1][:_MOST_SOURCES]:
+        traced = attempt(
+            first.saved, functools.partial(_replace_own, sources, site), first.backward
+        )
+        if traced is None or traced.fails:
+            return real[site]
+    return real[candidates[-1]]
+
+
+def _at(nonfinite: NonFiniteValue, first: TracedPass) -> Origin:
+    saved, side = first.saved, nonfinite.site.side
+    rows = nonfinite.rows(saved.batch_size)
+    if side in ("input", "label"):
+        rows = _guilty_rows(None, first) if rows is None else rows
+        return Origin(side, nonfinite.owner, rows, nonfinite=nonfinite)
+    if weights := _nonfinite_weights(saved, nonfinite):
+        named = layers.named_parameters(saved.network)
+        others = [name for name, parameter in named.items() if has_nonfinite(parameter)]
+        origin = Origin("weight", weights[0], nonfinite=nonfinite, others=others)
+        return _with_rows(origin, rows or [], saved.batch_size)
+    origin = Origin("layer", nonfinite.owner, nonfinite=nonfinite)
+    return _with_rows(origin, _guilty_rows(nonfinite, first), saved.batch_size)
+
+
+def _with_rows(origin: Origin, rows: list[int], batch_size: int) -> Origin:
+    origin.every_row = len(rows) == batch_size > 1
+    origin.rows = [] if origin.every_row else rows
+    return origin
+
+
+def _nonfinite_weights(saved: SavedStep, nonfinite: NonFiniteValue) -> list[str]:
+    if nonfinite.site.side in ("input", "label"):
+        return []
+    layer = layers.named_layers(saved.network)[nonfinite.owner]
+    # A layer that called none of its sublayers, as an LSTM, has used their weights itself.
+    whole = nonfinite.site.side == "out" and nonfinite.after is None
+    used = {id(p) for p in (layer.parameters() if whole else rerun.own_parameters(layer))}
+    named = layers.named_parameters(saved.network)
+    return [name for name, p in named.items() if id(p) in used and has_nonfinite(p)]
+
+
+def _nearest_to_loss(first: TracedPass, names: list[str]) -> str | None:
+    """A NaN flows backwards to all earlier parameters, so the last one to be used is its own."""
+    order = {layer: n for n, layer in enumerate(first.entered)}
+
+    def place(name: str) -> int:
+        while name and name not in order:
+            name = name.rpartition(".")[0]
+        return order.get(name, -1)
+
+    return max(names, key=place, default=None)
+
+
+def _guilty_rows(nonfinite: NonFiniteValue | None, first: TracedPass) -> list[int]:
+    """Read off the tensor if it shows them; else found by halving, as when BatchNorm mixes rows."""
+    saved = first.saved
+    everything = list(range(saved.batch_size))
+    rows = None if nonfinite is None else nonfinite.rows(saved.batch_size)
+    if len(everything) < 2 or (rows is not None and rows != everything):
+        return everything if rows is None else rows
+
+    def fails(subset: list[int]) -> bool:
+        traced = attempt(saved.of_rows(subset), backward=first.backward)
+        return traced is not None and traced.fails
+
+    if all(fails([row]) for row in everything[:: max(len(everything) // 4, 1)]):
+        return everything
+    guilty, suspects, passes = [], [everything], 0
+    while suspects and passes < _MOST_ROW_PASSES:
+        subset = suspects.pop()
+        if len(subset) == 1:
+            guilty += subset
+        else:
+            halves = subset[len(subset) // 2 :], subset[: len(subset) // 2]
+            suspects += filter(fails, halves)
+            passes += 2
+    return guilty
+
+
+def _rows_with_bad_loss(first: TracedPass) -> list[int]:
+    saved, rows = first.saved, []
+
+    def one_row(row: int, tensor: Any) -> Any:
+        return tensor[row : row + 1] if list(tensor.shape[:1]) == [saved.batch_size] else tensor
+
+    given = [*as_list(first.outputs[-1]), *saved.labels]
+    with contextlib.suppress(Exception), rerun.unobserved(saved.network), paddle.no_grad():
+        for row in range(saved.batch_size):
+            if has_nonfinite(saved.loss(*mapped(given, functools.partial(one_row, row)))):
+                rows.append(row)
+        return rows
+    return _guilty_rows(None, first)  # the loss takes whole batches only
+
+
+def _outside_the_network(first: TracedPass) -> Origin:
+    """A plain loop's outputs were finite, which leaves its labels and its loss."""
+    saved = first.saved
+    if has_nonfinite(saved.labels):
+        bare = SavedStep(saved.network, saved.calls, saved.labels, _no_loss, saved.batch_size)
+        nonfinites = TracedPass(bare).run().nonfinites
+        label = next(nonfinite for nonfinite in nonfinites if nonfinite.site.side == "label")
+        return Origin("label", "", label.rows(saved.batch_size) or [], nonfinite=label)
+    return Origin("loss")
+
+
+def _no_loss(*given: Any) -> Any:
+    return paddle.zeros([])

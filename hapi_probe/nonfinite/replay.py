@@ -1,0 +1,139 @@
+"""Run a saved step again."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+
+from hapi_probe.bridge import hapi, layers, rerun, tensors
+from hapi_probe.errors import OptionError, StoreError, UnknownNameError, UnsupportedError
+from hapi_probe.nonfinite import bundles, messages, origin
+from hapi_probe.nonfinite.saved_step import SavedStep, as_list, mapped
+from hapi_probe.nonfinite.traced_pass import TracedPass, attempt
+from hapi_probe.record import Bundle
+from hapi_probe.store.run import Run, open_run
+from hapi_probe.text import printable
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Replay:
+    """What the saved step did this time. It prints as `message`."""
+
+    reproduced: bool  # the loss, or a gradient, was non-finite again
+    loss: float | None  # None where no loss could be computed
+    layer: str | None  # as in a Finding
+    samples: list[int]  # indices in the dataset
+    rows: list[int]  # the same samples' places in the batch
+    step: int
+    mode: str
+    message: str
+    inputs: list[np.ndarray]
+    labels: list[np.ndarray]
+    outputs: list[np.ndarray]
+    weights: dict[str, np.ndarray]
+
+    def __repr__(self) -> str:
+        return self.message
+
+
+def replay(
+    run: Run | str | os.PathLike[str], network: Any, loss: Any = None, *, labels: Any = None
+) -> Replay:
+    """Run the step of a run's first non-finite loss or gradient again, and trace it.
+
+    The step has its saved batch, weights and random state; `network` gets its own back afterwards.
+    So a repaired network or loss can be tried on the very step that failed.
+
+    Args:
+        run: A `Run`, or its folder.
+        network: A network built like the one that was trained, or a `paddle.Model`.
+        loss: Called as hapi calls it, with the outputs and then the labels. Without it, only the
+            network is traced.
+        labels: For a plain loop whose labels were not saved, since it had no `probe.watch`.
+    """
+    if isinstance(network, paddle.Model):
+        network, loss = network.network, hapi.loss_of(network) if loss is None else loss
+    if not isinstance(network, paddle.nn.Layer) or not (loss is None or callable(loss)):
+        raise OptionError(
+            "replay takes a run, a Layer and a loss function, not a "
+            f"{type(network).__name__} and a {type(loss).__name__}."
+        )
+    if not paddle.in_dynamic_mode():
+        raise UnsupportedError("replay needs dynamic mode. Call paddle.disable_static() first.")
+    run, network = run if isinstance(run, Run) else open_run(run), layers.unwrapped(network)
+    bundle = _first_bundle(run)
+    try:
+        saved = bundles.from_bundle(bundle, network, loss)
+    except OptionError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise StoreError(f"The step saved in {run.path} is damaged: {printable(error)}") from error
+    if labels is not None:
+        saved.labels = [paddle.to_tensor(label) for label in as_list(labels)]
+    weights = bundles.fitted_weights(bundle, network)
+    own = rerun.copies(tensor for tensor, _ in weights)
+    try:
+        with rerun.unobserved(network):
+            rerun.put(weights)
+            for name, layer in layers.named_layers(network).items():
+                layer.training = name not in bundle.attributes["in_eval_mode"]
+            return _replayed(saved, bundle, labels is not None)
+    finally:
+        rerun.put(own)
+
+
+def _first_bundle(run: Run) -> Bundle:
+    found = list(run.bundles(bundles.BUNDLE).values())
+    if not found:
+        raise UnknownNameError(
+            f"{printable(run.path)} has no step to replay. One is saved at the first non-finite "
+            "loss or gradient in dynamic mode, unless health=False; see run.findings."
+        )
+    return min(found, key=lambda b: (b.attributes["mode"] != "train", b.attributes["step"]))
+
+
+def _replayed(saved: SavedStep, bundle: Bundle, labels_given: bool) -> Replay:
+    facts, remarks = bundle.attributes, list(bundle.attributes["remarks"])
+    labels_known = facts["labels_known"] or labels_given
+    if saved.loss is not None and not labels_known and attempt(saved) is None:
+        saved.loss = None
+        remarks.append("The labels were not saved, so the loss was not run: pass `labels=`.")
+    first, found = TracedPass(saved).run(), None
+    # Without the loss, a non-finite output says nothing of a step whose loss was finite.
+    if first.fails and not (facts["of_gradient"] and saved.loss is None):
+        found = origin.of_loss(first)
+    elif facts["mode"] == "train" and (backward := TracedPass(saved, backward=True).run()).fails:
+        found = origin.of_gradient(backward, [])
+    mode, step = facts["mode"], facts["step"]
+    if found is None:
+        subject = "outputs are" if first.loss is None else f"loss ({first.loss:.4g}) is"
+        lines = [f"Not reproduced: at {mode} step {step} the {subject} finite now."]
+    elif first.loss is None and not facts["of_gradient"]:
+        lines = [f"The outputs became non-finite at {mode} step {step}."]
+    else:
+        lines = [messages.headline(mode, step, first.loss, math.isfinite(first.loss or 0))]
+    lines += [] if found is None else messages.explanation(found, saved)
+    rows = [] if found is None else found.rows
+    return Replay(
+        reproduced=found is not None,
+        loss=first.loss,
+        layer=None if found is None else messages.layer_of(found),
+        samples=saved.samples(rows),
+        rows=rows,
+        step=step,
+        mode=mode,
+        message=messages.joined(lines + remarks),
+        inputs=_arrays([[call.args, call.kwargs] for call in saved.calls]),
+        labels=_arrays(saved.labels),
+        outputs=_arrays(first.outputs),
+        weights=bundles.weights_of(bundle),
+    )
+
+
+def _arrays(value: Any) -> list[np.ndarray]:
+    return [array for _, array in tensors.parts(mapped(value, tensors.to_numpy))]

@@ -1,0 +1,226 @@
+"""One more pass through a saved, which sees every value that enters or leaves a layer."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from hapi_probe.bridge import layers, rerun, tensors
+from hapi_probe.bridge.hapi import named_losses
+from hapi_probe.bridge.patch import Patches
+from hapi_probe.nonfinite.saved_step import (
+    SavedStep,
+    as_list,
+    has_nonfinite,
+    like,
+    mapped,
+    nonfinite_values,
+)
+
+# What a replaced infinity becomes: as good as infinite to a softmax, and within float16's range.
+_LARGE = 1e4
+
+
+class Site(NamedTuple):
+    """A place that a tensor passes: the same in every pass through one saved."""
+
+    side: str  # "input", "label", or "in" or "out" of a layer
+    layer: str
+    call: int
+    part: int
+
+
+@dataclass
+class NonFiniteValue:
+    """A non-finite value at a site, or in the gradient there."""
+
+    site: Site
+    shape: tuple[int, ...]
+    nan: np.ndarray  # flat positions
+    infinite: np.ndarray
+    owner: str  # the layer whose own code ran last
+    after: str | None  # the layer that it had last called
+    inherited: bool = False  # a layer with none inside was given a non-finite value
+
+    def rows(self, batch_size: int) -> list[int] | None:
+        if self.shape[:1] != (batch_size,):
+            return None
+        positions = np.concatenate([self.nan, self.infinite])
+        return np.unique(positions // int(np.prod(self.shape[1:]))).tolist()
+
+
+@dataclass
+class _Frame:
+    name: str
+    given_nonfinite: bool = False
+    after: str | None = None
+
+
+# Of a nonfinite's positions, those to replace by finite values before the pass goes on.
+Replacer = Callable[[NonFiniteValue], np.ndarray | None]
+
+
+@dataclass
+class TracedPass:
+    """`run` fills it in. With `backward`, the gradients are computed too."""
+
+    saved: SavedStep
+    replace: Replacer | None = None
+    backward: bool = False
+    nonfinites: list[NonFiniteValue] = field(default_factory=list)
+    gradient_nonfinites: list[NonFiniteValue] = field(default_factory=list)  # in backward order
+    takers: dict[Site, str] = field(default_factory=dict)  # the innermost layer given that tensor
+    entered: list[str] = field(default_factory=list)
+    nonfinite_gradients: list[str] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+    outputs_nonfinite: bool = False
+    loss: float | None = None
+
+    @property
+    def fails(self) -> bool:
+        if self.backward:
+            return bool(self.nonfinite_gradients)
+        return self.outputs_nonfinite if self.loss is None else not np.isfinite(self.loss)
+
+    def run(self) -> TracedPass:
+        network = self.saved.network
+        self._names = {id(layer): name for name, layer in layers.named_layers(network).items()}
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._stack: list[_Frame] = []
+        self._followed: dict[int, tuple[Any, Site]] = {}
+        self._thread = threading.get_ident()
+        with rerun.unobserved(network), paddle.set_grad_enabled(self.backward):
+            for layer in network.sublayers():
+                if isinstance(layer, paddle.nn.SyncBatchNorm):
+                    layer.eval()  # in training it would wait for ranks that are not tracing
+            self._forward()
+            self.outputs_nonfinite = has_nonfinite(self.outputs)
+            with paddle.amp.auto_cast(enable=False):
+                terms = self._loss_terms()
+                if self.backward:
+                    self._backward(terms)
+        self._followed = {}
+        return self
+
+    def _forward(self) -> None:
+        patches = Patches()
+        patches.wrap(paddle.nn.Layer, "__call__", self._call)
+        try:
+            for call in self.saved.calls:
+                # Copies, since the network may work in place.
+                args, kwargs = mapped((call.args, call.kwargs), _copy)
+                with paddle.amp.auto_cast(**(call.amp or {"enable": False})):
+                    call.rng.restore()
+                    self.outputs.append(call.layer(*args, **kwargs))
+        finally:
+            patches.remove()
+
+    def _call(self, call: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        name = self._names.get(id(layer))
+        if name is None or threading.get_ident() != self._thread:
+            return call(layer, *args, **kwargs)
+        self._counts[name] += 1
+        number, frame = self._counts[name], _Frame(name)
+        self.entered.append(name)
+        side, caller = ("in", self._stack[-1]) if self._stack else ("input", frame)
+        seen = len(self.nonfinites)
+        args, kwargs = self._see((args, kwargs), Site(side, name, number, 0), caller)
+        frame.given_nonfinite = len(self.nonfinites) > seen and has_nonfinite((args, kwargs))
+        self._stack.append(frame)
+        try:
+            output = call(layer, *args, **kwargs)
+        finally:
+            self._stack.pop()
+        output = self._see(output, Site("out", name, number, 0), frame)
+        caller.after = name
+        return output
+
+    def _see(self, value: Any, first: Site, frame: _Frame) -> Any:
+        parts = itertools.count()
+
+        def see(tensor: Any) -> Any:
+            site = first._replace(part=next(parts))
+            if (values := nonfinite_values(tensor)) is not None:
+                nonfinite = _located(site, values, frame.name, frame.after)
+                nonfinite.inherited = (
+                    site.side == "out" and not frame.after and frame.given_nonfinite
+                )
+                self.nonfinites.append(nonfinite)
+                if self.replace is not None and (positions := self.replace(nonfinite)) is not None:
+                    tensor = _replaced(tensor, values, positions)
+            if self.backward and not getattr(tensor, "stop_gradient", True):
+                self._follow(tensor, site, frame)
+            return tensor
+
+        return mapped(value, see)
+
+    def _follow(self, tensor: Any, site: Site, frame: _Frame) -> None:
+        if tensor.is_leaf:
+            return
+        if id(tensor) not in self._followed:
+            self._followed[id(tensor)] = tensor, site
+            tensor.register_hook(functools.partial(self._see_gradient, site, frame.name))
+        if site.side == "in":
+            self.takers[self._followed[id(tensor)][1]] = site.layer
+
+    def _see_gradient(self, site: Site, owner: str, gradient: Any) -> None:
+        if not self.gradient_nonfinites and (values := nonfinite_values(gradient)) is not None:
+            self.gradient_nonfinites.append(_located(site, values, owner, None))
+
+    def _loss_terms(self) -> list[Any]:
+        if self.saved.loss is None:
+            return []
+        labels = mapped(self.saved.labels, _copy)
+        labels = self._see(labels, Site("label", "", 1, 0), _Frame(""))
+        terms = as_list(self.saved.loss(*as_list(self.outputs[-1]), *labels))
+        with np.errstate(all="ignore"):
+            self.loss = named_losses([float(tensors.to_numpy(t).mean()) for t in terms])["loss"]
+        return terms
+
+    def _backward(self, terms: list[Any]) -> None:
+        if self.saved.loss is None:
+            # An infinite derivative inside the network shows under any loss.
+            terms = [t for _, t in tensors.parts(self.outputs) if isinstance(t, paddle.Tensor)]
+        terms = [term.astype("float32").sum() for term in terms if not term.stop_gradient]
+        named = layers.named_parameters(self.saved.network)
+        trained = {name: p for name, p in named.items() if not p.stop_gradient}
+        if terms and trained:
+            found = rerun.gradients_aside(paddle.add_n(terms), list(trained.values()))
+            pairs = zip(trained, found, strict=True)
+            self.nonfinite_gradients = [name for name, g in pairs if has_nonfinite(g)]
+
+
+def attempt(
+    saved: SavedStep, replace: Replacer | None = None, backward: bool = False
+) -> TracedPass | None:
+    """A pass with changed values, which the user's code is free to refuse."""
+    with contextlib.suppress(Exception):
+        return TracedPass(saved, replace, backward).run()
+    return None
+
+
+def _copy(tensor: Any) -> Any:
+    return tensor if 0 in tensor.shape else tensors.snapshot(tensor)  # 2.6 cannot clone nothing
+
+
+def _located(site: Site, values: np.ndarray, owner: str, after: str | None) -> NonFiniteValue:
+    nan, infinite = np.flatnonzero(np.isnan(values)), np.flatnonzero(np.isinf(values))
+    return NonFiniteValue(site, values.shape, nan, infinite, owner, after)
+
+
+def _replaced(tensor: Any, values: np.ndarray, positions: np.ndarray) -> Any:
+    chosen = np.zeros(values.shape, bool)
+    chosen.flat[positions] = True
+    finite = np.asarray(np.nan_to_num(values, nan=0, posinf=_LARGE, neginf=-_LARGE))
+    if isinstance(tensor, np.ndarray):
+        return np.where(chosen, finite, values)
+    return paddle.where(paddle.to_tensor(chosen), like(tensor, finite), tensor)

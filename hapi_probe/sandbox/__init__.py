@@ -1,0 +1,1 @@
+"""Run the user's code in a forked process, where what it changes in memory is lost."""

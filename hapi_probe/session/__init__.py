@@ -1,0 +1,1 @@
+"""One call, from its first step to the closed run."""

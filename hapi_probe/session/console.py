@@ -1,0 +1,141 @@
+"""The lines that a Probe prints when it starts and when it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hapi_probe import text
+from hapi_probe.errors import StoreError
+from hapi_probe.record import FINGERPRINTS, MODES, STEP_COLUMNS, TIMES, StepRecord
+from hapi_probe.session.recorder import Recorder
+from hapi_probe.store.run import Run
+
+# Above this share of an epoch spent waiting for batches, the slowest transform is looked for.
+WAITING_SHARE = 0.2
+_SUMMARY_BYTES = 700
+_PREFIX = "hapi-probe: "
+
+
+@dataclass
+class Plan:
+    """What a call is expected to run: for each mode, its passes and the batches in each."""
+
+    passes: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+
+class Console:
+    def __init__(self, recorder: Recorder, plan: Plan) -> None:
+        self._recorder, self._plan = recorder, plan
+        self._first_epochs: dict[str, int] = {}
+        self._slowest: dict[str, tuple[str, float] | None] = {}
+
+    def step_ended(self, record: StepRecord, chosen: Sequence[str]) -> None:
+        if record.mode not in self._first_epochs:
+            if not self._first_epochs:  # only now are the tensors' sizes known
+                print(_PREFIX + self._opening(record, chosen), flush=True)
+            self._first_epochs[record.mode] = record.epoch
+
+    def pass_ended(self, mode: str, waiting_share: float, loader: Any) -> None:
+        # An evaluation is cheap and so waits by nature; it counts only where nothing trains.
+        matters = mode == next(iter(self._first_epochs), None)
+        if matters and waiting_share > WAITING_SHARE and mode not in self._slowest:
+            self._slowest[mode] = loader.slowest_transform()
+
+    def closing(self) -> None:
+        folder, root = self._recorder.folder, self._recorder.root
+        if folder is None or root is None:
+            return
+        with contextlib.suppress(StoreError, OSError):  # the writer has warned already
+            run = Run(folder, run_id=root["id"])
+            lines = [line for mode in self._first_epochs for line in self._epoch_lines(run, mode)]
+            lines += _written(run, self._recorder.options.dashboard)
+            print("\n".join(_PREFIX + line for line in lines), flush=True)
+
+    def _opening(self, record: StepRecord, chosen: Sequence[str]) -> str:
+        options = self._recorder.options
+        entries = [entry for entry in record.entries if entry.kind != FINGERPRINTS]
+        where = text.printable(self._recorder.folder)
+        if not chosen:
+            return f"recording metrics and timing to {where}"
+        if options.layers is not None:
+            names = list(chosen)
+        else:
+            names = list(dict.fromkeys(e.name for e in entries if e.kind == options.capture[0]))
+        what = "tensors" if options.tensors else "summaries"
+        which = f"{text.counted(len(names), 'layer')} ({text.listing(names, 4)})"
+        every = options.every if record.mode == "train" else options.eval_every or 1
+        when = "on the chosen steps"
+        if not callable(every):
+            when = "on every step" if every == 1 else f"every {every} steps"
+        line = f"recording {what} of {which if names else 'the innermost layers'} {when} to {where}"
+        if not entries:
+            return line
+        size = sum(_SUMMARY_BYTES + (0 if e.kept is None else e.kept.nbytes) for e in entries)
+        if steps := self._recorded_steps():
+            return f"{line}; about {text.size(size * steps)} before compression"
+        return f"{line}; {text.size(size)} a recorded step before compression"
+
+    def _recorded_steps(self) -> int:
+        """How many steps the plan records; 0 where that cannot be known ahead."""
+        options, total = self._recorder.options, 0
+        for mode, (passes, batches) in self._plan.passes.items():
+            default = options.every if "train" in self._plan.passes else 1
+            every = options.every if mode == "train" else options.eval_every or default
+            if callable(every) or not batches:
+                return 0
+            if mode == "train":
+                total += math.ceil(passes * batches / every)
+            else:
+                total += passes * math.ceil(batches / every)
+        return total
+
+    def _epoch_lines(self, run: Run, mode: str) -> list[str]:
+        table, lines = run.epochs(mode), []
+        hidden = {*STEP_COLUMNS, *TIMES, "seconds", "samples_per_second"}
+        for row in np.flatnonzero(table["epoch"] >= self._first_epochs[mode]):
+            values = {name: column[row] for name, column in table.items()}
+            facts = [
+                f"{text.printable(name)} {value:.4g}"
+                for name, value in values.items()
+                if name not in hidden and name.partition("_")[0] != "lr"
+            ]
+            if values["batch_size"]:
+                facts.append(f"{values['samples_per_second']:,.0f} samples/s")
+            shares = [f"{n.partition('_')[0]} {values[n] / values['seconds']:.0%}" for n in TIMES]
+            facts.append(f"{text.duration(values['seconds'])} ({', '.join(shares)})")
+            lines.append(f"{mode} epoch {values['epoch']}: {', '.join(facts)}")
+        if slowest := self._slowest.get(mode):
+            lines.append(
+                f"{mode} steps waited on data; the slowest part of reading is "
+                f"{text.printable(slowest[0])}, at {text.duration(slowest[1])} a sample"
+            )
+        return lines
+
+
+def _written(run: Run, dashboard: bool) -> list[str]:
+    folder, kinds = run.folder, run.info["options"]["capture"]
+    names = {(kind, name) for kind in kinds for mode in MODES for name in run.names(kind, mode)}
+    status = run.status
+    facts = [text.counted(len(names), "series", "series"), text.size(run.stored_bytes)]
+    if status not in ("finished", "running"):  # other ranks may still be running
+        facts.append(status)
+    if findings := run.findings:
+        facts.append(
+            f"{text.counted(len(findings), 'finding')}: {text.listing(f.code for f in findings)}"
+        )
+    path = text.printable(folder)
+    lines = [f"wrote {path} ({', '.join(facts)}); read it with open_run({path!r})"]
+    look = f"look at it with `hapi-probe show {shlex.quote(path)}`"
+    if dashboard:
+        look += f" or `hapi-probe board {shlex.quote(path)}`"
+        if isinstance(run.path, Path):
+            look += f" (which runs `visualdl --logdir {shlex.quote(path)}`)"
+    return [*lines, look]

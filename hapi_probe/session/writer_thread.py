@@ -1,0 +1,213 @@
+"""The writer thread: summarise, store, draw and judge, behind a queue that is bounded in bytes."""
+
+from __future__ import annotations
+
+import collections
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hapi_probe import text
+from hapi_probe.dashboard.live import LiveDashboard
+from hapi_probe.errors import HealthWarning, ProbeWarning, RecordingWarning
+from hapi_probe.health.monitor import HealthMonitor
+from hapi_probe.options import Options
+from hapi_probe.record import FINGERPRINTS, Bundle, Event, Note, StepRecord, Trace
+from hapi_probe.stats.fingerprint import fingerprint
+from hapi_probe.stats.summary import digest
+from hapi_probe.store.folder import Folder, LocalFolder
+from hapi_probe.store.marker import COMMIT_SECONDS
+from hapi_probe.store.writer import RunWriter
+
+QUEUE_BYTES = 256_000_000
+FREE_DISK_SHARE = 0.5
+# What an event without arrays counts for. Such events do not wake the thread.
+_LIGHT_BYTES = 2048
+# While the thread is busy for more than this share of the time, it compresses faster and less well.
+_HURRY_SHARE = 0.25
+_NAP_SECONDS = 0.25
+
+
+class WriterThread:
+    """Takes events from the training thread, and leaves warnings and faults in `inbox` for it."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        root: dict[str, Any],
+        rank: int,
+        options: Options,
+        monitor: HealthMonitor | None,
+        keeps_tensors: bool,
+    ) -> None:
+        self.inbox: collections.deque[ProbeWarning | BaseException] = collections.deque()
+        self.keeps_tensors = keeps_tensors
+        self.broken = False
+        self._folder, self._monitor = folder, monitor
+        self._store = RunWriter(folder, root, rank)
+        self._ranks = root["segments"][-1]["ranks"]
+        self._max_bytes = self._byte_limit(options.max_bytes)
+        self._dashboard: LiveDashboard | None = None
+        if options.dashboard and rank == 0 and isinstance(folder, LocalFolder):
+            try:
+                self._dashboard = LiveDashboard(folder, root)
+            except Exception as error:
+                self._drop_dashboard(error)
+        self._queue: collections.deque[tuple[Event, int]] = collections.deque()
+        # Each counter has one thread that writes it, so an ordinary step takes no lock.
+        self._bytes_in = self._bytes_out = 0
+        self._wake, self._room = threading.Event(), threading.Event()
+        self._awaits_backward = False
+        self._last_done = 0.0
+        self._final_state: str | None = None
+        self._thread = threading.Thread(target=self._run, name="hapi-probe-writer", daemon=True)
+        self._thread.start()
+
+    def submit(self, event: Event) -> None:
+        """Queue an event; this waits while the queue is full."""
+        size = _LIGHT_BYTES + _array_bytes(event)
+        while 0 < self._bytes_in - self._bytes_out > QUEUE_BYTES - size and not self.broken:
+            self._wake.set()
+            self._room.wait(0.05)
+            self._room.clear()
+        if self.broken:
+            return
+        self._bytes_in += size
+        self._queue.append((event, size))
+        if size > _LIGHT_BYTES:
+            if self._awaits_backward or not (
+                isinstance(event, StepRecord) and event.mode == "train"
+            ):
+                self._wake.set()
+            self._awaits_backward = True
+
+    def wake_writer(self) -> None:
+        """Training is about to leave the GIL for a while, as it does for a backward pass.
+
+        A recorded step waits for this, or for the next one, so that the two threads seldom meet.
+        """
+        if self._awaits_backward:
+            self._awaits_backward = False
+            self._wake.set()
+
+    def close(self, state: str) -> None:
+        """Write all that is queued, and mark how the training ended."""
+        self._final_state = self._final_state or state
+        self._wake.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._write_until_closed()
+        except BaseException as error:
+            self.broken = True
+            self._queue.clear()
+            self.inbox.append(error)
+            self._say_incomplete(f"Recording stopped early: {type(error).__name__}: {error}")
+
+    def _write_until_closed(self) -> None:
+        committed = time.monotonic()
+        while True:
+            state = self._final_state
+            if self._queue:
+                self._handle_next()
+            elif state is not None:
+                break
+            else:
+                self._wake.wait(_NAP_SECONDS)
+                self._wake.clear()
+            if time.monotonic() - committed > COMMIT_SECONDS:
+                committed = time.monotonic()
+                self._store.commit()
+                self._draw(lambda dashboard: dashboard.flush())
+        self._store.commit(state)
+        self._draw(lambda dashboard: dashboard.close(merge=state == "finished"))
+
+    def _handle_next(self) -> None:
+        event, size = self._queue.popleft()
+        events = [event]
+        started = time.monotonic()
+        if isinstance(event, StepRecord) and event.entries:
+            self._summarise(event)
+            if self._monitor is not None:
+                for finding in self._monitor.observe(event):
+                    events.append(finding)
+                    self.inbox.append(HealthWarning(finding.message, code=finding.code))
+        for each in events:
+            self._store.add(each)
+        self._draw(lambda dashboard: dashboard.extend(events))
+        self._bytes_out += size
+        if size > _LIGHT_BYTES:
+            self._room.set()
+            now = time.monotonic()
+            self._store.tree.in_a_hurry = now - started > _HURRY_SHARE * (now - self._last_done)
+            self._last_done = now
+
+    def _summarise(self, record: StepRecord) -> None:
+        entries = [entry for entry in record.entries if entry.kind != FINGERPRINTS]
+        for entry in record.entries:
+            if entry.unread and entry.kept is not None:
+                with np.errstate(all="ignore"):
+                    for row, array in entry.unread:
+                        entry.kept[row] = fingerprint(array)
+            if entry.whole is not None:
+                activation = entry.layer_class if entry.kind == "outputs" else ""
+                entry.digest, entry.whole = digest(entry.whole, activation, entry.unit_axis), None
+        incoming = sum(entry.kept.nbytes for entry in entries if entry.kept is not None)
+        room = self._max_bytes - self._store.tree.stored_bytes if incoming else 0
+        if self.keeps_tensors and incoming > room:
+            self.keeps_tensors = False
+            message = (
+                f"No tensors are kept from {record.mode} step {record.step} on: the run would "
+                f"pass max_bytes ({text.size(self._max_bytes * self._ranks)}). Summaries and "
+                "metrics go on. Raise `max_bytes`, or keep less with `every`, `reduce` or "
+                "`max_rows`."
+            )
+            self._store.add(Note(message, marks_incomplete=True))
+            self.inbox.append(RecordingWarning(message))
+        if not self.keeps_tensors:
+            for entry in entries:
+                entry.kept = None
+
+    def _byte_limit(self, max_bytes: float | None) -> float:
+        if max_bytes is not None:
+            return max_bytes / self._ranks
+        if not isinstance(self._folder, LocalFolder):
+            return float("inf")
+        free = shutil.disk_usage(self._folder.path).free
+        return self._store.tree.stored_bytes + free * FREE_DISK_SHARE / self._ranks
+
+    def _say_incomplete(self, reason: str) -> None:
+        """Keep trying: the disk or the network may come back before training ends."""
+        said = False
+        while self._final_state is None:
+            said = said or self._store.tree.abandon(reason, "finished")
+            self._wake.wait(COMMIT_SECONDS)
+            self._wake.clear()
+        if not said or self._final_state != "finished":
+            self._store.tree.abandon(reason, self._final_state)
+
+    def _draw(self, action: Callable[[LiveDashboard], None]) -> None:
+        """A fault of the dashboard ends the dashboard alone."""
+        if self._dashboard is not None:
+            try:
+                action(self._dashboard)
+            except Exception as error:
+                self._drop_dashboard(error)
+
+    def _drop_dashboard(self, error: Exception) -> None:
+        self._dashboard = None
+        self._store.add(Note(f"The dashboard stopped early: {error}", marks_incomplete=True))
+        self.inbox.append(error)
+
+
+def _array_bytes(event: Event) -> int:
+    if isinstance(event, StepRecord):
+        return sum(entry.nbytes for entry in event.entries) if event.entries else 0
+    if isinstance(event, Bundle):
+        return sum(array.nbytes for array in event.arrays.values())
+    return len(event.content) if isinstance(event, Trace) else 0

@@ -1,0 +1,1 @@
+"""Summaries and fingerprints of arrays."""

@@ -1,0 +1,1 @@
+"""What is made from a stored run: its description, exports and figures."""

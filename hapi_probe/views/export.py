@@ -1,0 +1,137 @@
+"""Write a series or a table to .npy, .npz or .csv, a few megabytes at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import io
+import itertools
+import math
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from hapi_probe.errors import ShapeError, UnknownNameError
+from hapi_probe.store.layout import is_absent
+from hapi_probe.store.rows import Rows
+from hapi_probe.store.series import Series
+from hapi_probe.text import printable
+from hapi_probe.views.files import checked_suffix, replacing
+
+SUFFIXES = (".npy", ".npz", ".csv")
+_CELLS_A_WRITE = 100_000
+
+# Called with the number of rows that have just been written.
+Advance = Callable[[int], None]
+
+
+def export_series(series: Series, path: Path, advance: Advance = lambda rows: None) -> list[Path]:
+    """Returns the files written: a .npy holds one array, so its indices get a file beside it."""
+    suffix = checked_suffix(path, SUFFIXES)
+    if not len(series.tensor_steps):
+        raise UnknownNameError(
+            f"'{series.name}' has only summaries there, no tensors. Export those with --summary, "
+            "or record with `tensors=True`."
+        )
+    try:
+        arrays = {"values": series.values}
+    except ShapeError:
+        if suffix != ".npz":
+            raise ShapeError(
+                f"The rows of '{series.name}' differ in shape from step to step. Export to .npz, "
+                "which gets an array for each step, or choose a step with --steps."
+            ) from None
+        steps = series.tensor_steps.tolist()
+        arrays = {f"values_{step}": series.select(steps=step).values for step in steps}
+    indices = {"samples": series.samples, "steps": series.row_steps}
+    written = [path]
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(replacing(path))
+        if suffix == ".npz":
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, rows in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        _write_npy(member, rows, advance)
+                _add_arrays(archive, indices)
+        elif suffix == ".npy":
+            _write_npy(file, arrays["values"], advance)
+            file.flush()  # so that a full disk shows before either file is in place
+            written.append(path.with_suffix(".samples.npy"))
+            np.save(stack.enter_context(replacing(written[1])), indices["samples"])
+        else:
+            _write_rows(file, arrays["values"], indices["steps"], indices["samples"], advance)
+    return written
+
+
+def export_table(table: Mapping[str, np.ndarray], path: Path) -> list[Path]:
+    """A .npy gets one structured array, and a .csv an empty cell where nothing was logged."""
+    suffix = checked_suffix(path, SUFFIXES)
+    with replacing(path) as file:
+        if suffix == ".npz":
+            with zipfile.ZipFile(file, "w") as archive:
+                _add_arrays(archive, table)
+        elif suffix == ".npy":
+            fields = [(name, column.dtype) for name, column in table.items()]
+            np.save(file, np.asarray(np.rec.fromarrays(list(table.values()), dtype=fields)))
+        else:
+            _write_header(file, table)
+            for cells in zip(*map(_cells, table.values()), strict=True):
+                file.write(f"{','.join(cells)}\n".encode())
+    return [path]
+
+
+def _write_npy(file: IO[bytes], rows: Rows, advance: Advance) -> None:
+    described = {"descr": np.lib.format.dtype_to_descr(rows.dtype), "fortran_order": False}
+    np.lib.format.write_array_header_1_0(file, {**described, "shape": rows.shape})
+    for piece in rows.pieces():
+        file.write(piece.tobytes())
+        advance(len(piece))
+
+
+def _add_arrays(archive: zipfile.ZipFile, arrays: Mapping[str, np.ndarray]) -> None:
+    for name, array in arrays.items():
+        with archive.open(f"{printable(name)}.npy", "w", force_zip64=True) as member:
+            np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def _write_rows(
+    file: IO[bytes], rows: Rows, steps: np.ndarray, samples: np.ndarray, advance: Advance
+) -> None:
+    width = math.prod(rows.shape[1:])
+    places = itertools.product(*map(range, rows.shape[1:]))
+    _write_header(file, ["step", "sample", *("_".join(["value", *map(str, p)]) for p in places)])
+    # Nine digits bring any float32 back exactly.
+    short = rows.dtype.kind == "f" and rows.dtype.itemsize <= 4
+    cell = "%d" if rows.dtype.kind in "biu" else "%.9g" if short else "%r"
+    line = ",".join(["%d", "%d", *[cell] * width]) + "\n"
+    indices = zip(steps, samples, strict=True)
+    count = max(1, _CELLS_A_WRITE // max(width, 1))
+    for piece in rows.pieces():
+        for start in range(0, len(piece), count):
+            some = piece[start : start + count]
+            listed = some.reshape(len(some), width).tolist()
+            file.write("".join(line % (*next(indices), *row) for row in listed).encode())
+            advance(len(some))
+
+
+def _cells(column: np.ndarray) -> Iterator[str]:
+    for start in range(0, len(column), _CELLS_A_WRITE):
+        some = column[start : start + _CELLS_A_WRITE]
+        absent = is_absent(some) if some.dtype == np.float64 else np.zeros(len(some), bool)
+        for value, empty in zip(some.tolist(), absent.tolist(), strict=True):
+            yield "" if empty else repr(value)
+
+
+def _write_header(file: IO[bytes], names: Iterable[str]) -> None:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\n").writerow(map(_as_text, names))
+    file.write(line.getvalue().encode())
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe precedes it."""
+    name = printable(name)
+    return f"'{name}" if name.lstrip().startswith(tuple("=+-@＝＋－＠")) else name

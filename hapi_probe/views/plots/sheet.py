@@ -1,0 +1,87 @@
+"""A titled grid of panels, with users' names as plain text."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from hapi_probe.text import printable
+from hapi_probe.views.files import checked_suffix, replacing
+
+SUFFIXES = (".png", ".svg", ".pdf")
+BLUE, ORANGE, RED = "#2a6fb0", "#e07b20", "#c8252c"
+_CHINESE_FONTS = ("Noto Sans CJK", "Source Han Sans", "WenQuanYi", "Microsoft YaHei", "PingFang")
+# In inches: a panel with its labels, and what they take of it at the left, bottom, right and top.
+_CELL, _MARGINS, _HEADING = (3.9, 2.9), (0.7, 0.5, 0.2, 0.4), 0.45
+_FARTHEST = 1e300
+
+
+def sheet(heading: str, titles: Sequence[str], zoom: float = 1.0) -> tuple[Figure, list[Axes]]:
+    """Laid out by hand: matplotlib's own layout takes minutes for a hundred panels."""
+    count = len(titles)
+    columns = count if count <= 3 else math.ceil(math.sqrt(count))
+    rows = math.ceil(count / columns)
+    cell_width, cell_height = (side * (2 if count == 1 else zoom) for side in _CELL)
+    width, height = columns * cell_width, rows * cell_height + _HEADING
+    left, bottom, right, top = _MARGINS
+    figure = Figure(figsize=(width, height), dpi=110 if count <= 36 else 70)
+    figure.text(0.15 / width, 1 - 0.3 / height, **_label(heading, int(width * 12)), size=11)
+    panels = []
+    for place, title in enumerate(titles):
+        row, column = divmod(place, columns)
+        x, y = column * cell_width + left, (rows - 1 - row) * cell_height + bottom
+        inner = (cell_width - left - right) / width, (cell_height - bottom - top) / height
+        axes = figure.add_axes((x / width, y / height, *inner))
+        label = _label(title, int(cell_width * 11))
+        axes.set_title(label.pop("s"), **label, size=10, y=1, pad=12)
+        axes.tick_params(labelsize=8)
+        axes.yaxis.get_offset_text().set_fontsize(8)
+        axes.spines[["top", "right"]].set_visible(False)
+        panels.append(axes)
+    return figure, panels
+
+
+def over_steps(axes: Axes, label: str, steps: np.ndarray, nonfinite: np.ndarray) -> None:
+    """Label the horizontal axis, and mark the steps with values that no curve can show."""
+    axes.set_xlabel(label, size=8)
+    axes.locator_params(axis="x", integer=True, nbins=5, min_n_ticks=1)
+    if nonfinite.any():
+        along_top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        marks = steps[nonfinite]
+        axes.plot(marks, np.ones(len(marks)), "x", color=RED, label="NaN or Inf", **along_top)
+
+
+def drawable(values: np.ndarray) -> np.ndarray:
+    """With gaps for what is not finite, and within the range that matplotlib can subtract."""
+    return np.where(np.isfinite(values), np.clip(values, -_FARTHEST, _FARTHEST), np.nan)
+
+
+def save(figure: Figure, path: Path) -> None:
+    suffix = checked_suffix(path, SUFFIXES)
+    with replacing(path) as file:
+        figure.savefig(file, format=suffix[1:])
+
+
+def _label(text: str, longest: int) -> dict[str, Any]:
+    """Characters that no font has are spelt as escapes, so that names stay apart."""
+    families, known = _fonts()
+    text = "".join(c if ord(c) in known else ascii(c)[1:-1] for c in printable(text))
+    if len(text) > longest:
+        text = f"{text[: longest // 3]}…{text[-(2 * longest // 3) :]}"
+    return {"s": text, "family": families, "parse_math": False, "usetex": False}
+
+
+@functools.cache
+def _fonts() -> tuple[list[str], set[int]]:
+    installed = sorted(font_manager.get_font_names())
+    families = ["DejaVu Sans", *[name for name in installed if name.startswith(_CHINESE_FONTS)][:1]]
+    paths = [font_manager.findfont(font_manager.FontProperties([name])) for name in families]
+    return families, {code for path in paths for code in font_manager.get_font(path).get_charmap()}
