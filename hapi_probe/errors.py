@@ -1,11 +1,19 @@
-"""Every exception and warning."""
+"""Every exception and warning, and the one place where an exception is dropped."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import logging
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hapi_probe.record import Finding
+
+DEBUG_VARIABLE = "HAPI_PROBE_DEBUG"
+logger = logging.getLogger("hapi_probe")
+# Takes what was being done, as in "saving the trace", and the error.
+OnFault = Callable[[str, Exception], None]
 
 
 class ProbeError(Exception):
@@ -100,6 +108,8 @@ class RecordingWarning(ProbeWarning):
 
 
 class _CodedWarning(ProbeWarning):
+    """A warning with a `code`, by which `ignore` silences it."""
+
     def __init__(self, message: str, *, code: str | None = None) -> None:
         super().__init__(message)
         self.code = code
@@ -115,6 +125,43 @@ class DataWarning(_CodedWarning):
 
 class HealthWarning(_CodedWarning):
     """A health check found something; the same text is in `run.findings`."""
+
+
+class best_effort:
+    """A block whose exception is logged and dropped, so that it costs only that block.
+
+        with best_effort("saving the trace", reporter.fault) as attempt:
+            save()
+
+    `on_fault` is told of the exception, which is also left in `attempt.error`. It is taken for a
+    bug of ours, and raised under HAPI_PROBE_DEBUG=1, unless it is `expected`: True for a block
+    that runs the user's code, or the classes that come from outside, such as OSError.
+    """
+
+    def __init__(
+        self,
+        doing: str,
+        on_fault: OnFault | None = None,
+        *,
+        expected: bool | tuple[type[Exception], ...] = (),
+    ) -> None:
+        self._doing, self._on_fault, self._expected = doing, on_fault, expected
+        self.error: Exception | None = None
+
+    def __enter__(self) -> best_effort:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        logger.debug("Failed while %s", self._doing, exc_info=error)
+        expected = self._expected is True or isinstance(error, self._expected or ())
+        if not expected and os.environ.get(DEBUG_VARIABLE) == "1":
+            return False
+        self.error = error
+        if self._on_fault is not None:
+            self._on_fault(self._doing, error)
+        return True
 
 
 def _on_rank(rank: int | None, message: str) -> str:

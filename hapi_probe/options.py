@@ -10,15 +10,17 @@ from typing import Any, NoReturn
 
 from hapi_probe.errors import OptionError
 from hapi_probe.record import KINDS
-from hapi_probe.store.claim import IF_EXISTS
 from hapi_probe.text import closest, listing
 
+IF_EXISTS = ("rotate", "error", "append", "replace")
 Schedule = int | Callable[[int], bool]
 Reducer = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `Probe`."""
+
     layers: Any
     out: str | os.PathLike[str] | None
     every: Schedule
@@ -48,7 +50,7 @@ class Options:
         if not self.capture:
             _refuse("capture", self.capture, f"one or more of {listing(map(repr, KINDS))}")
         for kind in self.capture:
-            _check_choice("capture", kind, KINDS)
+            check_choice("capture", kind, KINDS)
         if not (self.reduce is None or callable(self.reduce) or _maps_to_functions(self.reduce)):
             _refuse("reduce", self.reduce, "a function of a tensor, or a dict of these by glob")
         if not (self.max_rows is None or _is_count(self.max_rows)):
@@ -57,15 +59,12 @@ class Options:
             _refuse("max_bytes", self.max_bytes, "a number of bytes")
         if not (self.profile is None or _is_span(self.profile)):
             _refuse("profile", self.profile, "a range of consecutive steps, as in range(10, 15)")
-        _check_choice("check", self.check, ("quick", "full", False))
-        _check_choice("health", self.health, ("warn", "stop", False))
-        _check_choice("if_exists", self.if_exists, IF_EXISTS)
+        check_choice("check", self.check, ("quick", "full", False))
+        check_choice("health", self.health, ("warn", "stop", False))
+        check_choice("if_exists", self.if_exists, IF_EXISTS)
         for switch in ("tensors", "dashboard", "strict"):
-            _check_choice(switch, getattr(self, switch), (True, False))
-        for code in self.ignore:
-            if code not in warning_codes:
-                hint = closest(str(code), warning_codes)
-                raise OptionError(f"`ignore` holds {code!r}, which is no warning's code. {hint}")
+            check_choice(switch, getattr(self, switch), (True, False))
+        check_codes(self.ignore, warning_codes)
 
     def described(self) -> dict[str, Any]:
         """For the run's root. `storage_options` may hold secrets, and is left out."""
@@ -95,9 +94,17 @@ def _maps_to_functions(value: object) -> bool:
     )
 
 
-def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    """Raise OptionError unless the argument `name` has one of these values."""
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         _refuse(name, value, f"one of {listing(map(repr, choices))}")
+
+
+def check_codes(ignore: Collection[str], known: Collection[str]) -> None:
+    for code in ignore:
+        if code not in known:
+            hint = closest(str(code), known)
+            raise OptionError(f"`ignore` holds {code!r}, which is no warning's code. {hint}")
 
 
 def _refuse(name: str, value: object, expected: str) -> NoReturn:

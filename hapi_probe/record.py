@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,13 +17,30 @@ WEIGHT_KINDS = ("weights", "weight_gradients")
 FINGERPRINTS = "fingerprints"
 TIMES = ("data_seconds", "compute_seconds", "probe_seconds")
 STEP_COLUMNS = ("step", "epoch", "segment", "batch_size", "train_step")
+EPOCH_COLUMNS = ("seconds", "samples_per_second")
+# Every column of a table of steps or epochs that is not in here is a metric.
+RESERVED_COLUMNS = frozenset((*STEP_COLUMNS, *TIMES, *EPOCH_COLUMNS))
 BINS = 64
+MAX_DIMENSIONS = 9  # Paddle's own limit
+# A NaN with a payload of its own: a metric that was not logged is left out of an average, while
+# one that was logged as NaN makes the average NaN.
+_ABSENT_BITS = 0x7FF8_0000_0000_0001
+ABSENT = float(np.array(_ABSENT_BITS, np.int64).view(np.float64))
 # An array that comes from Paddle takes a page of memory more than its values.
 _OVERHEAD_BYTES = 4096
 
 
+def is_absent(column: np.ndarray) -> np.ndarray:
+    return column.view(np.int64) == _ABSENT_BITS
+
+
+def is_learning_rate(metric: str) -> bool:
+    """`lr` is the first optimizer's rate, `lr_1` the second's, and so on."""
+    return re.fullmatch(r"lr(_\d+)?", metric) is not None
+
+
 class Summary(NamedTuple):
-    """`count` is of all values; `min` to `std` are of the finite ones, and NaN without any."""
+    """A tensor's statistics. `min` to `std` are of its finite values, and NaN without any."""
 
     count: float  # type: ignore[assignment]
     min: float

@@ -2,6 +2,8 @@ import os
 
 # Two test processes share two cores, and one thread keeps Paddle's sums in a fixed order.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A fault of the Probe's own fails the test, where a user would get a note.
+os.environ["HAPI_PROBE_DEBUG"] = "1"
 
 import numpy  # noqa: F401  (the 2.6.2 wheel crashes unless this precedes paddle)
 import pytest

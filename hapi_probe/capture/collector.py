@@ -16,10 +16,9 @@ from hapi_probe.bridge import tensors
 from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.capture import device
 from hapi_probe.options import Options, Reducer
-from hapi_probe.record import FINGERPRINTS, WEIGHT_KINDS, Entry, Samples
+from hapi_probe.record import ABSENT, FINGERPRINTS, MAX_DIMENSIONS, WEIGHT_KINDS, Entry, Samples
 from hapi_probe.stats.fingerprint import fingerprint
 from hapi_probe.step import Reporter, Step
-from hapi_probe.store.layout import ABSENT, MAX_DIMENSIONS
 
 # (entry, shape of what is kept) -> whether the first axis of the tensor, and of that, is the batch
 BatchAxes = Callable[[Entry, tuple[int, ...]], tuple[bool, bool]]

@@ -12,8 +12,7 @@ from hapi_probe.diff.compare import Tolerance, distances
 from hapi_probe.diff.report import METRIC, Difference, Divergence
 from hapi_probe.diff.series import SeriesPair
 from hapi_probe.globs import split_series
-from hapi_probe.record import KINDS, STEP_COLUMNS, TIMES
-from hapi_probe.store.layout import is_absent
+from hapi_probe.record import KINDS, STEP_COLUMNS, TIMES, is_absent
 from hapi_probe.store.run import Run
 
 _LEARNING_RATE = re.compile(r"lr(_\d+)?")

@@ -30,7 +30,6 @@ from hapi_probe.store.marker import (
     unmarked_failures,
 )
 
-IF_EXISTS = ("rotate", "error", "append", "replace")
 _DATE = "%Y-%m-%d_%H-%M-%S"
 
 

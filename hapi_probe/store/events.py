@@ -9,8 +9,17 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from hapi_probe.errors import ShapeError, UnknownNameError
-from hapi_probe.record import KINDS, MODES, STEP_COLUMNS, TIMES, Entry, Event, PassEnd, StepRecord
-from hapi_probe.store.layout import is_absent
+from hapi_probe.record import (
+    KINDS,
+    MODES,
+    STEP_COLUMNS,
+    TIMES,
+    Entry,
+    Event,
+    PassEnd,
+    StepRecord,
+    is_absent,
+)
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
 

@@ -7,9 +7,8 @@ import json
 import re
 from typing import Any
 
-import numpy as np
-
 from hapi_probe.errors import RunNotFoundError, StoreError
+from hapi_probe.record import MAX_DIMENSIONS
 from hapi_probe.store.folder import Folder
 
 FORMAT = "hapi-probe"
@@ -19,18 +18,12 @@ DASHBOARD = "dashboard"
 # An empty file, which can still be made when the disk is too full for a new marker.
 INCOMPLETE_FLAG = "incomplete"
 
-MAX_DIMENSIONS = 9  # Paddle's own limit
 INDEX_COLUMNS = (
     *("step", "epoch", "array", "offset", "sample_offset", "active_offset", "units", "ndim"),
     *(f"shape_{axis}" for axis in range(MAX_DIMENSIONS)),
 )
 STEP, EPOCH, ARRAY, OFFSET, SAMPLE_OFFSET, ACTIVE_OFFSET, UNITS, NDIM, SHAPE = range(9)
 VALUES = "values"
-
-# A NaN with a payload of its own: a metric that was not logged is left out of an average, while
-# one that was logged as NaN makes the average NaN.
-_ABSENT_BITS = 0x7FF8_0000_0000_0001
-ABSENT = float(np.array(_ABSENT_BITS, np.int64).view(np.float64))
 
 _PLAIN = re.compile(r"[a-z0-9]([a-z0-9_.-]{0,62}[a-z0-9_])?")
 _RESERVED = re.compile(r"zarr\.json.*|(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
@@ -43,10 +36,6 @@ def key_for(name: str) -> str:
     hashed = hashlib.sha256(name.encode("utf-8", "surrogatepass")).hexdigest()[:12]
     readable = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")[:40]
     return f"{readable or 'x'}~{hashed}"
-
-
-def is_absent(column: np.ndarray) -> np.ndarray:
-    return column.view(np.int64) == _ABSENT_BITS
 
 
 def rank_key(rank: int) -> str:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from hapi_probe.errors import OptionError, UnknownNameError
-from hapi_probe.record import FINGERPRINTS, KINDS, MODES, WEIGHT_KINDS, Bundle, Finding
+from hapi_probe.options import check_choice
+from hapi_probe.record import FINGERPRINTS, KINDS, MODES, WEIGHT_KINDS, Bundle, Finding, is_absent
 from hapi_probe.store import tables
 from hapi_probe.store.blocks import Blocks, Parts
 from hapi_probe.store.folder import Folder
-from hapi_probe.store.layout import is_absent
 from hapi_probe.store.location import folder_at
 from hapi_probe.store.series import Series
 from hapi_probe.store.snapshot import RunSource, Snapshot
@@ -123,7 +123,7 @@ class Run:
 
     def metrics(self, mode: str = "train") -> dict[str, np.ndarray]:
         """Equal-length arrays, a row per step."""
-        _check_choice("mode", mode, MODES)
+        check_choice("mode", mode, MODES)
         return tables.step_table(self._source.snapshot(), mode)
 
     def epochs(self, mode: str = "train") -> dict[str, np.ndarray]:
@@ -132,7 +132,7 @@ class Run:
 
     def samples(self, mode: str = "eval") -> dict[str, np.ndarray]:
         """A row per sample of each recorded batch: step, epoch, index, loss, label, prediction."""
-        _check_choice("mode", mode, MODES)
+        check_choice("mode", mode, MODES)
         return tables.sample_table(self._source.snapshot(), mode)
 
     def hardest(self, n: int = 10, mode: str = "eval") -> np.recarray:
@@ -170,15 +170,10 @@ class Run:
         return bundles
 
 
-def _check_choice(what: str, given: str, choices: tuple[str, ...]) -> None:
-    if given not in choices:
-        raise OptionError(f"`{what}` is one of {listing(map(repr, choices))}, not {given!r}.")
-
-
 def _catalog(snapshot: Snapshot, kind: str, mode: str) -> dict[str, Parts]:
-    _check_choice("mode", mode, MODES)
+    check_choice("mode", mode, MODES)
     if kind != FINGERPRINTS:
-        _check_choice("kind", kind, KINDS)
+        check_choice("kind", kind, KINDS)
     catalog: dict[str, Parts] = {}
     for rank, marker in (snapshot.markers if kind in WEIGHT_KINDS else snapshot.viewed).items():
         for series in marker.series:

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hapi_probe.record import STEP_COLUMNS, TIMES
-from hapi_probe.store.layout import ABSENT, is_absent
+from hapi_probe.record import ABSENT, STEP_COLUMNS, TIMES, is_absent
 from hapi_probe.store.snapshot import Snapshot
 
 Table = dict[str, np.ndarray]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hapi_probe.record import (
+    ABSENT,
     TIMES,
     Bundle,
     Entry,
@@ -23,7 +24,6 @@ from hapi_probe.record import (
 )
 from hapi_probe.store import layout
 from hapi_probe.store.folder import Folder
-from hapi_probe.store.layout import ABSENT
 from hapi_probe.store.tree import RankTree
 
 _CHUNK_BYTES = (256 * 1024, 2 * 1024 * 1024)

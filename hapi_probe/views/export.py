@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 
 from hapi_probe.errors import ShapeError, UnknownNameError
-from hapi_probe.store.layout import is_absent
+from hapi_probe.record import is_absent
 from hapi_probe.store.rows import Rows
 from hapi_probe.store.series import Series
 from hapi_probe.text import printable

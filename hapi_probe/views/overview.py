@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from hapi_probe.record import KINDS, MODES, STEP_COLUMNS, TIMES
+from hapi_probe.record import KINDS, MODES, STEP_COLUMNS, TIMES, is_absent
 from hapi_probe.store import tables
-from hapi_probe.store.layout import is_absent
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
 

@@ -9,8 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from hapi_probe.errors import UnknownNameError
-from hapi_probe.record import STEP_COLUMNS, TIMES
-from hapi_probe.store.layout import is_absent
+from hapi_probe.record import STEP_COLUMNS, TIMES, is_absent
 from hapi_probe.store.run import Run
 from hapi_probe.text import closest
 from hapi_probe.views.plots.sheet import BLUE, ORANGE, drawable, over_steps, sheet
