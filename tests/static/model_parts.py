@@ -1,4 +1,4 @@
-"""Models and ground truth for `model_cases`."""
+"""Models and ground truth for `test_model`."""
 
 import contextlib
 
@@ -9,11 +9,9 @@ from paddle import nn, static
 from paddle.static import InputSpec
 
 from hapi_probe import Probe, tap
-from tests.static.harness import fresh
-from tests.support import PADDLE_2, seed
+from tests.static.graphs import fresh
+from tests.support import seed
 
-PIR = paddle.framework.in_pir_mode()
-OLD_IR_OF_3 = not (PIR or PADDLE_2)
 ROWS = InputSpec([None, 6], "float32", "x")
 LABEL = InputSpec([None, 1], "int64", "label")
 

@@ -1,4 +1,4 @@
-"""Programs and ground truth for `program_cases`."""
+"""Programs and ground truth for `test_program`."""
 
 import contextlib
 import types
@@ -10,11 +10,8 @@ from paddle import nn, static
 from paddle.nn import functional
 
 from hapi_probe import Probe, tap
-from tests.static.harness import fresh
-from tests.support import PADDLE_2, table
-
-PIR = paddle.framework.in_pir_mode()
-OLD_IR_OF_3 = not (PIR or PADDLE_2)
+from tests.static.graphs import PIR, fresh
+from tests.support import table
 
 
 def old_ir_only():
