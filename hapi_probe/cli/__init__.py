@@ -10,9 +10,8 @@ from collections.abc import Sequence
 
 from hapi_probe.cli.arguments import parse
 from hapi_probe.cli.output import complain
-from hapi_probe.errors import ProbeError
+from hapi_probe.errors import DEBUG_VARIABLE, ProbeError
 
-DEBUG_VARIABLE = "HAPI_PROBE_DEBUG"
 _WRONG_CALL, _INTERRUPTED = 2, 130
 
 

@@ -3,16 +3,19 @@ import types
 import pytest
 
 from hapi_probe.cli import main
+from hapi_probe.errors import DEBUG_VARIABLE
 from tests.cli import runs
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Runs the command in this process."""
 
     def call(*arguments):
         capsys.readouterr()
-        status = main(list(map(str, arguments)))
+        with monkeypatch.context() as patch:
+            patch.delenv(DEBUG_VARIABLE)  # or an error is a traceback, and not a user's one line
+            status = main(list(map(str, arguments)))
         return runs.Outcome(status, *capsys.readouterr())
 
     return call

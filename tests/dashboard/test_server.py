@@ -131,8 +131,9 @@ def test_it_follows_a_new_run_in_the_same_folder_and_ends_its_server(tmp_path, e
     assert not server.is_running() and not os.listdir(tmp_path)
 
 
-def test_a_port_in_use_gets_one_line(capsys):
+def test_a_port_in_use_gets_one_line(capsys, monkeypatch):
     runs.loop("run")
+    monkeypatch.delenv("HAPI_PROBE_DEBUG")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["board", "run", "--port", str(taken.getsockname()[1])]) == 2
     assert "--port" in capsys.readouterr().err
