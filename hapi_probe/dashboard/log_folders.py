@@ -12,7 +12,7 @@ from hapi_probe.dashboard.rebuild import is_current, rebuild
 from hapi_probe.errors import StoreError
 from hapi_probe.store import layout
 from hapi_probe.store.claim import create_dashboard
-from hapi_probe.store.discover import find_runs, remote_entries
+from hapi_probe.store.discover import find_runs
 from hapi_probe.store.folder import LocalFolder
 from hapi_probe.store.run import Run, open_run
 
@@ -30,12 +30,12 @@ class LogFolders:
     def folders(self) -> list[str]:
         """Call it again for the runs that began since; a URL is searched only once."""
         for location in self._locations:
-            if location not in self._found or not _is_url(location):
+            if location not in self._found or "://" not in location:
                 self._found[location] = find_runs(location)
         folders = []
         for path in (path for paths in self._found.values() for path in paths):
             # The root changes when a run is resumed, or another takes its place.
-            key = path, None if _is_url(path) else LocalFolder(path).read(layout.METADATA)
+            key = path, None if "://" in path else LocalFolder(path).read(layout.METADATA)
             if key not in self._prepared:
                 try:
                     self._prepared[key] = self._prepare(open_run(path))
@@ -68,11 +68,7 @@ class LogFolders:
         rebuild(run, logs)
         traces = f"{layout.DASHBOARD}/{_TRACES}"
         try:
-            if isinstance(run.path, Path):
-                names = [file.name for file in (run.path / traces).glob("*") if file.is_file()]
-            else:
-                names = remote_entries(f"{run.path}/{traces}", "file")
-            for name in names:
+            for name in run.folder.names("file", traces):
                 content = run.folder.read(f"{traces}/{name}") or b""
                 LocalFolder(logs).write({f"{_TRACES}/{name}": content})
         except StoreError as error:
@@ -80,7 +76,3 @@ class LogFolders:
         live = ", as far as it has come" if run.status == "running" else ""
         self._say(f"Built the logs of {run.folder} in a temporary folder{live}.")
         return str(logs)
-
-
-def _is_url(location: str) -> bool:
-    return "://" in location

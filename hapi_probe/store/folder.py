@@ -7,6 +7,9 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
+
+EntryKind = Literal["file", "directory"]
 
 
 class Folder(abc.ABC):
@@ -20,6 +23,10 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def read(self, key: str) -> bytes | None:
         """The file's content, or None if there is no such file."""
+
+    @abc.abstractmethod
+    def names(self, kind: EntryKind, key: str = "") -> list[str]:
+        """The sorted names of the files or directories directly under `key`, if it exists."""
 
     @abc.abstractmethod
     def write(self, files: Mapping[str, bytes], *, retry: bool = True) -> None:
@@ -64,6 +71,10 @@ class LocalFolder(Folder):
                 return file.read()
         except (FileNotFoundError, NotADirectoryError):
             return None
+
+    def names(self, kind: EntryKind, key: str = "") -> list[str]:
+        is_wanted = Path.is_dir if kind == "directory" else Path.is_file
+        return sorted(path.name for path in (self.path / key).glob("[!.]*") if is_wanted(path))
 
     def write(self, files: Mapping[str, bytes], *, retry: bool = True) -> None:
         for key, content in files.items():

@@ -1,25 +1,20 @@
-"""A run in object storage, through zarr's fsspec store."""
+"""A run's folder in object storage, through fsspec."""
 
 from __future__ import annotations
 
-import asyncio
-import atexit
-import contextlib
-import functools
 import itertools
 import os
 import re
 import time
-import weakref
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from zarr.core.buffer import default_buffer_prototype
-from zarr.core.sync import sync
-from zarr.storage import FsspecStore
+import fsspec
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
 from hapi_probe.errors import MissingDependencyError, OptionError, StoreError
-from hapi_probe.store.folder import Folder
+from hapi_probe.store.folder import EntryKind, Folder
 
 T = TypeVar("T")
 
@@ -31,6 +26,8 @@ _SECRET_NAME = re.compile("key|secret|token|password|credential", re.IGNORECASE)
 
 
 class RemoteFolder(Folder):
+    """A folder at an fsspec URL. Requests are timed and retried, and errors show no secret."""
+
     def __init__(self, url: str, options: Mapping[str, Any] | None = None) -> None:
         if re.search(r"://[^/]*:.*@|\?", url):
             raise OptionError(
@@ -39,16 +36,16 @@ class RemoteFolder(Folder):
             )
         self.url = url.rstrip("/")
         self._options = dict(options or {})
-        # Set once a run has begun; until then a fault is reported at once.
-        self._patience = 0.0
+        self._patience = 0.0  # until a run has begun, a fault is reported at once
         settings = {"skip_instance_cache": True, **self._options}
-        if self.url.startswith(("s3://", "s3a://")):
+        self._is_s3 = self.url.startswith(("s3://", "s3a://"))
+        if self._is_s3:
             settings.setdefault("use_listings_cache", False)
             # Retrying is done here, so that an outage has one limit.
             once = {"retries": {"total_max_attempts": 1}}
             settings["config_kwargs"] = once | settings.get("config_kwargs", {})
         try:
-            self._store = FsspecStore.from_url(self.url, settings)
+            fs, self._path = fsspec.url_to_fs(self.url, **settings)
         except ImportError as error:
             raise MissingDependencyError(
                 f"{self} needs a package that is not installed ({error}). For S3, install "
@@ -56,10 +53,8 @@ class RemoteFolder(Folder):
             ) from error
         except (ValueError, TypeError) as error:
             raise OptionError(f"{self} cannot be opened: {self._scrubbed(error)}") from None
-        if "s3" in self._store.fs.protocol:
-            closing = weakref.finalize(self, _disconnect, self._store.fs, os.getpid())
-            closing.atexit = False
-            atexit.register(closing)  # ahead of zarr's own handler, which stops its event loop
+        # Only the calls of an asynchronous file system take a `timeout`.
+        self._fs = fs if fs.async_impl else AsyncFileSystemWrapper(fs, asynchronous=False)
 
     def __str__(self) -> str:
         return self.url
@@ -68,28 +63,33 @@ class RemoteFolder(Folder):
         self._patience = float(os.environ.get(OUTAGE_VARIABLE, _OUTAGE_SECONDS))
 
     def read(self, key: str) -> bytes | None:
-        buffer = self._request(lambda: self._store.get(key, default_buffer_prototype()))
-        return None if buffer is None else buffer.to_bytes()
+        return self._request(_unless_missing, self._fs.cat_file, f"{self._path}/{key}")
+
+    def names(self, kind: EntryKind, key: str = "") -> list[str]:
+        path = f"{self._path}/{key}".rstrip("/")
+        listed = self._request(_unless_missing, self._fs.ls, path, detail=True) or []
+        paths = {entry["name"].rstrip("/") for entry in listed if entry["type"] == kind} - {path}
+        return sorted({found.rpartition("/")[2] for found in paths} - {"", ".", ".."})
 
     def write(self, files: Mapping[str, bytes], *, retry: bool = True) -> None:
-        as_buffer = default_buffer_prototype().buffer.from_bytes
-        waiting = [(key, as_buffer(content)) for key, content in files.items()]
+        def put(keys: list[str], timeout: float) -> None:
+            def put_one(key: str) -> None:
+                self._fs.pipe_file(f"{self._path}/{key}", files[key], timeout=timeout)
 
-        async def put_some() -> None:
-            puts = [self._store.set(key, value) for key, value in waiting[:_PARALLEL_WRITES]]
-            # All must have ended before a retry, or a late one could overwrite a newer file.
-            for outcome in await asyncio.gather(*puts, return_exceptions=True):
-                if isinstance(outcome, BaseException):
-                    raise outcome
+            # Not `fs.pipe`: its writes outlive a timeout, and could overwrite a newer file.
+            try:
+                with ThreadPoolExecutor(len(keys)) as pool:
+                    list(pool.map(put_one, keys))
+            except RuntimeError:  # Python is exiting, and starts no more threads
+                list(map(put_one, keys))
 
-        while waiting:
-            self._request(put_some, retry)
-            del waiting[:_PARALLEL_WRITES]
+        for start in range(0, len(files), _PARALLEL_WRITES):
+            self._request(put, list(files)[start : start + _PARALLEL_WRITES], retry=retry)
 
     def create(self, key: str, content: bytes) -> None:
-        path = f"{self._store.path}/{key}"
+        path = f"{self._path}/{key}"
         try:
-            self._request(lambda: self._store.fs._pipe_file(path, content, mode="create"))
+            self._request(self._fs.pipe_file, path, content, mode="create")
         except StoreError:
             # Either somebody was faster, or this server has no conditional writes.
             if self.read(key) not in (None, content):
@@ -97,37 +97,28 @@ class RemoteFolder(Folder):
             self.write({key: content})
 
     def remove(self, key: str) -> None:
-        self._request(lambda: self._store.delete(key))
+        self._request(_unless_missing, self._fs.rm_file, f"{self._path}/{key}")
 
     def holds_files(self) -> bool:
-        async def look() -> bool:
-            fs, path = self._store.fs, self._store.path
-            if "s3" in fs.protocol:
-                # Asked directly: a listing through fsspec hides a missing bucket.
-                bucket, _, prefix = path.partition("/")
-                query = {"Bucket": bucket, "Prefix": prefix and f"{prefix}/", "MaxKeys": 1}
-                return bool((await fs._call_s3("list_objects_v2", **query)).get("Contents"))
-            return bool(await fs._find(path))
-
-        return self._request(look)
+        if not self._is_s3:
+            return bool(self._request(self._fs.find, self._path))
+        # Asked directly: `ls` hides a missing bucket, and `find` fetches every key.
+        bucket, _, prefix = self._path.partition("/")
+        query = {"Bucket": bucket, "Prefix": prefix and f"{prefix}/", "MaxKeys": 1}
+        return bool(self._request(self._fs.call_s3, "list_objects_v2", **query).get("Contents"))
 
     def clear(self) -> None:
-        fs = self._store.fs
-        files = self._request(lambda: fs._find(self._store.path))
+        files = self._request(self._fs.find, self._path)
         # The root's metadata goes last, so that what an interruption leaves is still a run.
-        root = [file for file in files if file == f"{self._store.path}/zarr.json"]
-        for some in ([file for file in files if file not in root], root):
-            if some:
-                self._request(functools.partial(fs._rm, some))
+        if others := [file for file in files if file != f"{self._path}/zarr.json"]:
+            self._request(self._fs.rm, others)
+        self.remove("zarr.json")
 
-    def _request(self, start: Callable[[], Awaitable[T]], retry: bool = True) -> T:
-        async def attempt() -> T:
-            return await asyncio.wait_for(start(), _REQUEST_SECONDS if retry else 5)
-
+    def _request(self, call: Callable[..., T], *args: Any, retry: bool = True, **kwargs: Any) -> T:
         deadline = time.monotonic() + (self._patience if retry else 0)
         for attempts in itertools.count(1):
             try:
-                return sync(attempt())
+                return call(*args, **kwargs, timeout=_REQUEST_SECONDS if retry else 5)
             except FileExistsError:
                 raise
             except Exception as error:
@@ -135,7 +126,7 @@ class RemoteFolder(Folder):
                     problem = self._explained(error)
                     break
             time.sleep(min(0.1 * attempts, 1))
-        self._patience = 0.0  # the outage is a long one: do not sit it out again
+        self._patience = 0.0  # the outage is a long one: do not wait for it again
         # Raised out here, with no cause: a traceback would print the error unscrubbed.
         raise StoreError(f"{self} cannot be reached: {problem}")
 
@@ -154,12 +145,11 @@ class RemoteFolder(Folder):
         return text
 
 
-def _disconnect(fs: Any, owner: int) -> None:
-    """s3fs leaves this to whoever runs it in their own event loop, and complains otherwise."""
-    client = getattr(fs, "_s3creator", None)
-    if client is not None and os.getpid() == owner:
-        with contextlib.suppress(Exception):
-            sync(client.__aexit__(None, None, None), timeout=2)
+def _unless_missing(call: Callable[..., T], path: str, **kwargs: Any) -> T | None:
+    try:
+        return call(path, **kwargs)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        return None
 
 
 def _secrets(settings: Mapping[str, Any]) -> Iterator[str]:

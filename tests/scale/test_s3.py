@@ -25,12 +25,15 @@ from hapi_probe import (
     StoreError,
     open_run,
 )
+from hapi_probe.store import remote
 from hapi_probe.store.discover import find_runs
+from hapi_probe.store.location import folder_at
 from tests.dashboard import logs
 from tests.scale.launching import assert_merged_run_is_true, launch
 from tests.support import free_port, run_python, wait_until
 from tests.test_faults import checked_steps, quick_commits, run_steps  # noqa: F401
 
+pytestmark = pytest.mark.slow
 s3fs = pytest.importorskip("s3fs")
 KEY, SECRET = "test-key-id", "test-secret-value"
 PARTS = ("master", "volume", "filer", "s3")
@@ -144,7 +147,7 @@ def test_two_ranks(url):
 
 
 def test_a_script_that_just_ends(url):
-    run_python(f"""
+    done = run_python(f"""
         import paddle
         from hapi_probe import Probe
         probe = Probe(out={url!r})
@@ -153,6 +156,36 @@ def test_a_script_that_just_ends(url):
             step.log(loss=0)
     """)
     assert (open_run(url).status, checked_steps(url)) == ("finished", 1)
+    assert "Unclosed" not in done.stderr and "Traceback" not in done.stderr
+
+
+def test_files_are_still_written_while_python_exits(url):
+    done = run_python(f"""
+        import atexit
+        from hapi_probe.store.location import folder_at
+        folder = folder_at({url!r})
+        folder.holds_files()
+        atexit.register(folder.write, dict(a=b"1", b=b"2"))
+    """)
+    assert (done.stderr, folder_at(url).names("file")) == ("", ["a", "b"])
+
+
+def test_only_one_of_two_writers_creates_a_file(url):
+    folder_at(url).create("zarr.json", b"first")
+    with pytest.raises(FileExistsError):
+        folder_at(url).create("zarr.json", b"second")
+    assert folder_at(url).read("zarr.json") == b"first"
+
+
+def test_a_server_that_never_answers_is_given_up(url, monkeypatch):
+    monkeypatch.setattr(remote, "_REQUEST_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        folder = folder_at(url, {"key": KEY, "secret": SECRET, "endpoint_url": endpoint})
+        with pytest.raises(StoreError, match="Timeout"):
+            folder.write({"a": b"1", "b": b"2"})
+        with pytest.raises(StoreError, match="Timeout"):
+            folder.read("a")
 
 
 @pytest.mark.parametrize("fault", ["credentials", "bucket", "endpoint"])
