@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import struct
-import zlib
+import io
 
-import numpy as np
+from PIL import Image
 
 from hapi_probe.record import Entry, StepRecord
 from hapi_probe.views.feature_maps import channels_first, mosaic
@@ -27,19 +26,6 @@ def feature_maps(entry: Entry) -> bytes | None:
     kept = entry.kept
     if entry.kind != "outputs" or kept is None or kept.ndim != 4 or not kept.size:
         return None
-    return _png(mosaic(channels_first(kept[0])))
-
-
-def _png(grey: np.ndarray) -> bytes:
-    height, width = grey.shape
-    lines = np.zeros((height, width + 1), np.uint8)  # each begins with its filter: none
-    lines[:, 1:] = grey
-    chunks = [
-        b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0),
-        b"IDAT" + zlib.compress(lines.tobytes(), 1),
-        b"IEND",
-    ]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-        for chunk in chunks
-    )
+    png = io.BytesIO()
+    Image.fromarray(mosaic(channels_first(kept[0]))).save(png, "PNG", compress_level=1)
+    return png.getvalue()

@@ -1,7 +1,8 @@
 """VisualDL's records as bytes: an 8-byte length, then a protocol buffer.
 
-They are laid out here because building message objects holds the GIL many times longer. The step
-and the time have a fixed width, so that all that precedes a record's numbers is made once a tag.
+They are encoded by hand because VisualDL's message objects hold the GIL many times longer (0.2 ms
+for a histogram), and so that training need not import VisualDL. The step and the time have a fixed
+width, so the bytes before a record's numbers are computed once for each tag.
 """
 
 from __future__ import annotations
