@@ -12,7 +12,7 @@ from hapi_probe.dashboard import images, wire
 from hapi_probe.dashboard.log import LogFile
 from hapi_probe.dashboard.tags import Sections, tag
 from hapi_probe.record import BINS, Event, Finding, PassEnd, StepRecord, Summary
-from hapi_probe.stats.summary import bin_edges, merge_summaries
+from hapi_probe.stats.summary import bin_edges, joint_summary
 
 _CURVES = ("mean", "std", "zero_share", "nonfinite")
 _MOST_HELD_SUMMARIES = 64
@@ -42,7 +42,7 @@ class _Pass:
                 held = self.summaries.setdefault((entry.kind, entry.name), [])
                 held.append(entry.digest.summary)
                 if len(held) > _MOST_HELD_SUMMARIES:
-                    held[:] = [_merged(held)]
+                    held[:] = [joint_summary(held)]
 
 
 class Dashboard:
@@ -125,14 +125,7 @@ class Dashboard:
             for name, (total, weights) in ended.totals.items():
                 log.add(wire.scalar(_scalar_head("metrics", name), total / weights, stamp))
             for (kind, name), held in ended.summaries.items():
-                self._add_curves(log, f"stats {kind}", name, _merged(held), stamp)
-
-
-def _merged(summaries: list[Summary]) -> Summary:
-    if len(summaries) == 1:
-        return summaries[0]
-    rows = merge_summaries(np.array(summaries, np.float64), np.zeros(1, np.intp))
-    return Summary(*rows[0].tolist())
+                self._add_curves(log, f"stats {kind}", name, joint_summary(held), stamp)
 
 
 def _edges(summary: Summary) -> np.ndarray:

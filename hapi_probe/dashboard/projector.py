@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from hapi_probe.dashboard import wire
 from hapi_probe.dashboard.log import LogFile
 from hapi_probe.dashboard.tags import tag
 from hapi_probe.errors import ShapeError
+from hapi_probe.store.folder import replace_file
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
 from hapi_probe.views.feature_maps import channels_first, real
@@ -38,15 +40,13 @@ def write_projector(run: Run, folder: Path) -> LogFile | None:
     if not records:
         return None
     path = folder / FOLDER / f"vdlrecords.{last_step:012}.log"
-    log = LogFile(path.with_name("partial"))
-    log.path.unlink(missing_ok=True)
-    log.add(b"".join(records))
-    log.flush()
+    content = b"".join(records)
+    path.parent.mkdir(exist_ok=True)
+    replace_file(path, content)
     for earlier in path.parent.glob("vdlrecords.*"):
         if earlier != path:
             earlier.write_bytes(b"")  # a running server fails once a file that it knows is gone
-    log.path = log.path.replace(path)
-    return log
+    return LogFile(path, len(content), zlib.crc32(content))
 
 
 def _record(series: Series, samples: dict[str, np.ndarray]) -> bytes | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import re
 
 import numpy as np
 
@@ -12,10 +11,8 @@ from hapi_probe.diff.compare import Tolerance, distances
 from hapi_probe.diff.report import METRIC, Difference, Divergence
 from hapi_probe.diff.series import SeriesPair
 from hapi_probe.globs import split_series
-from hapi_probe.record import KINDS, STEP_COLUMNS, TIMES, is_absent
+from hapi_probe.record import KINDS, RESERVED_COLUMNS, is_absent, is_learning_rate
 from hapi_probe.store.run import Run
-
-_LEARNING_RATE = re.compile(r"lr(_\d+)?")
 
 
 class ModeWalk:
@@ -24,7 +21,7 @@ class ModeWalk:
         self.counts: collections.Counter[str] = collections.Counter()
         tables = a.metrics(mode), b.metrics(mode)
         self.lengths = [len(table["step"]) for table in tables]
-        self.logged = [[n for n in t if n not in STEP_COLUMNS + TIMES] for t in tables]
+        self.logged = [[n for n in t if n not in RESERVED_COLUMNS] for t in tables]
         self.metrics = [name for name in self.logged[0] if name in self.logged[1]]
         steps_a, steps_b = (table["step"] for table in tables)
         self.steps, in_a, in_b = np.intersect1d(steps_a, steps_b, return_indices=True)
@@ -48,10 +45,10 @@ class ModeWalk:
 
     def learning_rates(self) -> list[Difference]:
         """Kept apart from the metrics: a rate is a setting, which shows only a step later."""
-        return self._first_metrics([n for n in self.metrics if _LEARNING_RATE.fullmatch(n)])
+        return self._first_metrics([n for n in self.metrics if is_learning_rate(n)])
 
     def parting(self) -> Divergence | None:
-        results = [name for name in self.metrics if not _LEARNING_RATE.fullmatch(name)]
+        results = [name for name in self.metrics if not is_learning_rate(name)]
         metrics = self._first_metrics(results)
         fingerprinted = self._origins.steps
         first = metrics[0].step if metrics else None

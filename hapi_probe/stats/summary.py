@@ -160,12 +160,19 @@ def merge_summaries(rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
     return np.stack(columns, axis=1)
 
 
+def joint_summary(summaries: Sequence[Summary]) -> Summary:
+    """The summary of several tensors together."""
+    if len(summaries) == 1:
+        return summaries[0]
+    rows = merge_summaries(np.array(summaries, np.float64), np.zeros(1, np.intp))
+    return Summary(*rows[0].tolist())
+
+
 def merge_digests(digests: Sequence[Digest]) -> Digest:
     """The digest of several tensors together: an exact summary and an approximate histogram."""
     if len(digests) == 1:
         return digests[0]
-    rows = np.array([d.summary for d in digests], np.float64)
-    summary = Summary(*merge_summaries(rows, np.zeros(1, np.intp))[0].tolist())
+    summary = joint_summary([d.summary for d in digests])
     edges = bin_edges(summary.min, summary.max)
     below = np.zeros(BINS + 1)
     for part in digests:

@@ -96,10 +96,6 @@ def create_dashboard(folder: Folder) -> None:
     folder.write({f"{layout.DASHBOARD}/{layout.METADATA}": nothing})
 
 
-def rank_count(root: dict[str, Any]) -> int:
-    return max(segment["ranks"] for segment in root["segments"])
-
-
 def _begin(folder: Folder, facts: dict[str, Any], ranks: int) -> dict[str, Any]:
     root = {
         "format": layout.FORMAT,
@@ -155,7 +151,7 @@ def _markers_once_idle(folder: Folder, root: dict[str, Any], wait: bool) -> list
     here, first_beats = this_writer()["machine"], None
     deadline = time.monotonic() + SILENCE_SECONDS + 1
     while True:
-        found = [read_marker(folder, root["id"], rank) for rank in range(rank_count(root))]
+        found = [read_marker(folder, root["id"], rank) for rank in range(layout.rank_count(root))]
         markers = [marker for marker in found if marker is not None]
         live = [marker for marker in markers if marker.is_live]
         if not live:
@@ -185,7 +181,8 @@ def _make_way(folder: Folder, root: dict[str, Any], if_exists: str) -> None:
             )
         folder.clear()
     elif if_exists == "replace":
-        own = {layout.METADATA, layout.DASHBOARD, *map(layout.rank_key, range(rank_count(root)))}
+        ranks = map(layout.rank_key, range(layout.rank_count(root)))
+        own = {layout.METADATA, layout.DASHBOARD, *ranks}
         others = [p.name for p in folder.path.iterdir() if p.name not in own and p.name[0] != "."]
         if others:
             raise RunExistsError(

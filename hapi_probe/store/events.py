@@ -12,8 +12,7 @@ from hapi_probe.errors import ShapeError, UnknownNameError
 from hapi_probe.record import (
     KINDS,
     MODES,
-    STEP_COLUMNS,
-    TIMES,
+    RESERVED_COLUMNS,
     Entry,
     Event,
     PassEnd,
@@ -40,7 +39,7 @@ def stored_events(run: Run, with_maps: Choice = lambda record, earlier: False) -
 
 def _steps(run: Run, mode: str, with_maps: Choice) -> Iterator[Event]:
     table = run.metrics(mode)
-    logged = {n: ~is_absent(c) for n, c in table.items() if n not in STEP_COLUMNS + TIMES}
+    logged = {n: ~is_absent(c) for n, c in table.items() if n not in RESERVED_COLUMNS}
     all_series = [run.series(name, kind, mode) for kind in KINDS for name in run.names(kind, mode)]
     digests = [series.digests() for series in all_series]
     upcoming = [next(stream, None) for stream in digests]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import os
+import random
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 EntryKind = Literal["file", "directory"]
+_random = random.Random()  # not the global one, which training may draw from
 
 
 class Folder(abc.ABC):
@@ -110,13 +113,22 @@ class LocalFolder(Folder):
 
 
 def replace_file(path: str | Path, content: bytes) -> None:
-    """Write a file so that a reader, and a crash, see either its old or its new content."""
-    partial = f"{path}.partial"
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: str | Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path`, atomically, if the block raises nothing."""
+    name = f".{os.getpid()}-{_random.getrandbits(32):x}.partial"
+    partial = os.path.join(os.path.dirname(path), name)
     try:
-        with open(partial, "wb") as file:
-            file.write(content)
+        with open(partial, "xb") as file:
+            yield file
         os.replace(partial, path)
-    except OSError:
-        if os.path.isfile(partial):
+    except BaseException as error:
+        with contextlib.suppress(OSError):
             os.unlink(partial)
+        if isinstance(error, OSError) and error.errno and error.filename in (None, partial):
+            error.filename = str(path)
         raise

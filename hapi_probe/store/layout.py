@@ -42,6 +42,10 @@ def rank_key(rank: int) -> str:
     return f"rank{rank}"
 
 
+def rank_count(root: dict[str, Any]) -> int:
+    return max(segment["ranks"] for segment in root["segments"])
+
+
 def group_metadata(attributes: dict[str, Any] | None = None) -> bytes:
     document = {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
     return json.dumps(document, allow_nan=False).encode()

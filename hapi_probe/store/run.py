@@ -47,8 +47,7 @@ class Run:
         for mode in MODES:
             if steps := max((marker.next_step.get(mode, 0) for marker in markers), default=0):
                 facts.append(counted(steps, f"{mode} step"))
-        names = {(s["kind"], s["name"]) for m in markers for s in m.series if s["kind"] in KINDS}
-        facts.append(counted(len(names), "series", "series"))
+        facts.append(counted(self.series_count, "series", "series"))
         if len(snapshot.ranks) > 1:
             facts.append(counted(len(snapshot.ranks), "rank"))
         if missing := self.missing_ranks:
@@ -79,6 +78,12 @@ class Run:
     @property
     def stored_bytes(self) -> int:
         return sum(marker.stored_bytes for marker in self._source.snapshot().viewed.values())
+
+    @property
+    def series_count(self) -> int:
+        """The number of series. One that was recorded in several modes counts once."""
+        now = self._source.snapshot()
+        return len({(k, name) for k in KINDS for mode in MODES for name in _catalog(now, k, mode)})
 
     @property
     def status(self) -> str:

@@ -12,7 +12,6 @@ import numpy as np
 
 from hapi_probe.errors import StoreError, UnknownNameError
 from hapi_probe.store import layout
-from hapi_probe.store.claim import rank_count
 from hapi_probe.store.folder import Folder, LocalFolder
 from hapi_probe.store.marker import (
     SILENCE_SECONDS,
@@ -93,7 +92,7 @@ class RunSource:
 
     def snapshot(self) -> Snapshot:
         root = self.root()
-        ranks = list(range(rank_count(root)))
+        ranks = list(range(layout.rank_count(root)))
         if self.rank is not None:
             if self.rank not in ranks:
                 raise UnknownNameError(

@@ -19,7 +19,7 @@ from hapi_probe.record import is_absent
 from hapi_probe.store.rows import Rows
 from hapi_probe.store.series import Series
 from hapi_probe.text import printable
-from hapi_probe.views.files import checked_suffix, replacing
+from hapi_probe.views.files import checked_suffix, output_file
 
 SUFFIXES = (".npy", ".npz", ".csv")
 _CELLS_A_WRITE = 100_000
@@ -49,7 +49,7 @@ def export_series(series: Series, path: Path, advance: Advance = lambda rows: No
     indices = {"samples": series.samples, "steps": series.row_steps}
     written = [path]
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(replacing(path))
+        file = stack.enter_context(output_file(path))
         if suffix == ".npz":
             with zipfile.ZipFile(file, "w") as archive:
                 for name, rows in arrays.items():
@@ -60,7 +60,7 @@ def export_series(series: Series, path: Path, advance: Advance = lambda rows: No
             _write_npy(file, arrays["values"], advance)
             file.flush()  # so that a full disk shows before either file is in place
             written.append(path.with_suffix(".samples.npy"))
-            np.save(stack.enter_context(replacing(written[1])), indices["samples"])
+            np.save(stack.enter_context(output_file(written[1])), indices["samples"])
         else:
             _write_rows(file, arrays["values"], indices["steps"], indices["samples"], advance)
     return written
@@ -69,7 +69,7 @@ def export_series(series: Series, path: Path, advance: Advance = lambda rows: No
 def export_table(table: Mapping[str, np.ndarray], path: Path) -> list[Path]:
     """A .npy gets one structured array, and a .csv an empty cell where nothing was logged."""
     suffix = checked_suffix(path, SUFFIXES)
-    with replacing(path) as file:
+    with output_file(path) as file:
         if suffix == ".npz":
             with zipfile.ZipFile(file, "w") as archive:
                 _add_arrays(archive, table)

@@ -1,14 +1,15 @@
-"""Output files that appear whole or not at all."""
+"""The files that exports and figures are written to."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
 from hapi_probe.errors import OptionError
+from hapi_probe.store.folder import replacing
 from hapi_probe.text import listing
 
 
@@ -20,20 +21,8 @@ def checked_suffix(path: Path, choices: Sequence[str]) -> str:
     return path.suffix.lower()
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only if the block ends without an exception."""
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{target.name[:40]}.{os.urandom(4).hex()}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(partial, "xb") as file:
-                yield file
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        if error.filename in (None, str(partial)) and error.errno:
-            error.filename = str(path)
-        raise
+def output_file(path: Path) -> AbstractContextManager[BinaryIO]:
+    """Open a file that appears whole or not at all. Its folder is made, and a link is followed."""
+    target = Path(os.path.realpath(path)) if path.is_symlink() else path
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return replacing(target)

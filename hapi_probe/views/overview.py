@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from hapi_probe.record import KINDS, MODES, STEP_COLUMNS, TIMES, is_absent
+from hapi_probe.record import MODES, RESERVED_COLUMNS, TIMES, is_absent
 from hapi_probe.store import tables
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
@@ -13,7 +13,6 @@ from hapi_probe.store.series import Series
 
 def describe_run(run: Run) -> dict[str, Any]:
     info = run.info
-    modes = {mode: facts for mode in MODES if (facts := _describe_mode(run, mode))}
     return {
         "path": str(run.folder),
         "status": run.status,
@@ -23,8 +22,8 @@ def describe_run(run: Run) -> dict[str, Any]:
         "ranks": run.ranks,
         "missing_ranks": run.missing_ranks,
         "bytes": run.stored_bytes,
-        "series": len({(k, name) for k in KINDS for mode in modes for name in run.names(k, mode)}),
-        "modes": modes,
+        "series": run.series_count,
+        "modes": {mode: facts for mode in MODES if (facts := _describe_mode(run, mode))},
         "findings": [dataclasses.asdict(finding) for finding in run.findings],
         "notes": run.notes,
     }
@@ -56,7 +55,7 @@ def _describe_mode(run: Run, mode: str) -> dict[str, Any] | None:
     if not len(steps["step"]):
         return None
     table = tables.epoch_table(steps)
-    logged = {name: ~is_absent(table[name]) for name in steps if name not in STEP_COLUMNS + TIMES}
+    logged = {name: ~is_absent(table[name]) for name in steps if name not in RESERVED_COLUMNS}
     epochs = [
         {
             "epoch": int(epoch),

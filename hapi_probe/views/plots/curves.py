@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from hapi_probe.errors import UnknownNameError
-from hapi_probe.record import STEP_COLUMNS, TIMES, is_absent
+from hapi_probe.record import RESERVED_COLUMNS, STEP_COLUMNS, is_absent
 from hapi_probe.store.run import Run
 from hapi_probe.text import closest
 from hapi_probe.views.plots.sheet import BLUE, ORANGE, drawable, over_steps, sheet
@@ -27,8 +27,7 @@ def plot_curves(run: Run, names: Sequence[str] = (), mode: str | None = None) ->
     for name in names:
         if name not in columns:
             raise UnknownNameError(f"{run.folder} has no metric '{name}'. {closest(name, columns)}")
-    timing = (*TIMES, "seconds", "samples_per_second")
-    names = names or [name for name in columns if name not in timing]
+    names = names or [name for name in columns if name not in RESERVED_COLUMNS]
     if not names:
         raise UnknownNameError(
             f"{run.folder} has no {shown} metrics to draw. `hapi-probe show` lists what it holds."

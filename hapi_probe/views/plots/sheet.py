@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from hapi_probe.text import printable
-from hapi_probe.views.files import checked_suffix, replacing
+from hapi_probe.views.files import checked_suffix, output_file
 
 SUFFIXES = (".png", ".svg", ".pdf")
 BLUE, ORANGE, RED = "#2a6fb0", "#e07b20", "#c8252c"
@@ -66,7 +66,7 @@ def drawable(values: np.ndarray) -> np.ndarray:
 
 def save(figure: Figure, path: Path) -> None:
     suffix = checked_suffix(path, SUFFIXES)
-    with replacing(path) as file:
+    with output_file(path) as file:
         figure.savefig(file, format=suffix[1:])
 
 
@@ -83,5 +83,5 @@ def _label(text: str, longest: int) -> dict[str, Any]:
 def _fonts() -> tuple[list[str], set[int]]:
     installed = sorted(font_manager.get_font_names())
     families = ["DejaVu Sans", *[name for name in installed if name.startswith(_CHINESE_FONTS)][:1]]
-    paths = [font_manager.findfont(font_manager.FontProperties([name])) for name in families]
+    paths = [font_manager.findfont(font_manager.FontProperties(family=name)) for name in families]
     return families, {code for path in paths for code in font_manager.get_font(path).get_charmap()}
