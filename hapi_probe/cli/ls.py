@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+from datetime import UTC, datetime
 from typing import Any
 
 from hapi_probe import text
 from hapi_probe.cli import choose, output
 from hapi_probe.errors import StoreError
+from hapi_probe.record import is_learning_rate
 from hapi_probe.store.run import open_run
 from hapi_probe.views.overview import describe_run
 
@@ -32,6 +34,7 @@ def run(options: argparse.Namespace) -> int:
 def _described(path: str) -> dict[str, Any]:
     try:
         facts = describe_run(open_run(path))
+        datetime.fromisoformat(facts["created"])  # so that a damaged date costs only this run
     except (StoreError, OSError, ValueError, LookupError, TypeError) as error:
         return {"path": path, "status": "unreadable", "error": f"{path}: {error}"}
     for mode in facts["modes"].values():
@@ -44,12 +47,13 @@ def _cells(facts: dict[str, Any]) -> list[str]:
         return [facts["path"], facts["status"], *[""] * (len(_HEADER) - 2)]
     modes = facts["modes"]
     judged = next((mode for mode in ("eval", "train") if modes.get(mode, {}).get("metrics")), None)
-    metrics = list(modes[judged]["metrics"].items()) if judged else []
-    last = ", ".join([f"{name} {value:.4g}" for name, value in metrics if name != "lr"][:3])
+    metrics = modes[judged]["metrics"] if judged else {}
+    names = [name for name in metrics if not is_learning_rate(name)]
+    last = ", ".join(f"{name} {metrics[name]:.4g}" for name in names[:3])
     return [
         facts["path"],
         facts["status"],
-        str(facts["created"])[:16].replace("T", " "),
+        f"{datetime.fromisoformat(facts['created']).astimezone(UTC):%Y-%m-%d %H:%M}",
         ", ".join(f"{mode['steps']:,} {name}" for name, mode in modes.items()),
         f"{judged} {last}" if last else "",
         str(facts["series"]),

@@ -11,6 +11,7 @@ from hapi_probe.diff.compare import Tolerance, tensor_gap
 from hapi_probe.testing import assert_same_run
 from tests import support
 from tests.cli import runs
+from tests.store import writing
 
 EVERYTHING = ("outputs", "inputs", "gradients", "weights", "weight_gradients")
 
@@ -95,7 +96,7 @@ def test_execution_order_holds_across_kinds(diff):
     assert (diff()["step"], diff()["kind"], diff()["layer"]) == (3, "gradients", "2")
 
 
-def test_runs_can_part_between_recorded_steps(cli, diff):
+def test_runs_can_diverge_between_recorded_steps(cli, diff):
     runs.loop("a", every=5)
     runs.loop("b", every=5, meddle=other_pixel)
     report = diff()
@@ -109,7 +110,16 @@ def test_a_learning_rate_shows_in_the_weights_of_the_next_step(diff):
     assert where(diff()) == (1, "0", "weights") and "learning rate" in diff()["mismatches"][0]
 
 
-def test_an_evaluation_that_parts_first_is_reported_first(diff):
+@pytest.mark.parametrize(("name", "is_rate"), [("lr", True), ("lr_1", True), ("lr_auc", False)])
+def test_only_learning_rates_are_told_from_the_metrics(diff, name, is_rate):
+    for out, value in (("a", 0.5), ("b", 0.25)):
+        writing.write([writing.record(0, {}, **{name: value})], out)
+    found = diff()
+    assert ("learning rate" in str(found["mismatches"])) == is_rate
+    assert [each["name"] for each in found["differences"]] == ([] if is_rate else [name])
+
+
+def test_an_evaluation_that_diverges_first_is_reported_first(diff):
     for out, seed in (("a", 1), ("b", 2)):
         model, probe = support.prepared(), Probe("0", out, every=1)
         options = {"batch_size": 10, "shuffle": False, "verbose": 0, "callbacks": [probe]}

@@ -11,7 +11,7 @@ from hapi_probe.store.writer import RunWriter
 
 def start(path="run", if_exists="rotate"):
     folder = folder_at(path)
-    return RunWriter(folder, claim(folder, if_exists, {}, 1))
+    return RunWriter(folder, claim(folder, if_exists, {"options": {}}, 1))
 
 
 def record(step, tensors, epoch=0, samples=None, **metrics):
