@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ class Blocks:
     def __init__(self, source: RunSource, parts: Parts, horizon: float) -> None:
         self._source, self._parts = source, parts
         self._readers: dict[str, ArrayReader] = {}
-        tables = [self._reader(rank, "index").read() for rank in parts]
+        self._columns: dict[str, list[str]] = {}
+        tables = [self._named_columns(rank, "index", layout.INDEX_COLUMNS, -1) for rank in parts]
         self.index = np.concatenate(tables)
         self.rank = np.repeat(list(parts), [len(table) for table in tables])
         self.record = np.concatenate([np.arange(len(table)) for table in tables])
@@ -112,11 +114,19 @@ class Blocks:
         return samples
 
     def summaries(self) -> np.ndarray:
-        return self._by_record("summary", len(Summary._fields), np.float64)
+        """A row for each block, with the columns of `Summary`; NaN where the run lacks one."""
+        rows = np.empty((len(self), len(Summary._fields)))
+        for group in groups_of(self.rank):
+            rank, records = self.rank[group[0]], self.record[group]
+            rows[group] = self._named_columns(rank, "summary", Summary._fields, np.nan, records)
+        return rows
 
     def digests(self) -> list[Digest]:
         digests = []
-        histograms = self._by_record("histogram", BINS, np.int64)
+        histograms = np.empty((len(self), BINS), np.int64)
+        for group in groups_of(self.rank):
+            reader = self._reader(self.rank[group[0]], "histogram")
+            histograms[group] = reader.take(self.record[group])
         for block, summary in enumerate(self.summaries().tolist()):
             start, units = self.index[block, [layout.ACTIVE_OFFSET, layout.UNITS]].tolist()
             active = None
@@ -125,11 +135,18 @@ class Blocks:
             digests.append(Digest(Summary(*summary), histograms[block], active))
         return digests
 
-    def _by_record(self, name: str, width: int, dtype: type) -> np.ndarray:
-        rows: np.ndarray = np.empty((len(self), width), dtype)
-        for group in groups_of(self.rank):
-            rows[group] = self._reader(self.rank[group[0]], name).take(self.record[group])
-        return rows
+    def _named_columns(
+        self, rank: int, name: str, wanted: Sequence[str], fill: float, at: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The `wanted` columns of an array, by their stored names: other releases have others."""
+        reader = self._reader(rank, name)
+        rows = reader.read() if at is None else reader.take(at)
+        key = f"{reader.spec.path}/{layout.METADATA}"
+        if key not in self._columns and (content := reader.folder.read(key)):
+            self._columns[key] = layout.attributes_of(content, f"{reader.folder}/{key}")["columns"]
+        # The names are written after the first commit. Until then, new columns are the last ones.
+        stored = dict(zip(self._columns.get(key, wanted), rows.T, strict=False))
+        return np.stack([stored.get(n, np.full(len(rows), fill)) for n in wanted], axis=1)
 
     def _array_ids(self) -> np.ndarray:
         return self.rank * 64 + self.index[:, layout.ARRAY]

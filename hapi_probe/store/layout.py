@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import json
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 from hapi_probe.errors import RunNotFoundError, StoreError
 from hapi_probe.record import MAX_DIMENSIONS
 from hapi_probe.store.folder import Folder
+
+T = TypeVar("T")
 
 FORMAT = "hapi-probe"
 FORMAT_VERSION = 1
@@ -56,6 +59,12 @@ def attributes_of(content: bytes, where: str) -> dict[str, Any]:
         return dict(json.loads(content)["attributes"])
     except (ValueError, KeyError, TypeError) as error:
         raise StoreError(f"{where} is damaged: it is not a zarr group's metadata.") from error
+
+
+def from_fields(cls: type[T], stored: dict[str, Any]) -> T:
+    """A dataclass from stored fields: unknown ones are ignored, and absent ones get defaults."""
+    known = inspect.signature(cls).parameters
+    return cls(**{name: value for name, value in stored.items() if name in known})
 
 
 def read_root(folder: Folder) -> dict[str, Any]:

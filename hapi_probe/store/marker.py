@@ -78,10 +78,9 @@ def flag_key(rank: int) -> str:
 
 def decode_marker(content: bytes, where: str) -> Marker:
     attributes = layout.attributes_of(content, where)
-    try:
-        return Marker(**{f.name: attributes[f.name] for f in dataclasses.fields(Marker)})
-    except KeyError as error:
-        raise StoreError(f"{where} is damaged: it lacks {error}.") from error
+    if not {"state", "arrays", "series"} <= attributes.keys():
+        raise StoreError(f"{where} is damaged: it is not a commit marker.")
+    return layout.from_fields(Marker, attributes)
 
 
 def with_failure(marker: Marker, folder: Folder, run_id: str, rank: int) -> Marker:

@@ -15,6 +15,7 @@ from hapi_probe.record import FINGERPRINTS, KINDS, MODES, WEIGHT_KINDS, Bundle, 
 from hapi_probe.store import tables
 from hapi_probe.store.blocks import Blocks, Parts
 from hapi_probe.store.folder import Folder
+from hapi_probe.store.layout import from_fields
 from hapi_probe.store.location import folder_at
 from hapi_probe.store.series import Series
 from hapi_probe.store.snapshot import RunSource, Snapshot
@@ -107,7 +108,7 @@ class Run:
     def findings(self) -> list[Finding]:
         """What went wrong, in the order of steps."""
         snapshot = self._source.snapshot()
-        found = [Finding(**f) for marker in snapshot.viewed.values() for f in marker.findings]
+        found = [from_fields(Finding, f) for m in snapshot.viewed.values() for f in m.findings]
         found.sort(key=lambda f: (MODES.index(f.mode), f.step or 0, not f.samples))
         if len(snapshot.ranks) > 1:  # every rank sees a fault that has spread
             found = list({(f.code, f.layer): f for f in reversed(found)}.values())[::-1]

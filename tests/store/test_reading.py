@@ -1,5 +1,8 @@
 import json
 import shutil
+import subprocess
+import sys
+import textwrap
 import warnings
 from pathlib import Path
 
@@ -20,7 +23,6 @@ from hapi_probe import (
     open_run,
 )
 from tests.store.writing import record, write
-from tests.support import run_python
 
 # Rows of 80 kB, so that 30 of them span two chunks.
 ROWS = np.random.default_rng(0).normal(size=(30, 2, 10_000)).astype("float32")
@@ -168,7 +170,7 @@ def test_files_grow_with_bytes_and_not_with_steps_or_shapes():
 
 
 def test_reading_needs_no_paddle_and_a_probe_says_what_to_install(stored):
-    done = run_python(f"""
+    script = textwrap.dedent(f"""
         import sys
         from hapi_probe import open_run, tap
         print(open_run({str(stored)!r}).series("x").at(0).shape, "paddle" in sys.modules)
@@ -179,5 +181,15 @@ def test_reading_needs_no_paddle_and_a_probe_says_what_to_install(stored):
         except ProbeError as error:
             print(error)
     """)
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("(7, 2, 10000) False")
     assert "pip install paddlepaddle-gpu" in done.stdout
+
+
+def test_a_series_counts_once_whatever_its_modes():
+    evaluated = record(0, {"x": np.ones(1), "y": np.ones(1)})
+    evaluated.mode = "eval"
+    write([record(0, {"x": np.ones(1)}), evaluated])
+    assert open_run("run").series_count == 2 and "2 series" in repr(open_run("run"))
