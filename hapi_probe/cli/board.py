@@ -29,10 +29,8 @@ def run(options: argparse.Namespace) -> int:
         if not (folders := logs.folders()):
             raise StoreError("None of the runs can be read.")
         server.show(folders)
-        if options.json:
-            output.show_json({"url": server.address, "folders": folders})
-        else:
-            output.show([f"VisualDL is at {server.address} (Ctrl-C ends it)."])
+        line = f"VisualDL is at {server.address} (Ctrl-C ends it)."
+        output.report(options.json, {"url": server.address, "folders": folders}, [line])
         while True:
             time.sleep(_LOOK_SECONDS)
             server.show(logs.folders())

@@ -34,19 +34,14 @@ def run(options: argparse.Namespace) -> int:
                 ignore=options.ignore,
             )
     except DataError as error:
-        if options.json:
-            where = {"index": error.index, "field": error.field, "split": error.split}
-            output.show_json({"ok": False, "error": {"message": str(error), **where}})
-        else:
-            output.show(f"DataError: {error}".split("\n"))
+        where = {"index": error.index, "field": error.field, "split": error.split}
+        document = {"ok": False, "error": {"message": str(error), **where}}
+        output.report(options.json, document, f"DataError: {error}".split("\n"))
         return 1
     # Data of which nothing could be read has not passed.
     ok = report.checked > 0 and not (options.strict and report.warnings)
-    if options.json:
-        output.show_json({"ok": ok, **report.to_dict()})
-    else:
-        paragraphs = [str(report), *(f"DataWarning: {warning}" for warning in report.warnings)]
-        output.show("\n".join(paragraphs).split("\n"))
+    text = "\n".join([str(report), *(f"DataWarning: {warning}" for warning in report.warnings)])
+    output.report(options.json, {"ok": ok, **report.to_dict()}, text.split("\n"))
     return 0 if ok else 1
 
 

@@ -41,12 +41,10 @@ def run(options: argparse.Namespace) -> int:
                 files = export_series(series, path, advance)
             if lacking := len(series.steps) - len(series.tensor_steps):
                 output.complain(f"Left out {text.counted(lacking, 'step')} with no tensor kept.")
-    if options.json:
-        output.show_json({"files": list(map(str, files)), "rows": rows})
-    else:
-        size = text.size(files[0].stat().st_size)
-        indices = f", and their sample indices to {files[1]}" if len(files) > 1 else ""
-        output.show([f"Wrote {text.counted(rows, 'row')} to {files[0]} ({size}){indices}."])
+    size = text.size(files[0].stat().st_size)
+    indices = f", and their sample indices to {files[1]}" if len(files) > 1 else ""
+    line = f"Wrote {text.counted(rows, 'row')} to {files[0]} ({size}){indices}."
+    output.report(options.json, {"files": list(map(str, files)), "rows": rows}, [line])
     return 0
 
 

@@ -18,12 +18,8 @@ _HEADER = ("run", "status", "created (UTC)", "steps", "last epoch", "series", "s
 
 def run(options: argparse.Namespace) -> int:
     runs = [_described(path) for path in choose.runs_under(options.runs, may_be_empty=True)]
-    if options.json:
-        output.show_json(runs)
-    elif runs:
-        output.show(output.table(_HEADER, map(_cells, runs)))
-    else:
-        output.show([f"No runs in {text.listing(options.runs)}."])
+    nothing = [f"No runs in {text.listing(options.runs)}."]
+    output.report(options.json, runs, output.table(_HEADER, map(_cells, runs)) if runs else nothing)
     errors = [facts["error"] for facts in runs if "error" in facts]
     for error in errors:
         output.complain(error)

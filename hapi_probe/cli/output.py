@@ -1,4 +1,4 @@
-"""Printing. Every line goes through `printable`, so that a name stays text."""
+"""What the commands print. Control characters in a name are escaped, on every line."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ class Heading(str):
     """A line that is bold on a terminal."""
 
 
-def show(lines: Iterable[str]) -> None:
+def _show(lines: Iterable[str]) -> None:
     styled = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    with _reader_may_leave():
+    with _ignoring_a_closed_pipe():
         for line in lines:
             if styled and isinstance(line, Heading):
                 from rich.console import Console
@@ -31,8 +31,11 @@ def show(lines: Iterable[str]) -> None:
                 print(printable(line))
 
 
-def show_json(document: Any) -> None:
-    with _reader_may_leave():
+def report(as_json: bool, document: object, lines: Iterable[str]) -> None:
+    """Print a command's result: the document as JSON, or else the lines."""
+    if not as_json:
+        return _show(lines)
+    with _ignoring_a_closed_pipe():
         print(json.dumps(_plain(document), indent=2, allow_nan=False))
 
 
@@ -90,7 +93,7 @@ def ending_as_by_ctrl_c() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reader_may_leave() -> Iterator[None]:
+def _ignoring_a_closed_pipe() -> Iterator[None]:
     """`| head` closes the pipe early, which changes neither the work nor the exit status."""
     try:
         yield

@@ -26,10 +26,7 @@ def run(options: argparse.Namespace) -> int:
     if options.sample is not None and what != "maps":
         raise OptionError("--sample chooses feature maps. Leave it out, or use --maps.")
     plots.save(_figure(opened, what, options), path)
-    if options.json:
-        output.show_json({"files": [str(path)], "plot": what})
-    else:
-        output.show([f"Wrote {path}."])
+    output.report(options.json, {"files": [str(path)], "plot": what}, [f"Wrote {path}."])
     return 0
 
 

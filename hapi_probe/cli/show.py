@@ -23,9 +23,6 @@ def run(options: argparse.Namespace) -> int:
     opened = choose.run_at(options.run, options.rank)
     facts = describe_run(opened)
     facts["layers"], facts["hardest"] = _layers(opened, options), _hardest(opened)
-    if options.json:
-        output.show_json(facts)
-        return 0
     sections = [
         _opening(facts),
         *(_mode_lines(name, mode) for name, mode in facts["modes"].items()),
@@ -33,7 +30,8 @@ def run(options: argparse.Namespace) -> int:
         *_layer_tables(facts["layers"]),
         _hardest_lines(facts["hardest"]),
     ]
-    output.show([line for section in sections if section for line in ["", *section]][1:])
+    lines = [line for section in sections if section for line in ["", *section]]
+    output.report(options.json, facts, lines[1:])
     return 0
 
 

@@ -83,12 +83,8 @@ class Server:
         command = [
             *(sys.executable, "-P", "-m", "visualdl.server.app"),
             *("--host", HOST, "--port", str(self._port), "--disable-telemetry"),
-            *(
-                "--cache-timeout",
-                str(_CACHE_SECONDS),
-                "--logdir",
-                *(folders or [str(self._scratch)]),
-            ),
+            *("--cache-timeout", str(_CACHE_SECONDS)),
+            *("--logdir", *(folders or [str(self._scratch)])),
         ]
         environment = {**os.environ, "no_proxy": HOST, "NO_PROXY": HOST}  # it calls itself
         if not os.access(os.path.expanduser("~"), os.W_OK):  # it writes its settings there

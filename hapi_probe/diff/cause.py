@@ -21,11 +21,12 @@ class Origins:
         self._runs, self._mode = (a, b), mode
         exact = tolerance.is_exact and a.info.get("device") == b.info.get("device")
         self._rtol = 0.0 if exact else max(tolerance.rtol, _ROUNDING)
+        # Each rank has a fingerprint of its own share of the batch.
+        split_alike = len(a.ranks) == len(b.ranks)
         self._series = {
             name: (a.series(name, FINGERPRINTS, mode), b.series(name, FINGERPRINTS, mode))
             for name in a.names(FINGERPRINTS, mode)
-            # Each rank has a fingerprint of its own share of the batch.
-            if name in b.names(FINGERPRINTS, mode) and (name == "weights" or _split_alike(a, b))
+            if name in b.names(FINGERPRINTS, mode) and (name == "weights" or split_alike)
         }
         self._steps = {
             name: set(np.intersect1d(first.steps, second.steps).tolist())
@@ -86,7 +87,3 @@ class Origins:
         if any(not len(indices) or (indices < 0).any() for indices in (first, second)):
             return None
         return np.array_equal(first, second)
-
-
-def _split_alike(a: Run, b: Run) -> bool:
-    return len(a.ranks) == len(b.ranks)
