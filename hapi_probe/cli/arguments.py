@@ -21,6 +21,8 @@ _NUMBERS = "as 0,50,100 or 0:100 (without 100) or 0:100:10 or 0-100 (with it)"
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises OptionError instead of exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
 
@@ -59,7 +61,7 @@ def _grammar() -> tuple[_Parser, dict[str, _Parser]]:
         ("show", "a run's status, metrics, time, findings and layers", _show),
         ("export", "write a series or the metrics to .npy, .npz or .csv", _export),
         ("plot", "draw distributions, feature maps or curves to a PNG", _plot),
-        ("diff", "the first step and layer at which two runs part", _diff),
+        ("diff", "the first step and layer at which two runs diverge", _diff),
         ("board", "serve runs in VisualDL on 127.0.0.1", _board),
         ("check", "check a dataset or a loader, as a Probe does before training", _check),
     ):

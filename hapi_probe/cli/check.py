@@ -21,7 +21,7 @@ from hapi_probe.text import closest
 
 
 def run(options: argparse.Namespace) -> int:
-    prints = sys.stderr if options.json else sys.stdout  # the user's must stay out of the JSON
+    prints = sys.stderr if options.json else sys.stdout  # keeps the user's prints out of JSON
     try:
         with contextlib.redirect_stdout(prints), warnings.catch_warnings():
             warnings.simplefilter("ignore", DataWarning)  # the report lists them
@@ -69,9 +69,9 @@ def _load(reference: str) -> Any:
 
 def _imported(source: str) -> Any:
     folder, name = os.path.split(source.removesuffix(".py"))
-    for place in (os.getcwd(), os.path.abspath(folder)):
-        if sys.path[:1] != [place]:
-            sys.path.insert(0, place)
+    for entry in (os.getcwd(), os.path.abspath(folder)):
+        if sys.path[:1] != [entry]:
+            sys.path.insert(0, entry)
     arguments, sys.argv = sys.argv, [source]  # a script may parse them as it is imported
     try:
         return importlib.import_module(name)

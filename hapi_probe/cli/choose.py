@@ -1,4 +1,4 @@
-"""From what was typed to runs, series and steps, or to a suggestion."""
+"""Resolves arguments to runs, series and steps, with a suggestion where none matches."""
 
 from __future__ import annotations
 

@@ -18,13 +18,13 @@ _CURVES = ("mean", "std", "zero_share", "nonfinite")
 _MOST_HELD_SUMMARIES = 64
 # The page subtracts the ends of a range, which must not overflow.
 _FARTHEST = 1e307
-# A chart spans the ranges of all its steps, so a step with no finite value claims next to none.
+# A chart spans the ranges of all its steps, so a step with no finite value gets a tiny one.
 _NO_RANGE = np.linspace(0, 1e-30, BINS + 1)
 
 
 @dataclass
-class _Pass:
-    """What is gathered over a pass: an evaluation is one point of each curve."""
+class _PassTotals:
+    """The running totals of one pass, since an evaluation is drawn as one point a curve."""
 
     epoch: int
     train_step: int = 0
@@ -46,12 +46,12 @@ class _Pass:
 
 
 class Dashboard:
-    """RngState events into a log for each mode. `layers` are the names of the model's layers."""
+    """Writes events to a VisualDL log for each mode. `layers` names the model's layers."""
 
     def __init__(self, logs: Mapping[str, LogFile], layers: Iterable[str]) -> None:
         self.logs = logs
         self._sections = Sections(layers)
-        self._passes: dict[str, _Pass] = {}
+        self._passes: dict[str, _PassTotals] = {}
 
     def add(self, event: Event) -> None:
         if isinstance(event, StepRecord):
@@ -76,7 +76,7 @@ class Dashboard:
         this_pass = self._passes.get(mode)
         if this_pass is None or this_pass.epoch != record.epoch:
             self._end_pass(mode)
-            this_pass = self._passes[mode] = _Pass(record.epoch)
+            this_pass = self._passes[mode] = _PassTotals(record.epoch)
         training = mode == "train"
         if not training:
             this_pass.gather(record)

@@ -1,4 +1,4 @@
-"""Feature maps: on which steps they are drawn, and as what."""
+"""The dashboard's pictures of feature maps, and the steps on which they are drawn."""
 
 from __future__ import annotations
 

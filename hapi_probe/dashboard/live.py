@@ -21,14 +21,14 @@ _OTHER_RANKS_SECONDS = 5.0
 
 
 class LiveDashboard:
-    """Rank 0 draws its own batches as they come, and every rank's when a call ends."""
+    """Writes the logs during training: rank 0's batches at once, and all ranks' at the end."""
 
     def __init__(self, folder: LocalFolder, root: dict[str, Any]) -> None:
         self._folder, self._run_id = folder, root["id"]
         self._logs = folder.path / layout.DASHBOARD
         self._ranks = root["segments"][-1]["ranks"]
         self._has_new_rows = False
-        self._manifest = self._sound_beginning()
+        self._manifest = self._intact_logs()
         logs = {}
         for mode in MODES:
             _, size, checksum = self._manifest.logs.get(mode, (FILE_NAME, 0, 0))
@@ -56,15 +56,15 @@ class LiveDashboard:
             rebuild(self._run(), self._logs)
             return
         if self._has_new_rows and (rows := write_projector(self._run(), self._logs)):
-            self._manifest.note(rows)
+            self._manifest.add(rows)
         for log in self._dashboard.logs.values():
-            self._manifest.note(log)
+            self._manifest.add(log)
         self._manifest.steps = committed_steps(self._folder, self._run_id)
         self._manifest.all_ranks &= self._ranks == 1
         self._manifest.write(self._logs)
 
     def _a_rank_is_behind(self) -> bool:
-        """Not whether one is running: it may already be in its next call."""
+        """Whether a live rank has committed fewer steps than rank 0."""
         reached = committed_steps(self._folder, self._run_id).items()
         return any(
             marker.is_live and any(marker.next_step.get(mode, 0) < steps for mode, steps in reached)
@@ -72,11 +72,11 @@ class LiveDashboard:
             if (marker := read_marker(self._folder, self._run_id, rank))
         )
 
-    def _sound_beginning(self) -> Manifest:
-        """The logs to append to; a kill may have left them short, torn, or ahead of the store."""
+    def _intact_logs(self) -> Manifest:
+        """The logs to append to, rebuilt if a kill left them short, torn or ahead of the store."""
         steps, manifest = committed_steps(self._folder, self._run_id), Manifest.read(self._logs)
         if manifest is not None:
-            if manifest.steps == steps and manifest.holds(self._logs, contents=False):
+            if manifest.steps == steps and manifest.matches(self._logs, contents=False):
                 return manifest
         elif not steps and not any(self._logs.glob(f"*/{FILE_NAME}")):
             return Manifest(self._run_id)

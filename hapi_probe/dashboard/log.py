@@ -15,7 +15,7 @@ _MOST_WAITING_BYTES = 1_000_000
 
 
 class LogFile:
-    """`size` and `checksum` are of all that the file should hold, earlier calls included."""
+    """A buffered, append-only log. `size` and `checksum` cover earlier calls' records too."""
 
     def __init__(self, path: Path, size: int = 0, checksum: int = 0) -> None:
         self.path, self.size, self.checksum = path, size, checksum

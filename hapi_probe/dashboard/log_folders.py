@@ -1,4 +1,4 @@
-"""The folders of logs that show some runs, each made fit for VisualDL to read."""
+"""The log folders that `hapi-probe board` serves."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _TRACES = "profile"
 
 
 class LogFolders:
-    """Logs that cannot be rebuilt in their run go under `scratch`; `say` reports what is done."""
+    """Finds the VisualDL log folder of each run, and rebuilds stale logs.
+
+    Read-only and remote runs are rebuilt under `scratch`. `say` is told of each rebuild.
+    """
 
     def __init__(self, locations: Sequence[str], scratch: Path, say: Callable[[str], None]) -> None:
         self._locations, self._scratch, self._say = locations, scratch, say
@@ -28,7 +31,7 @@ class LogFolders:
         self._prepared: dict[tuple[str, bytes | None], str | None] = {}
 
     def folders(self) -> list[str]:
-        """Call it again for the runs that began since; a URL is searched only once."""
+        """The log folders. Each call looks for new local runs; a URL is searched only once."""
         for location in self._locations:
             if location not in self._found or "://" not in location:
                 self._found[location] = find_runs(location)

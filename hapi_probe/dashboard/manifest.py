@@ -1,4 +1,4 @@
-"""What the logs held when they were last complete, to tell whether they still are."""
+"""The manifest of a run's logs, which tells whether they need to be rebuilt."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _FILE_NAME = "seal.json"
 
 @dataclass
 class Manifest:
+    """The steps, sizes and checksums of a run's logs when they were last closed."""
+
     run_id: str
     steps: dict[str, int] = field(default_factory=dict)  # how many of each mode are drawn
     all_ranks: bool = True
@@ -36,10 +38,10 @@ class Manifest:
     def write(self, folder: Path) -> None:
         replace_file(folder / _FILE_NAME, json.dumps(vars(self)).encode())
 
-    def note(self, log: LogFile) -> None:
+    def add(self, log: LogFile) -> None:
         self.logs[log.path.parent.name] = log.path.name, log.size, log.checksum
 
-    def holds(self, folder: Path, contents: bool) -> bool:
+    def matches(self, folder: Path, contents: bool) -> bool:
         """Whether the logs have their sizes, and with `contents` their checksums too."""
         for key, (name, size, checksum) in self.logs.items():
             path = folder / key / name

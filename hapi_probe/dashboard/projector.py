@@ -24,7 +24,7 @@ _MOST_READ_BYTES = 32_000_000
 
 
 def write_projector(run: Run, folder: Path) -> LogFile | None:
-    """A log of its own for each evaluation, since the projector shows only a tag's first record."""
+    """Write the last evaluation to a new log: the projector shows only a tag's first record."""
     names = run.names(mode="eval")
     if not names:
         return None
@@ -88,18 +88,18 @@ def _labels(
     series: Series, chosen: np.ndarray, samples: dict[str, np.ndarray]
 ) -> dict[str, Sequence[str]]:
     steps, indices = series.row_steps, series.samples
-    places = np.full(len(chosen), -1)
+    positions = np.full(len(chosen), -1)
     for step in np.unique(steps[chosen]) if samples else ():
         batch, own = np.flatnonzero(samples["step"] == step), np.flatnonzero(steps == step)
         here = steps[chosen] == step
         if (indices[own] >= 0).all():
             by_index = dict(zip(samples["index"][batch].tolist(), batch.tolist(), strict=True))
-            places[here] = [by_index[index] for index in indices[chosen[here]].tolist()]
+            positions[here] = [by_index[index] for index in indices[chosen[here]].tolist()]
         elif len(own) == len(batch) and (samples["index"][batch] < 0).all():
-            places[here] = batch[chosen[here] - own[0]]
+            positions[here] = batch[chosen[here] - own[0]]
     labels: dict[str, Sequence[str]] = {}
     for title in ("label", "prediction") if samples else ():
-        column = np.where(places >= 0, samples[title][places], np.nan)
+        column = np.where(positions >= 0, samples[title][positions], np.nan)
         if not np.isnan(column).all():
             labels[title] = [f"{value:.8g}" for value in column.tolist()]
     known = (indices >= 0).all()

@@ -1,4 +1,4 @@
-"""A run's logs, made anew from its store."""
+"""Rebuilds a run's VisualDL logs from its store."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def is_current(run: Run, folder: Path) -> bool:
         manifest is not None
         and (manifest.run_id, manifest.all_ranks) == (run_id, True)
         and manifest.steps == committed_steps(run.folder, run_id)
-        and manifest.holds(folder, contents=True)
+        and manifest.matches(folder, contents=True)
     )
 
 
@@ -46,11 +46,11 @@ def rebuild(run: Run, folder: str | os.PathLike[str]) -> Manifest:
                 draft.replace(log.path)
             else:
                 log.path.unlink(missing_ok=True)
-            manifest.note(log)
+            manifest.add(log)
     finally:
         for draft in drafts:
             draft.unlink(missing_ok=True)
     if rows := projector.write_projector(run, folder):
-        manifest.note(rows)
+        manifest.add(rows)
     manifest.write(folder)
     return manifest

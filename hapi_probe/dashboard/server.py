@@ -38,7 +38,7 @@ def choose_port(wanted: int | None) -> int:
 
 
 class Server:
-    """Its output goes to a file in `scratch`, which is read only if it fails."""
+    """A VisualDL server process. Its output goes to a file in `scratch`, read if it fails."""
 
     def __init__(self, port: int, scratch: Path) -> None:
         self.address = f"http://{HOST}:{port}/"
@@ -50,7 +50,7 @@ class Server:
     def show(self, folders: Sequence[str]) -> None:
         """Serve these folders, and return once the server answers.
 
-        VisualDL keeps its place in each file, so it is started anew when one has been replaced.
+        VisualDL keeps its place in each file, so it is restarted when one is replaced.
         """
         files = _log_files(folders)
         only_grew = all(

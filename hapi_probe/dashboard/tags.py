@@ -17,7 +17,7 @@ _Tree = dict[str, "_Tree"]
 
 
 def tag(group: str, name: str) -> str:
-    """Safe for any name, and different for different names."""
+    """A chart's tag: safe for any name, and different for different names."""
     return f"{group}/{_escaped(name)}"
 
 

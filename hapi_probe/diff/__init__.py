@@ -1,4 +1,4 @@
-"""Find where two runs part."""
+"""Find where two runs diverge."""
 
 from hapi_probe.diff.report import Diff, Difference
 from hapi_probe.diff.runs import diff_runs

@@ -1,4 +1,4 @@
-"""Why two runs part: what went into a step, told from its fingerprints."""
+"""Why two runs diverge, judged by the fingerprints of a step's batch and weights."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ _ROUNDING = 1e-5
 _TITLES = {"batch": "the network's inputs", "labels": "the labels"}
 
 
-class Origins:
+class CauseFinder:
+    """Compares two runs' fingerprints, to blame the data, the weights or the computation."""
+
     def __init__(self, a: Run, b: Run, mode: str, tolerance: Tolerance) -> None:
         self._runs, self._mode = (a, b), mode
         exact = tolerance.is_exact and a.info.get("device") == b.info.get("device")
@@ -48,7 +50,7 @@ class Origins:
             for name in known
             if (gap := self._gap(name, step))
         ]
-        # An evaluation notes its weights once, since they do not change within it.
+        # An evaluation records its weights once, since they do not change within it.
         earliest = step if self._mode == "train" else pass_start
         noted = [at for at in self._steps.get("weights", ()) if earliest <= at <= step]
         weights = self._gap("weights", max(noted)) if noted else None

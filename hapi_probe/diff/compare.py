@@ -11,7 +11,7 @@ _BLOCK = 1 << 20
 
 
 class Tolerance(NamedTuple):
-    """Two values agree if `|a - b| <= atol + rtol * max(|a|, |b|)`, or if both are NaN."""
+    """The allowed error: `|a - b| <= atol + rtol * max(|a|, |b|)`. NaN agrees with NaN."""
 
     rtol: float = 0.0
     atol: float = 0.0
@@ -22,7 +22,7 @@ class Tolerance(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """The sizes are the largest among the values that disagree, and infinite beside a NaN."""
+    """How two values differ: in words, and by the largest errors (infinite against a NaN)."""
 
     text: str
     max_abs: float | None = None
@@ -57,12 +57,12 @@ def tensor_gap(a: np.ndarray, b: np.ndarray, tolerance: Tolerance) -> Gap | None
     unequal = np.flatnonzero(flat_a != flat_b)
     count, worst, max_abs, max_rel = 0, 0, 0.0, 0.0
     for start in range(0, len(unequal), _BLOCK):
-        places = unequal[start : start + _BLOCK]
-        absolute, relative = distances(flat_a[places], flat_b[places], tolerance)
+        positions = unequal[start : start + _BLOCK]
+        absolute, relative = distances(flat_a[positions], flat_b[positions], tolerance)
         count += int(np.count_nonzero(absolute))
         max_rel = max(max_rel, float(relative.max()))
         if absolute.max() > max_abs:
-            worst, max_abs = int(places[absolute.argmax()]), float(absolute.max())
+            worst, max_abs = int(positions[absolute.argmax()]), float(absolute.max())
     if not count:
         return None
     where = [int(index) for index in np.unravel_index(worst, a.shape)]
@@ -98,7 +98,7 @@ def summary_gaps(
 
 
 def fingerprint_gap(a: np.ndarray, b: np.ndarray, rtol: float) -> Gap | None:
-    """Rows are (projection, norm) of a tensor each; their order is left to a refactoring."""
+    """Compare rows of (projection, norm) in any order, since a refactoring may reorder them."""
     if len(a) != len(b):
         return Gap(f"{len(a)} tensors against {len(b)}")
     apart = _apart(a, b, rtol)

@@ -1,4 +1,4 @@
-"""Walk one mode of two runs, step by step and in execution order."""
+"""Compares one mode of two runs, step by step and in execution order."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import collections
 
 import numpy as np
 
-from hapi_probe.diff.cause import Origins
+from hapi_probe.diff.cause import CauseFinder
 from hapi_probe.diff.compare import Tolerance, distances
 from hapi_probe.diff.report import METRIC, Difference, Divergence
 from hapi_probe.diff.series import SeriesPair
@@ -15,7 +15,9 @@ from hapi_probe.record import KINDS, RESERVED_COLUMNS, is_absent, is_learning_ra
 from hapi_probe.store.run import Run
 
 
-class ModeWalk:
+class ModeComparison:
+    """The comparison of one mode of two runs, on the steps that both have."""
+
     def __init__(self, a: Run, b: Run, mode: str, tolerance: Tolerance) -> None:
         self.mode, self._tolerance = mode, tolerance
         self.counts: collections.Counter[str] = collections.Counter()
@@ -36,29 +38,30 @@ class ModeWalk:
         ]
         self.recorded = set().union(*(pair.steps_a for pair in self.pairs))
         self.recorded &= set().union(*(pair.steps_b for pair in self.pairs))
-        self._origins = Origins(a, b, mode, tolerance)
+        self._causes = CauseFinder(a, b, mode, tolerance)
 
-    def moment(self, parting: Divergence) -> tuple[int, bool]:
-        """Sorts partings of all modes: an evaluation precedes the training step that follows it."""
-        before = self._a.get("train_step", self.steps)[self._row(parting.step)]
+    def sort_key(self, divergence: Divergence) -> tuple[int, bool]:
+        """A sort key across modes: an evaluation sorts before the training step after it."""
+        before = self._a.get("train_step", self.steps)[self._row(divergence.step)]
         return int(before), self.mode == "train"
 
     def learning_rates(self) -> list[Difference]:
-        """Kept apart from the metrics: a rate is a setting, which shows only a step later."""
+        """Where each rate first differs. That is no divergence: a rate acts only a step later."""
         return self._first_metrics([n for n in self.metrics if is_learning_rate(n)])
 
-    def parting(self) -> Divergence | None:
+    def divergence(self) -> Divergence | None:
         results = [name for name in self.metrics if not is_learning_rate(name)]
         metrics = self._first_metrics(results)
-        fingerprinted = self._origins.steps
+        fingerprinted = self._causes.steps
         first = metrics[0].step if metrics else None
         explained: tuple[int, str, str] | None = None
         layers: list[Difference] = []
         for step in sorted(self.recorded | fingerprinted):
             if step in self.recorded:
                 layers = self._layers(step)
-            # Under a tolerance they only explain: it is one of values, and they are sums.
-            if layers or (self._tolerance.is_exact and self._origins.differ(step)):
+            # A tolerance bounds single values, and a fingerprint is a sum of many. So unequal
+            # fingerprints count as a difference only in an exact comparison.
+            if layers or (self._tolerance.is_exact and self._causes.differ(step)):
                 first = step if first is None else min(first, step)
             if first is not None and step >= first:
                 explained = explained or (step, *self._explain(step))
@@ -82,13 +85,13 @@ class ModeWalk:
         return [difference for difference in found if difference]
 
     def _is_due(self, pair: SeriesPair, step: int) -> bool:
-        """An evaluation keeps its weights on its first recorded step, which is each run's own."""
+        """Whether to compare here. An evaluation stores its weights once, at any of its steps."""
         once_a_pass = pair.a.kind == "weights" and self.mode != "train"
         return not once_a_pass or (step in pair.steps_a and step in pair.steps_b)
 
     def _explain(self, step: int) -> tuple[str, str]:
         same_pass = self._a["epoch"] == self._a["epoch"][self._row(step)]
-        return self._origins.explain(step, int(self.steps[same_pass][0]))
+        return self._causes.explain(step, int(self.steps[same_pass][0]))
 
     def _row(self, step: int) -> int:
         # A live run may have committed layers since its metrics were read.
@@ -114,13 +117,13 @@ def _in_execution_order(a: Run, b: Run, mode: str) -> list[tuple[str, str]]:
     for kind in KINDS:
         in_b = set(b.names(kind, mode))
         names[kind] = [name for name in a.names(kind, mode) if name in in_b]
-    forward = [(float(place), "outputs", name) for place, name in enumerate(names["outputs"])]
+    forward = [(float(position), "outputs", name) for position, name in enumerate(names["outputs"])]
     # A call begins just before the first output of its layer, or of a layer inside it.
     starts: dict[tuple[str, str], int] = {}
-    for place, name in enumerate(names["outputs"]):
+    for position, name in enumerate(names["outputs"]):
         layer, call, _ = split_series(name)
         while layer:
-            starts.setdefault((layer, call), place)
+            starts.setdefault((layer, call), position)
             layer = layer.rpartition(".")[0]
     for name in names["inputs"]:
         forward.append((starts.get(split_series(name)[:2], 0) - 0.5, "inputs", name))

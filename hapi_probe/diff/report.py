@@ -44,36 +44,38 @@ class Divergence:
 
 @dataclass
 class Diff:
+    """The result of `diff_runs`. `str()` gives the report, and `to_dict()` its JSON form."""
+
     a: str
     b: str
     tolerance: Tolerance
-    parting: Divergence | None = None
+    divergence: Divergence | None = None
     mismatches: list[str] = field(default_factory=list)  # such as unequal lengths
-    notes: list[str] = field(default_factory=list)  # which are no differences
+    notes: list[str] = field(default_factory=list)  # remarks that leave the runs equal
     compared: dict[str, int] = field(default_factory=dict)
 
     @property
     def equal(self) -> bool:
-        return self.parting is None and not self.mismatches
+        return self.divergence is None and not self.mismatches
 
     def to_dict(self) -> dict[str, Any]:
-        parting = self.parting
-        found = [*parting.layers, *parting.metrics] if parting else []
-        layer = parting.layers[0] if parting and parting.layers else None
+        divergence = self.divergence
+        found = [*divergence.layers, *divergence.metrics] if divergence else []
+        layer = divergence.layers[0] if divergence and divergence.layers else None
         return {
             "equal": self.equal,
             "a": self.a,
             "b": self.b,
             **self.tolerance._asdict(),
-            "mode": parting and parting.mode,
-            "step": parting and parting.step,
+            "mode": divergence and divergence.mode,
+            "step": divergence and divergence.step,
             "layer": layer and layer.name,
             "kind": layer and layer.kind,
             "layer_step": layer and layer.step,
             "max_abs": found[0].max_abs if found else None,
             "max_rel": found[0].max_rel if found else None,
-            "cause": parting and parting.cause,
-            "reason": parting and parting.reason,
+            "cause": divergence and divergence.cause,
+            "reason": divergence and divergence.reason,
             "differences": [dataclasses.asdict(difference) for difference in found],
             "mismatches": self.mismatches,
             "notes": self.notes,
@@ -83,8 +85,8 @@ class Diff:
     def __str__(self) -> str:
         limits = f"rtol={self.tolerance.rtol:g}, atol={self.tolerance.atol:g}"
         within = "" if self.tolerance.is_exact else f" within {limits}"
-        if self.parting is not None:
-            lines = _parting_lines(f"{self.a} and {self.b}", self.parting)
+        if self.divergence is not None:
+            lines = _divergence_lines(f"{self.a} and {self.b}", self.divergence)
             lines += [f"Tolerance: {limits}."] if within else []
         elif self.mismatches:
             lines = [f"{self.a} and {self.b} differ."]
@@ -99,18 +101,18 @@ class Diff:
         return "\n".join(map(printable, lines))
 
 
-def _parting_lines(runs: str, parting: Divergence) -> list[str]:
-    first = parting.layers[0] if parting.layers else None
-    metrics = [f"  {metric}" for metric in parting.metrics]
-    opening = f"{runs} part at {parting.mode} step {parting.step}"
+def _divergence_lines(runs: str, divergence: Divergence) -> list[str]:
+    first = divergence.layers[0] if divergence.layers else None
+    metrics = [f"  {metric}" for metric in divergence.metrics]
+    opening = f"{runs} part at {divergence.mode} step {divergence.step}"
     if first is None:
         lines = [f"{opening}.", *metrics]
-    elif first.step == parting.step:
+    elif first.step == divergence.step:
         lines = [f"{opening}, in layer {first.name}.", f"  {first}", *metrics]
     else:
         lines = [f"{opening}.", *metrics]
         lines += [f"Layers are first seen to differ at step {first.step}:", f"  {first}"]
-    others = dict.fromkeys(d.name for d in parting.layers if first and d.name != first.name)
+    others = dict.fromkeys(d.name for d in divergence.layers if first and d.name != first.name)
     if others:
         lines.append(f"  After it: {listing(others)}.")
-    return [*lines, f"Cause: {parting.reason}"]
+    return [*lines, f"Cause: {divergence.reason}"]

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 
 from hapi_probe.diff.compare import Tolerance
-from hapi_probe.diff.mode import ModeWalk
+from hapi_probe.diff.mode import ModeComparison
 from hapi_probe.diff.report import Diff
 from hapi_probe.errors import OptionError
 from hapi_probe.globs import split_series
@@ -22,7 +22,7 @@ RunLike = Run | str | os.PathLike[str]
 def diff_runs(
     a: RunLike, b: RunLike, *, rtol: float = 0.0, atol: float = 0.0, mode: str | None = None
 ) -> Diff:
-    """Where two runs part. Values agree if `|a - b| <= atol + rtol * max(|a|, |b|)`.
+    """Find where two runs diverge. Values agree if `|a - b| <= atol + rtol * max(|a|, |b|)`.
 
     Each is a `Run`, a folder or a URL. `mode` limits the comparison to one mode.
     """
@@ -32,21 +32,21 @@ def diff_runs(
     runs = [run if isinstance(run, Run) else open_run(run) for run in (a, b)]
     diff = Diff(str(runs[0].folder), str(runs[1].folder), Tolerance(float(rtol), float(atol)))
     modes = MODES if mode is None else (mode,)
-    walks = [ModeWalk(runs[0], runs[1], each, diff.tolerance) for each in modes]
+    walks = [ModeComparison(runs[0], runs[1], each, diff.tolerance) for each in modes]
     walks = [walk for walk in walks if any(walk.lengths)]
-    partings = [(walk.moment(found), found) for walk in walks if (found := walk.parting())]
-    if partings:
-        diff.parting = min(partings, key=lambda entry: entry[0])[1]
+    divergences = [(walk.sort_key(found), found) for walk in walks if (found := walk.divergence())]
+    if divergences:
+        diff.divergence = min(divergences, key=lambda entry: entry[0])[1]
     diff.compared = {
         "steps": sum(len(walk.steps) for walk in walks),
         "series": sum(len(walk.pairs) for walk in walks),
         **{what: sum(walk.counts[what] for walk in walks) for what in ("tensors", "summaries")},
     }
-    _judge_overlap(diff, runs, walks)
+    _check_overlap(diff, runs, walks)
     for walk in walks:
-        _judge_extent(diff, walk)
+        _check_extent(diff, walk)
         if all(walk.lengths):
-            _judge_series(diff, runs, walk.mode)
+            _check_series(diff, runs, walk.mode)
     for run in runs:
         if (status := run.status) != "finished":
             diff.notes.append(f"the status of {run.folder} is {status}.")
@@ -55,8 +55,8 @@ def diff_runs(
     return diff
 
 
-def _judge_overlap(diff: Diff, runs: Sequence[Run], walks: Sequence[ModeWalk]) -> None:
-    """Finding no difference means little where next to nothing could be compared."""
+def _check_overlap(diff: Diff, runs: Sequence[Run], walks: Sequence[ModeComparison]) -> None:
+    """Report runs with nothing in common, which would otherwise pass as equal."""
     if any(walk.recorded for walk in walks):
         return
     if any(run.names(kind, walk.mode) for run in runs for kind in KINDS for walk in walks):
@@ -68,7 +68,7 @@ def _judge_overlap(diff: Diff, runs: Sequence[Run], walks: Sequence[ModeWalk]) -
         diff.mismatches.append("The runs have nothing in common to compare: no layer, no metric.")
 
 
-def _judge_extent(diff: Diff, walk: ModeWalk) -> None:
+def _check_extent(diff: Diff, walk: ModeComparison) -> None:
     first, second = walk.lengths
     if first != second:
         diff.mismatches.append(
@@ -90,7 +90,7 @@ def _judge_extent(diff: Diff, walk: ModeWalk) -> None:
         diff.notes.append(f"{recast[0].a.dtype} against {recast[0].b.dtype} in {names}.")
 
 
-def _judge_series(diff: Diff, runs: Sequence[Run], mode: str) -> None:
+def _check_series(diff: Diff, runs: Sequence[Run], mode: str) -> None:
     """A series that one run lacks is a difference, unless that run's Probe did not ask for it."""
     for run, other in (runs, runs[::-1]):
         own, others = run.info, other.info

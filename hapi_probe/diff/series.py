@@ -14,7 +14,10 @@ from hapi_probe.store.series import Series
 
 
 class SeriesPair:
-    """`whole` says that neither run cut its tensors down, and `alike` that both did so alike."""
+    """Compares one series of two runs, by its tensors or else by its summaries.
+
+    `alike`: both runs have the same `reduce` and `max_rows`. `whole`: neither option is set.
+    """
 
     def __init__(
         self, a: Series, b: Series, tolerance: Tolerance, *, whole: bool, alike: bool

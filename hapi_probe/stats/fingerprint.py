@@ -11,9 +11,9 @@ PERIOD = 4099
 _PERIODS_AT_ONCE = 16
 
 
-def pattern(places: Any) -> Any:
-    """Weights from -1 to 1 with no trend, for the places 1 to PERIOD as float64 of any library."""
-    return places * places * 7919 % 65521 / 32760 - 1
+def pattern(positions: Any) -> Any:
+    """Weights from -1 to 1 with no trend, for positions 1 to PERIOD (float64, NumPy or Paddle)."""
+    return positions * positions * 7919 % 65521 / 32760 - 1
 
 
 def period_weights(numbers: Any) -> Any:

@@ -26,6 +26,8 @@ _FAST_CODEC = Zstd(level=-5, checksum=True)
 
 @dataclass(frozen=True)
 class ArraySpec:
+    """Where an array is stored, and its dtype, row shape and chunk length."""
+
     path: str
     dtype: np.dtype
     row_shape: tuple[int, ...]
@@ -70,7 +72,7 @@ class ArraySpec:
 
 
 class ArrayReader:
-    """The committed rows of an array."""
+    """Reads the committed rows of an array."""
 
     def __init__(self, folder: Folder, spec: ArraySpec, rows: int) -> None:
         self.folder, self.spec, self.rows = folder, spec, rows
@@ -131,7 +133,7 @@ def groups_of(keys: np.ndarray) -> list[np.ndarray]:
 
 
 class ArrayWriter:
-    """Writes each chunk once it is full, and hands over the part-filled one for a commit."""
+    """Appends rows to an array. Full chunks are written at once, and the tail by a commit."""
 
     def __init__(
         self,
@@ -152,8 +154,8 @@ class ArrayWriter:
     def tail_bytes(self) -> int:
         return self._tail[: self.rows % self.spec.chunk_rows].nbytes
 
-    def append(self, rows: np.ndarray, in_a_hurry: bool = False) -> None:
-        size, codec = self.spec.chunk_rows, _FAST_CODEC if in_a_hurry else _CODEC
+    def append(self, rows: np.ndarray, fast: bool = False) -> None:
+        size, codec = self.spec.chunk_rows, _FAST_CODEC if fast else _CODEC
         while len(rows):
             number, filled = divmod(self.rows, size)
             taken, rows = rows[: size - filled], rows[size - filled :]
@@ -171,7 +173,7 @@ class ArrayWriter:
             return {}
         if number:
             self._tail[filled:] = 0  # left from the chunk before
-        # A large tail is written again at every commit, and the last one holds up the script.
+        # A large tail is written again at every commit, and the script waits for the last commit.
         codec = _FAST_CODEC if self.tail_bytes > 2 * TABLE_CHUNK_BYTES else _CODEC
         return {self.spec.chunk_key(number): codec.encode(self._tail)}
 

@@ -14,11 +14,12 @@ from hapi_probe.store.arrays import ArrayReader, groups_of
 from hapi_probe.store.marker import Marker
 from hapi_probe.store.snapshot import RunSource
 
+# For each rank, its marker and the series' entry in that.
 Parts = dict[int, tuple[Marker, dict[str, Any]]]
 
 
 class Blocks:
-    """One block for each rank and recorded step, in the order of steps and then of ranks."""
+    """A series' index: a block for each recorded step and rank, sorted by step, then rank."""
 
     def __init__(self, source: RunSource, parts: Parts, horizon: float) -> None:
         self._source, self._parts = source, parts
@@ -77,7 +78,7 @@ class Blocks:
         return bool(self.has_tensor.any() or self._source.root().get("options", {}).get("tensors"))
 
     def follow(self) -> None:
-        """Call before reading: the run may have been renamed, and another put in its place."""
+        """Find the run again before a read: it may have been renamed to make way for a new one."""
         self._source.root()
 
     def tensor(self, block: int) -> np.ndarray:

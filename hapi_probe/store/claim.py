@@ -1,4 +1,4 @@
-"""Take a folder for a run: what `if_exists` means, and one writer at a time."""
+"""Claims a folder for a run: applies `if_exists`, and allows one writer at a time."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def create_root(folder: Folder, root: dict[str, Any]) -> None:
 
 
 def create_dashboard(folder: Folder) -> None:
-    """An empty array, because zarr does not look inside one and so ignores the log files there."""
+    """Make the logs' folder an empty zarr array, so that zarr ignores the files in it."""
     nothing = ArraySpec(layout.DASHBOARD, np.dtype("uint8"), (), 1).metadata(0, ["none"], {})
     folder.write({f"{layout.DASHBOARD}/{layout.METADATA}": nothing})
 

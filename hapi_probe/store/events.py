@@ -1,4 +1,4 @@
-"""A stored run as the events that wrote it, for whatever is rebuilt from the store."""
+"""Turns a stored run back into events, from which the dashboard is rebuilt."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ from hapi_probe.record import (
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
 
-# (a recorded step, the number of recorded steps before it in its pass) -> whether it is wanted
-Choice = Callable[[StepRecord, int], bool]
+# Takes a recorded step, and the number of recorded steps before it in its pass.
+StepFilter = Callable[[StepRecord, int], bool]
 
 
-def stored_events(run: Run, with_maps: Choice = lambda record, earlier: False) -> Iterator[Event]:
+def stored_events(
+    run: Run, with_maps: StepFilter = lambda record, earlier: False
+) -> Iterator[Event]:
     """Each mode's steps with their digests, merged over ranks, and then the findings.
 
     Records carry no samples. The only tensors are the first row of each output with four axes,
@@ -37,7 +39,7 @@ def stored_events(run: Run, with_maps: Choice = lambda record, earlier: False) -
     yield from run.findings
 
 
-def _steps(run: Run, mode: str, with_maps: Choice) -> Iterator[Event]:
+def _steps(run: Run, mode: str, with_maps: StepFilter) -> Iterator[Event]:
     table = run.metrics(mode)
     logged = {n: ~is_absent(c) for n, c in table.items() if n not in RESERVED_COLUMNS}
     all_series = [run.series(name, kind, mode) for kind in KINDS for name in run.names(kind, mode)]

@@ -16,7 +16,7 @@ _random = random.Random()  # not the global one, which training may draw from
 
 
 class Folder(abc.ABC):
-    """Files by key. `str()` of it is fit to print."""
+    """A run's files, addressed by relative path. `str()` gives a location fit to print."""
 
     @property
     def location(self) -> Path | str:
@@ -50,10 +50,12 @@ class Folder(abc.ABC):
     def clear(self) -> None: ...
 
     def outlast_outages(self) -> None:  # noqa: B027
-        """From now on, retry for a while where a fault may pass."""
+        """From now on, retry failed requests for a while instead of raising at once."""
 
 
 class LocalFolder(Folder):
+    """A folder on this machine's file system."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         # Absolute, since a script may change its directory while it trains.
         self.path = Path(os.path.abspath(os.path.expanduser(path)))

@@ -1,4 +1,4 @@
-"""From what a user typed to the folder that it names."""
+"""Turns a path or a URL into a `Folder`."""
 
 from __future__ import annotations
 

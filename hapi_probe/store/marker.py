@@ -27,6 +27,8 @@ unmarked_failures: set[tuple[str, int]] = set()
 
 @dataclass
 class Marker:
+    """The list of all that a rank has committed. A field that is added needs a default."""
+
     state: str = "running"  # or how the training ended: "finished", "failed"
     incomplete: bool = False
     segment: int = 0
@@ -106,7 +108,7 @@ def this_writer() -> dict[str, Any]:
 
 
 def _machine() -> str:
-    """Names the space in which process ids mean the same; containers may share a host name."""
+    """The host and its process-id namespace, since containers may share a host name."""
     name = socket.gethostname()
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         name += f"/{boot.read(8)}/{os.stat('/proc/self/ns/pid').st_ino}"
@@ -114,7 +116,7 @@ def _machine() -> str:
 
 
 def _is_alive(pid: int, started: float) -> bool | None:
-    """None where the process id does not tell: it may have been given to another process."""
+    """Whether the process runs; None if its id may have been reused by another."""
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:

@@ -14,7 +14,7 @@ _ITERATION_BYTES = 8 * 1024 * 1024
 
 
 class Rows:
-    """Indexes like a read-only NumPy array of shape `[rows, ...]`."""
+    """A series' rows as a lazy, read-only array of shape `[rows, ...]`."""
 
     def __init__(self, blocks: Blocks, like: Blocks, chosen: np.ndarray | None) -> None:
         # `like` gives the shape and dtype, which an empty selection has too.

@@ -21,7 +21,7 @@ _DIGESTS_A_READ = 256
 
 
 class Series:
-    """What was committed of a series when `Run.series` was called.
+    """One layer's tensors and summaries, as committed when `Run.series` was called.
 
     `shape` and `dtype` are those of the layer's first recorded tensor, before `reduce`.
     """

@@ -24,6 +24,8 @@ from hapi_probe.store.marker import (
 
 @dataclass
 class Snapshot:
+    """A run's root and its ranks' markers, as read at one moment."""
+
     folder: Folder
     root: dict[str, Any]
     markers: dict[int, Marker]
@@ -34,7 +36,7 @@ class Snapshot:
         return {rank: self.markers[rank] for rank in self.ranks if rank in self.markers}
 
     def statuses(self) -> dict[int, str]:
-        """The status of each rank in view that belongs to the last segment it could be in."""
+        """The status of each rank in view. One that has yet to write is starting, or has failed."""
         segments = self.root["segments"]
         starting = time.time() - segments[-1]["started"] < SILENCE_SECONDS
         statuses = {}
@@ -67,7 +69,7 @@ class Snapshot:
 
 
 class RunSource:
-    """Finds one run again and again, also after it was renamed to make way for a newer one."""
+    """Takes snapshots of one run, and follows it if it is renamed to make way for a new one."""
 
     def __init__(self, folder: Folder, rank: int | None, run_id: str | None = None) -> None:
         self.folder, self.rank = folder, rank

@@ -28,6 +28,8 @@ _REMOTE_METADATA_SECONDS = 60.0
 
 
 class RankTree:
+    """Appends to one rank's arrays, and commits them."""
+
     def __init__(self, folder: Folder, root: dict[str, Any], rank: int) -> None:
         self.folder, self.root, self.rank = folder, root, rank
         self.path = layout.rank_key(rank)

@@ -1,4 +1,4 @@
-"""Lay step records out as a rank's arrays."""
+"""Stores events as a rank's arrays."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ _CHUNK_BYTES = (256 * 1024, 2 * 1024 * 1024)
 _STEPS_A_CHUNK = 16
 _INDEX_ATTRIBUTES = {"columns": layout.INDEX_COLUMNS}
 _SUMMARY_ATTRIBUTES = {"columns": Summary._fields}
+_StepRow = tuple[tuple[int, ...], tuple[float, ...], dict[str, float]]  # counters, times, metrics
 
 
 class RunWriter:
@@ -39,7 +40,7 @@ class RunWriter:
         self.tree = RankTree(folder, root, rank)
         self._marker = self.tree.marker
         self._series = {(s["mode"], s["kind"], s["name"]): s for s in self._marker.series}
-        self._steps: dict[str, list[tuple[Any, ...]]] = {}
+        self._steps: dict[str, list[_StepRow]] = {}
 
     def add(self, event: Event) -> None:
         if isinstance(event, StepRecord):
@@ -79,7 +80,7 @@ class RunWriter:
             previous[entry.kind] = series
             self._add_entry(series, record, entry, sample_offset)
 
-    def _step_columns(self, mode: str, steps: Sequence[tuple[Any, ...]]) -> dict[str, np.ndarray]:
+    def _step_columns(self, mode: str, steps: Sequence[_StepRow]) -> dict[str, np.ndarray]:
         counters, seconds, metrics = zip(*steps, strict=True)
         step, epoch, batch_size, train_step = np.array(counters, np.int64).T
         segment = np.full(len(steps), self._marker.segment, np.int64)
@@ -130,8 +131,8 @@ class RunWriter:
         series = {**described, "path": path, "arrays": [], "batch_first": True}
         # A branch that first runs late still takes its place in the order of execution.
         listed = self._marker.series
-        places = (n for n in range(len(listed), 0, -1) if listed[n - 1] is after)
-        listed.insert(next(places, 0), series)
+        positions = (n for n in range(len(listed), 0, -1) if listed[n - 1] is after)
+        listed.insert(next(positions, 0), series)
         self._series[mode, entry.kind, entry.name] = series
         return series
 

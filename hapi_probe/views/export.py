@@ -29,7 +29,7 @@ Advance = Callable[[int], None]
 
 
 def export_series(series: Series, path: Path, advance: Advance = lambda rows: None) -> list[Path]:
-    """Returns the files written: a .npy holds one array, so its indices get a file beside it."""
+    """Write a series, and return the files: a .npy gets its sample indices in a second one."""
     suffix = checked_suffix(path, SUFFIXES)
     if not len(series.tensor_steps):
         raise UnknownNameError(
@@ -67,7 +67,7 @@ def export_series(series: Series, path: Path, advance: Advance = lambda rows: No
 
 
 def export_table(table: Mapping[str, np.ndarray], path: Path) -> list[Path]:
-    """A .npy gets one structured array, and a .csv an empty cell where nothing was logged."""
+    """Write a table: a structured array in .npy, and in .csv empty cells for absent values."""
     suffix = checked_suffix(path, SUFFIXES)
     with output_file(path) as file:
         if suffix == ".npz":
@@ -101,8 +101,8 @@ def _write_rows(
     file: IO[bytes], rows: Rows, steps: np.ndarray, samples: np.ndarray, advance: Advance
 ) -> None:
     width = math.prod(rows.shape[1:])
-    places = itertools.product(*map(range, rows.shape[1:]))
-    _write_header(file, ["step", "sample", *("_".join(["value", *map(str, p)]) for p in places)])
+    positions = itertools.product(*map(range, rows.shape[1:]))
+    _write_header(file, ["step", "sample", *("_".join(["value", *map(str, p)]) for p in positions)])
     # Nine digits bring any float32 back exactly.
     short = rows.dtype.kind == "f" and rows.dtype.itemsize <= 4
     cell = "%d" if rows.dtype.kind in "biu" else "%.9g" if short else "%r"

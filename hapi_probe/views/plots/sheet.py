@@ -25,7 +25,7 @@ _FARTHEST = 1e300
 
 
 def sheet(heading: str, titles: Sequence[str], zoom: float = 1.0) -> tuple[Figure, list[Axes]]:
-    """Laid out by hand: matplotlib's own layout takes minutes for a hundred panels."""
+    """A grid of titled panels, placed here: matplotlib's layout takes minutes for a hundred."""
     count = len(titles)
     columns = count if count <= 3 else math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)
@@ -35,8 +35,8 @@ def sheet(heading: str, titles: Sequence[str], zoom: float = 1.0) -> tuple[Figur
     figure = Figure(figsize=(width, height), dpi=110 if count <= 36 else 70)
     figure.text(0.15 / width, 1 - 0.3 / height, **_label(heading, int(width * 12)), size=11)
     panels = []
-    for place, title in enumerate(titles):
-        row, column = divmod(place, columns)
+    for position, title in enumerate(titles):
+        row, column = divmod(position, columns)
         x, y = column * cell_width + left, (rows - 1 - row) * cell_height + bottom
         inner = (cell_width - left - right) / width, (cell_height - bottom - top) / height
         axes = figure.add_axes((x / width, y / height, *inner))
