@@ -1,10 +1,12 @@
+import collections
 import types
 
 import pytest
 
 from hapi_probe.cli import main
 from hapi_probe.errors import DEBUG_VARIABLE
-from tests.cli import runs
+
+Outcome = collections.namedtuple("Outcome", "status out err")
 
 
 @pytest.fixture
@@ -16,7 +18,7 @@ def cli(capsys, monkeypatch):
         with monkeypatch.context() as patch:
             patch.delenv(DEBUG_VARIABLE)  # or an error is a traceback, and not a user's one line
             status = main(list(map(str, arguments)))
-        return runs.Outcome(status, *capsys.readouterr())
+        return Outcome(status, *capsys.readouterr())
 
     return call
 
@@ -36,6 +38,8 @@ def refused(cli):
 
 @pytest.fixture(scope="session")
 def lenet(tmp_path_factory):
+    from tests.cli import runs  # here, since it imports Paddle
+
     path = tmp_path_factory.mktemp("runs") / "lenet"
     model, test = runs.lenet(path)
     return types.SimpleNamespace(path=path, model=model, test=test)

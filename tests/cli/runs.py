@@ -1,6 +1,5 @@
 """Small real runs for the command line's tests."""
 
-import collections
 import json
 import subprocess
 import sys
@@ -13,7 +12,6 @@ from paddle import nn
 from hapi_probe import HealthWarning, Probe
 from tests import support
 
-Outcome = collections.namedtuple("Outcome", "status out err")
 COMMAND = [sys.executable, "-m", "hapi_probe"]
 
 

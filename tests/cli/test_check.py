@@ -69,6 +69,7 @@ def test_good_data_passes(cli, name):
     assert (status, report["checked"], report["fields"][0]["shape"]) == (0, 40, [4])
 
 
+@pytest.mark.slow
 def test_a_fault_exits_with_one_and_names_the_sample(cli):
     done = runs.in_a_process("check", "my_data:bad", "--full", PYTHONSAFEPATH="1")
     assert done.returncode == 1 and "sample 17" in done.stdout and "Traceback" not in done.stderr
@@ -87,6 +88,7 @@ def test_the_model_is_tried(cli):
     assert cli("check", "my_data:good", "--model", "my_data:narrow").status == 1
 
 
+@pytest.mark.slow
 def test_a_warning_fails_only_when_asked_to(cli):
     status, out, _ = cli("check", "my_data:dim", "--json")
     (warning,) = runs.strict_json(out)["warnings"]

@@ -47,6 +47,7 @@ def other_label(step, network, x, y):
     y[0] = (y[0] + (step == 3)) % 4
 
 
+@pytest.mark.slow
 def test_the_same_training_is_equal(cli, diff):
     runs.loop("a", capture=EVERYTHING)
     runs.loop("b", capture=EVERYTHING)
@@ -72,6 +73,7 @@ def test_different_data_is_told_from_different_weights(diff):
     assert where(diff()) == (3, "0", "data")
 
 
+@pytest.mark.slow
 def test_another_order_of_samples_is_different_data(diff):
     for out, shuffle in (("a", False), ("b", True)):
         probe = Probe("0", out, every=1)
@@ -87,6 +89,7 @@ def test_a_changed_layer_is_blamed_on_the_computation(diff):
     assert where(diff()) == (0, "1", "computation")
 
 
+@pytest.mark.slow
 def test_execution_order_holds_across_kinds(diff):
     runs.loop("a", capture=EVERYTHING)
     runs.loop("b", capture=EVERYTHING, meddle=other_pixel)
@@ -119,6 +122,7 @@ def test_only_learning_rates_are_told_from_the_metrics(diff, name, is_rate):
     assert [each["name"] for each in found["differences"]] == ([] if is_rate else [name])
 
 
+@pytest.mark.slow
 def test_an_evaluation_that_diverges_first_is_reported_first(diff):
     for out, seed in (("a", 1), ("b", 2)):
         model, probe = support.prepared(), Probe("0", out, every=1)

@@ -114,6 +114,7 @@ def test_a_failed_export_leaves_the_old_file_and_nothing_else(refused, lenet, mo
     assert os.listdir() == [old.name] and old.read_text() == "precious"
 
 
+@pytest.mark.slow
 def test_a_large_series_is_streamed_with_a_progress_bar(cli, monkeypatch):
     steps = [{"a": np.broadcast_to(np.float32(step), (8, 125_000))} for step in range(40)]
     runs.tapped("run", steps, dashboard=False, health=False)

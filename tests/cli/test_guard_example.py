@@ -1,8 +1,11 @@
 from pathlib import Path
 
+import pytest
+
 from tests import support
 
 
+@pytest.mark.slow
 def test_the_example_records_then_passes_and_catches_a_changed_layer():
     source = (support.ROOT / "examples" / "test_model_guard.py").read_text()
     Path("test_first.py").write_text(source)

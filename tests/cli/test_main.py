@@ -18,6 +18,7 @@ def imported(*given):
     return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}, done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [["--help"], ["export", "--help"], ["--version"]])
 def test_help_imports_nothing_heavy(given):
     modules, out = imported(*given)
@@ -25,6 +26,7 @@ def test_help_imports_nothing_heavy(given):
     assert modules.isdisjoint({"numpy", "paddle", "zarr", "rich", "matplotlib", "visualdl"})
 
 
+@pytest.mark.slow
 def test_only_check_imports_paddle(lenet):
     script = f"""
         import sys
@@ -99,6 +101,7 @@ def test_a_damaged_run_gets_one_line_and_does_not_hide_the_others(cli, refused, 
     assert cli("ls", "runs/bad").status == 2
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_no_error(lenet):
     reading, writing = os.pipe()
     os.close(reading)

@@ -37,6 +37,7 @@ def test_show_and_ls_agree_with_paddles_own_evaluation(cli, lenet):
     assert "train: 8 steps in 2 epochs" in out and "compute" in out and "hardest" in out
 
 
+@pytest.mark.slow
 def test_they_work_on_a_run_that_is_being_written(cli):
     network = support.mlp()
     probe = Probe("0", "runs/live", every=1)
@@ -71,6 +72,7 @@ def test_names_stay_text(cli, monkeypatch, terminal):
     assert "\x1b" not in out.replace("\x1b[1m", "").replace("\x1b[0m", "")
 
 
+@pytest.mark.slow
 def test_an_ascii_terminal_gets_ascii():
     runs.tapped("run", [{"卷积": np.arange(64.0).reshape(8, 8)}])
     done = runs.in_a_process("show", "run", PYTHONIOENCODING="ascii")

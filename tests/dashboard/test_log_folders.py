@@ -36,7 +36,7 @@ DAMAGE = {
     "overlong": lambda: LOG.write_bytes(LOG.read_bytes() + b"\x20" + bytes(9)),
     "missing": lambda: LOG.unlink(),
     "no folder": lambda: shutil.rmtree("runs/one/dashboard"),
-    "bad seal": lambda: Path("runs/one/dashboard/seal.json").write_text("[1]"),
+    "bad manifest": lambda: Path("runs/one/dashboard/seal.json").write_text("[1]"),
 }
 
 
@@ -88,6 +88,7 @@ def test_a_read_only_run_is_rebuilt_elsewhere(tmp_path, monkeypatch):
     assert os.listdir("runs/one/dashboard") == ["zarr.json"]
 
 
+@pytest.mark.slow
 def test_a_run_at_a_url_is_built_locally_with_its_traces(tmp_path):
     url = f"memory://{tmp_path.name}/one"
     runs.loop(url, dashboard=True)

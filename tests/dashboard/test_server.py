@@ -18,6 +18,8 @@ from tests.cli import runs
 from tests.dashboard import logs
 from tests.dashboard.browser import CHROMIUM, Browser
 
+pytestmark = pytest.mark.slow
+
 TRAIN, EVAL = "runs/lenet/dashboard/train", "runs/lenet/dashboard/eval"
 ODD = "runs/odd/dashboard/train"
 # Each chart's title and series, as the page's own charting library holds them.

@@ -29,6 +29,7 @@ from tests.static.model_parts import (
 from tests.support import Rows, table
 
 
+@pytest.mark.slow
 def test_fit_with_validation_is_unchanged_and_stores_the_real_variables():
     def fit(*callbacks, before=None):
         losses = Losses()
@@ -65,6 +66,7 @@ def test_fit_with_validation_is_unchanged_and_stores_the_real_variables():
     assert_array_equal(run.series("doubled").at(3), run.series("relu#2").at(3) * 2)
 
 
+@pytest.mark.slow
 def test_a_bare_probe_has_the_names_of_dynamic_mode():
     def names():
         probe = Probe(strict=True)
@@ -115,6 +117,7 @@ def test_bare_predict_under_pir_fails_with_a_label_spec():
             model.predict(data, verbose=0, callbacks=callbacks)
 
 
+@pytest.mark.slow
 def test_nothing_is_left_behind():
     fired = []
     watch = lambda net: net.relu.register_forward_post_hook(lambda *_: fired.append(1))  # noqa: E731
@@ -260,6 +263,7 @@ def test_what_cannot_work_is_refused_before_a_folder_is_made():
     assert not os.path.exists("runs")
 
 
+@pytest.mark.slow
 def test_the_data_is_checked_and_a_failing_reader_raises():
     x, y = table(64).arrays
 
@@ -298,6 +302,7 @@ def test_two_probes_and_earlier_operations_in_the_default_program():
     assert_array_equal(*(p.run.series("relu", mode="eval").at(0) for p in (first, second)))
 
 
+@pytest.mark.slow
 def test_a_vision_model_with_batch_norm_and_dropout():
     def build():
         return paddle.vision.models.mobilenet_v2(scale=0.25, num_classes=4)
@@ -328,6 +333,7 @@ def test_an_lstm():
     assert run.names() == ["embedding", "lstm:0", "lstm:1:0", "lstm:1:1", "fc"]
 
 
+@pytest.mark.slow
 def test_a_transformer_encoder():
     class Encoder(nn.Layer):
         def __init__(self):

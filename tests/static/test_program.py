@@ -27,6 +27,7 @@ from tests.static.program_parts import (
 from tests.support import ROOT, Rows, table
 
 
+@pytest.mark.slow
 def test_training_is_unchanged_and_the_tensors_are_those_of_a_fetch():
     def train(fetch, probe_of=None):
         with fresh():
@@ -95,6 +96,7 @@ def test_the_users_fetches_come_back_unchanged():
         assert_array_equal(probe.run.series("relu_0.tmp_0").at(step), expected)
 
 
+@pytest.mark.slow
 def test_globs_functions_and_a_bare_probe():
     n = build()
 
@@ -228,6 +230,7 @@ def test_other_programs_pass_through_and_a_clone_has_the_taps():
         Probe("hidden").attach(n.executor)
 
 
+@pytest.mark.slow
 def test_taps_name_parts_and_calls_and_keep_no_program_alive():
     program = static.Program()
     with static.program_guard(program, static.Program()):
@@ -286,6 +289,7 @@ def test_a_tap_keeps_its_value_when_the_variable_is_overwritten():
         assert_array_equal(final, expected)
 
 
+@pytest.mark.slow
 def test_a_watched_loader_gives_epochs_and_sample_indices():
     n, (x, y) = build(), table().arrays
     data = Rows(np.arange(50), x, y)
@@ -346,6 +350,7 @@ def test_a_pruned_run_is_recorded_unless_that_would_change_it():
             n.executor.run(n.clone, feed=feed, fetch_list=[n.first], use_prune=True)
 
 
+@pytest.mark.slow
 def test_a_vision_model():
     def make():
         resnet = paddle.vision.models.resnet
@@ -357,6 +362,7 @@ def test_a_vision_model():
     check_architecture(make, (4, 3, 16, 16), lambda network: network.layer2)
 
 
+@pytest.mark.slow
 def test_an_lstm():
     def make():
         return nn.Sequential(nn.Embedding(9, 6), nn.LSTM(6, 8, num_layers=2, dropout=0.2))
@@ -364,6 +370,7 @@ def test_an_lstm():
     check_architecture(make, (2, 5), lambda network: network[1], "int64")
 
 
+@pytest.mark.slow
 def test_a_transformer_encoder():
     if OLD_IR_OF_3:
         pytest.skip("in the old IR, Paddle 3.3 itself has no paddle.matmul")

@@ -63,6 +63,7 @@ def test_a_link_that_leads_nowhere_is_named():
         start()
 
 
+@pytest.mark.slow
 def test_a_writer_on_another_host_is_dead_once_its_heartbeat_stops(monkeypatch):
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(socket, "gethostname", lambda: "elsewhere")

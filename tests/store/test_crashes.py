@@ -7,6 +7,7 @@ import tempfile
 from unittest import mock
 
 import numpy as np
+import pytest
 import zarr
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -15,6 +16,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from hapi_probe import open_run
 from hapi_probe.store import folder, marker, writer
 from tests.store.writing import record, start
+
+pytestmark = pytest.mark.slow
 
 SHAPES = st.sampled_from([(3, 2), (3, 2), (1, 2), (7, 2), (2, 5), (), (0, 2)])
 

@@ -145,6 +145,7 @@ AWKWARD = ["", ".", "..", "../../x", "/etc", "a/b", "a\\b", "50%", "卷积", "x"
 AWKWARD += ["zarr.json", "aux", "a\0b", "a\n", "\udc80", "step"]
 
 
+@pytest.mark.slow
 @given(st.lists(st.text(), unique=True, max_size=4))
 def test_any_name_round_trips_and_stays_inside_the_run(tmp_path_factory, names):
     parent = tmp_path_factory.mktemp("names")
@@ -169,6 +170,7 @@ def test_files_grow_with_bytes_and_not_with_steps_or_shapes():
     assert files(200) == files(20)
 
 
+@pytest.mark.slow
 def test_reading_needs_no_paddle_and_a_probe_says_what_to_install(stored):
     script = textwrap.dedent(f"""
         import sys
