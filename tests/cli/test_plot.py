@@ -10,6 +10,7 @@ from hapi_probe.views import plots
 from tests.cli import runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "drawn"),
     [
@@ -55,6 +56,7 @@ def test_evaluations_are_drawn_at_their_training_step(lenet):
     assert evaluation.get_ydata()[-1] == pytest.approx(accuracy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", ["--distribution", "--maps", "--curves"])
 def test_odd_names_and_values_are_drawn_without_a_warning(cli, what):
     shape = (1, 2, 2, 3)
