@@ -29,7 +29,8 @@ from hapi_probe.taps import tap
 
 if TYPE_CHECKING:
     from hapi_probe.capture.layer_outputs import layer_outputs
-    from hapi_probe.datacheck import DataReport, check_data
+    from hapi_probe.datacheck.check_data import check_data
+    from hapi_probe.datacheck.report import DataReport
     from hapi_probe.nonfinite.replay import Replay, replay
     from hapi_probe.probe import Probe
     from hapi_probe.record import Finding
@@ -38,13 +39,13 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that reading a run needs no Paddle and `--help` no NumPy.
 _HOMES = {
-    "DataReport": "datacheck",
+    "DataReport": "datacheck.report",
     "Finding": "record",
     "Probe": "probe",
     "Replay": "nonfinite.replay",
     "Run": "store.run",
     "Series": "store.series",
-    "check_data": "datacheck",
+    "check_data": "datacheck.check_data",
     "layer_outputs": "capture.layer_outputs",
     "open_run": "store.run",
     "replay": "nonfinite.replay",

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+import re
+import sys
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -127,6 +131,10 @@ class HealthWarning(_CodedWarning):
     """A health check found something; the same text is in `run.findings`."""
 
 
+# What a full disk, a network or a device raises.
+OUTSIDE_ERRORS = (OSError, MemoryError, StoreError)
+
+
 class best_effort:
     """A block whose exception is logged and dropped, so that it costs only that block.
 
@@ -162,6 +170,30 @@ class best_effort:
         if self._on_fault is not None:
             self._on_fault(self._doing, error)
         return True
+
+
+def format_error(error: BaseException) -> str:
+    """An exception on one line, without Paddle's C++ stack and source locations."""
+    words = str(error).split("Error Message Summary:")[-1].partition("Traceback (most")[0]
+    words = re.sub(
+        r"\[Hint:.*|\[/\S+:\d+\]|\(at [^()]*:\d+\)|\[operator <.*", "", words.strip("-\n ")
+    )
+    words = " ".join(words.split())
+    kind = type(error)
+    module = kind.__module__.partition(".")[0]
+    plain = module in ("builtins", "__main__", __package__)
+    name = kind.__name__ if plain else f"{module}.{kind.__name__}"
+    return f"{name}: {words[:400]}{'…' if len(words) > 400 else ''}" if words else name
+
+
+def warn(warning: ProbeWarning) -> None:
+    """Warn from the first line outside this package and Paddle. A closed stderr is no error."""
+    frame, level = sys._getframe(), 1
+    inside = ("hapi_probe", "paddle", "contextlib")
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in inside:
+        frame, level = frame.f_back, level + 1
+    with contextlib.suppress(ValueError):
+        warnings.warn(warning, stacklevel=level)
 
 
 def _on_rank(rank: int | None, message: str) -> str:

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import paddle
 
-from hapi_probe import nonfinite
 from hapi_probe.bridge import hapi
-from hapi_probe.datacheck import WARNING_CODES
+from hapi_probe.datacheck.rules import WARNING_CODES
 from hapi_probe.errors import OptionError, RunNotFoundError, UnsupportedError
 from hapi_probe.health.monitor import HEALTH_CODES
 from hapi_probe.loops.attached import AttachedLoader, Attachment
 from hapi_probe.loops.batch_calls import BatchSteps, model_session
 from hapi_probe.loops.fit import FitLoop
 from hapi_probe.loops.plain import PlainStep, attach_network
-from hapi_probe.options import Options, Reducer, Schedule, as_tuple
+from hapi_probe.nonfinite.investigate import CODE
+from hapi_probe.options import Options, Reducer, Schedule, as_tuple, check_choice
 from hapi_probe.record import MODES
-from hapi_probe.session.console import Plan
+from hapi_probe.session import shutdown
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.store.run import Run
 from hapi_probe.text import listing
@@ -96,7 +95,7 @@ class Probe(paddle.callbacks.Callback):
             ignore=as_tuple(ignore),
             storage_options=storage_options,
         )
-        options.check_values([*WARNING_CODES, *HEALTH_CODES, *nonfinite.CODES])
+        options.check_values([*WARNING_CODES, *HEALTH_CODES, CODE])
         self._recorder = Recorder(options)
         self._calls: list[FitLoop] = []  # more than one while a callback evaluates inside `fit`
         self._attachment: Attachment | None = None
@@ -118,7 +117,7 @@ class Probe(paddle.callbacks.Callback):
             raise RunNotFoundError("This Probe has recorded nothing yet. Pass it to `fit` first.")
         return Run(folder, run_id=root["id"])
 
-    def set_model(self, model: Any) -> None:
+    def set_model(self, model: paddle.Model) -> None:
         super().set_model(model)
         if self._attached() is not None:
             raise OptionError(
@@ -133,9 +132,6 @@ class Probe(paddle.callbacks.Callback):
             )
         if any(loop.call.callbacks is call.callbacks for loop in self._calls):
             return  # listed twice, as after running `callbacks.append(probe)` again
-        for loop in self._calls:
-            if not loop.in_callback:  # Ctrl-C fell between the parts of `fit` that are wrapped
-                loop.close(failed=True)
         self._calls = [loop for loop in self._calls if loop.is_open]
         self._calls.append(FitLoop(self._recorder, model, call))
 
@@ -169,9 +165,10 @@ class Probe(paddle.callbacks.Callback):
         `attach(executor, program)` makes a step of each run of the program, in `mode`, and logs
         the variables in `metrics`.
         """
+        shutdown.close_abandoned(self._recorder)
         if self._attached() is not None or any(loop.is_open for loop in self._calls):
             raise OptionError("This Probe is already recording. End that block or call first.")
-        recorder, tapping = self._recorder, [sys._getframe(1)]
+        recorder = self._recorder
         if isinstance(target, paddle.static.Executor):
             from hapi_probe.loops.program import attach_program
 
@@ -183,12 +180,12 @@ class Probe(paddle.callbacks.Callback):
             raise OptionError("`mode` and `metrics` belong to attach(executor, program) alone.")
         if isinstance(target, paddle.nn.Layer):
             optimizers = [each for other in others for each in as_tuple(other) if each is not None]
-            self._attachment = attach_network(recorder, target, optimizers, bool(verbose), tapping)
+            self._attachment = attach_network(recorder, target, optimizers, bool(verbose))
         elif isinstance(target, paddle.Model) and not others:
-            session = model_session(recorder, target, Plan(), bool(verbose), tapping)
-            session.open({})
-            self._attachment = Attachment(session)
-            BatchSteps(session, self._attachment.patches)
+            session = model_session(recorder, target, bool(verbose))
+            advice = "Each is a call of the model's train_batch, eval_batch or predict_batch."
+            self._attachment = Attachment(session, advice)
+            BatchSteps(session)
         else:
             raise OptionError(
                 "attach takes a paddle.Model alone, a Layer and its optimizers, or an Executor "
@@ -199,24 +196,23 @@ class Probe(paddle.callbacks.Callback):
     def step(self, mode: str = "train") -> PlainStep:
         """One step of a plain loop: `with probe.step() as step:`."""
         attachment = self._attached()
-        if attachment is None or attachment.calls is None:
+        if attachment is None or not attachment.has_plain_steps:
             raise OptionError(
                 "probe.step() belongs inside `with probe.attach(network, optimizer):`. With a "
                 "Model or an Executor attached, each of its calls is already a step."
             )
-        return PlainStep(attachment.session, attachment.calls, mode)
+        return PlainStep(attachment.session, mode)
 
     def watch(self, loader: Iterable[Any], mode: str = "train") -> AttachedLoader:
         """The loader, with the data check, the guard against hanging, epochs and sample indices."""
-        if mode not in MODES:
-            raise OptionError(f"`mode` is one of {listing(map(repr, MODES))}, not {mode!r}.")
+        check_choice("mode", mode, MODES)
         if isinstance(loader, paddle.io.Dataset) or not isinstance(loader, Iterable):
             raise OptionError(
                 f"watch takes a DataLoader or another iterable of batches, not a "
                 f"{type(loader).__name__}. Wrap a dataset in paddle.io.DataLoader first."
             )
         if (attachment := self._attached()) is not None:
-            attachment.checked(loader, mode)
+            attachment.session.watch(loader, mode, check=True)
         return AttachedLoader(self._attached, loader, mode)
 
     def _attached(self) -> Attachment | None:

@@ -73,10 +73,16 @@ class Entry:
     kept: np.ndarray | None = None  # what is stored: after `reduce` and `max_rows`
     digest: Digest | None = None
     batch_first: bool = False  # the rows of `kept`, or else of the tensor, are the samples
+    first_sample: int = 0  # where its batch begins in the step's samples; -1 if it is not known
     unit_axis: int = -1
     trainable: bool = False
     # For fingerprints: the rows of `kept` that are still to be computed, and from what.
     unread: Sequence[tuple[int, np.ndarray]] = ()
+
+    @property
+    def activation(self) -> str:
+        """The class of the layer whose output this is."""
+        return self.layer_class if self.kind == "outputs" else ""
 
     @property
     def nbytes(self) -> int:
@@ -87,7 +93,7 @@ class Entry:
 
 @dataclass(slots=True)
 class Samples:
-    """A recorded batch, a value for each sample: -1 or NaN where it is not known."""
+    """A recorded step's batches, with a value for each sample: -1 or NaN where it is not known."""
 
     index: np.ndarray
     loss: np.ndarray

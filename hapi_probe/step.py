@@ -1,76 +1,199 @@
-"""A running step, and what may follow one."""
+"""The contracts of a running step: what is known of it, who listens, and who is told."""
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from hapi_probe.record import Entry, Event, Samples
+from hapi_probe.errors import ProbeWarning
+from hapi_probe.record import Entry, Event, Finding, Samples
+
+if TYPE_CHECKING:
+    from paddle import Model, Tensor
+    from paddle.amp import GradScaler
+    from paddle.nn import Layer
+    from paddle.optimizer import Optimizer
 
 
-class Call(NamedTuple):
-    """A call of the network."""
+@dataclass
+class TrainingSetup:
+    """What is being trained. `model` is None outside hapi, and `network` for a bare program."""
 
-    layer: Any
+    network: Layer
+    optimizers: Sequence[Optimizer] = ()
+    model: Model = None
+    loss: Callable[..., Any] | None = None
+    static: bool = False
+
+
+@dataclass(eq=False)
+class LoadedBatch:
+    """A batch that a watched loader handed over, and what is known of its rows."""
+
+    value: Any  # None once it has been let go
+    size: int
+    loader: object  # the user's own
+    mode: str
+    indices: np.ndarray | None = None  # each row's index in the dataset, or -1
+    positions: np.ndarray | None = None  # the same, or the rows' positions in a stream
+    padding: np.ndarray | None = None  # the rows that only fill up this rank's share
+    has_nonfinite: bool = False  # if the reader looked
+    remains: Sequence[Callable[[], Any]] = ()  # weak references to its tensors, once let go
+
+    @property
+    def real_rows(self) -> np.ndarray | None:
+        """The rows that count, if not all do. In training, padding is trained on and counts."""
+        if self.padding is None or self.mode == "train":
+            return None
+        return np.flatnonzero(~self.padding)
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """A call of the network, or with `partial`, of a part that the loop reached by another way."""
+
+    layer: Layer | None
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    partial: bool = False
+    size: int = 0  # its number of rows
+    batch: LoadedBatch | None = None  # set only if its rows are known to be that batch's
+    output: Any = None  # kept only where `Step.keeps_outputs`
+    frame: FrameType | None = None  # on the stack for as long as the call runs
+
+
+class Clock:
+    """Splits wall time into waiting for data, the Probe's own (`with clock:`), and computing."""
+
+    def __init__(self) -> None:
+        self.data = self.probe = self._entered = 0.0
+        self._depth = 0
+        self.lap_start = time.perf_counter()
+
+    def __enter__(self) -> None:
+        if not self._depth:
+            self._entered = time.perf_counter()
+        self._depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self.probe += time.perf_counter() - self._entered
+
+    def lap(self) -> tuple[float, float, float]:
+        """Seconds of data, computing and the Probe since the last lap."""
+        now = time.perf_counter()
+        probe = self.probe + (now - self._entered if self._depth else 0.0)
+        split = self.data, max(now - self.lap_start - self.data - probe, 0.0), probe
+        self.data = self.probe = 0.0
+        self.lap_start = self._entered = now
+        return split
 
 
 @dataclass(slots=True)
 class Step:
-    """What is known of the running step; the loop fills it in as the step goes."""
+    """What is known of the running step. The loop and the listeners fill it in as it goes."""
 
     mode: str
     number: int
     recorded: bool
     first_of_pass: bool  # no step of this pass has been recorded yet
-    # The watched loader that gave the batch, and what it knows of the batch's rows.
-    loader: Any = None
-    indices: np.ndarray | None = None
-    padding: np.ndarray | None = None
-    batch_size: int = 0
-    # As given to hapi's `train_batch` and its kin; empty in other loops.
+    clock: Clock
+    # What `train_batch` and its kin were given, or what a program is fed; empty in a plain loop.
     inputs: Sequence[Any] = ()
     labels: Sequence[Any] = ()
-    # Under hapi only on a recorded step; in a plain loop on every step.
+    batch_size: int = 0
     calls: list[Call] = field(default_factory=list)
-    outputs: Any = None
+    batches: list[LoadedBatch] = field(default_factory=list)  # all that are known to have fed it
+    batch: LoadedBatch | None = None  # the batch of the whole step, if there is just one
+    # Traces the calls whose batch is not known yet by their values, which takes time.
+    trace_calls: Callable[[], None] = lambda: None
+    scaler: GradScaler | None = None  # if one has scaled this step's loss
     # Floats, or one-element tensors where reading them now would synchronise a device.
     metrics: dict[str, Any] = field(default_factory=dict)
+    metrics_come_late: bool = False  # more may be added until the next step begins
     # Those of earlier steps that are still on a device, to be fetched along with this step.
     held_metrics: Sequence[dict[str, Any]] = ()
-    # Tensors or arrays with a value for each sample, under "loss", "label" and "prediction".
-    per_sample: dict[str, Any] = field(default_factory=dict)
-    # Spent in the Probe's hooks, while the network ran.
-    hook_seconds: float = 0.0
+    # For each batch, a value for each sample under "loss", "label" and "prediction".
+    per_sample: dict[LoadedBatch | None, dict[str, Any]] = field(default_factory=dict)
+    entries: list[Entry] = field(default_factory=list)
+    samples: Samples | None = None
 
-    @contextlib.contextmanager
-    def in_hook(self) -> Iterator[None]:
-        started = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.hook_seconds += time.perf_counter() - started
+    @property
+    def keeps_outputs(self) -> bool:
+        return self.recorded or (self.batch is not None and self.batch.padding is not None)
+
+    @property
+    def rows(self) -> int:
+        """The number of rows in the batch that is going through the network."""
+        if self.calls and not self.inputs:
+            return self.calls[-1].size
+        return self.batch_size or (0 if self.batch is None else self.batch.size)
 
 
-@dataclass
-class TrainingSetup:
-    """What is being trained: `model` under hapi, and no `network` for a bare static program."""
+class StepListener:
+    """Follows the steps of any loop. Only the methods that a subclass overrides are called.
 
-    network: Any
-    optimizers: Sequence[Any] = ()
-    model: Any = None
-    loss: Any = None
-    static: bool = False
+    A listener never patches Paddle. It may raise a ProbeError to stop training; any other
+    exception becomes a note in the run. Where `step` may be None, the event fell between steps.
+    """
+
+    def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
+        """A watched loader has handed over a batch."""
+
+    def on_step_begin(self, step: Step) -> None: ...
+
+    def on_forward(self, step: Step, call: Call) -> None:
+        """The network is about to run."""
+
+    def on_before_backward(self, step: Step | None, losses: Sequence[Tensor]) -> None:
+        """A backward pass is about to start from these losses, given as they were before AMP."""
+
+    def on_after_backward(self, step: Step | None) -> None: ...
+
+    def on_before_update(self, step: Step | None, optimizer: Optimizer) -> None: ...
+
+    def on_after_update(self, step: Step | None, optimizer: Optimizer) -> None: ...
+
+    def on_gradients_cleared(self, step: Step | None, owner: Optimizer | Layer) -> None: ...
+
+    def on_step_error(self, step: Step, error: BaseException) -> None:
+        """The step raised, and is dropped. One that a HealthError stopped ends as usual."""
+
+    def on_step_end(self, step: Step) -> None:
+        """The step's metrics are set, and it is about to be stored."""
+
+    def on_pass_end(self, mode: str) -> None: ...
+
+    def close(self) -> None:
+        """The call is over, perhaps in the middle of a step."""
+
+
+class Capture(StepListener):
+    """The listener that fills in `entries` and `samples` of a recorded step."""
+
+    chosen: Sequence[str] = ()  # the names of what is recorded, for the opening line
+    layer_classes: dict[str, str]
+
+    @property
+    def has_unknown_names(self) -> bool:
+        """Whether `layers` has a name that is no layer's, and may yet prove to be a tap's."""
+        return False
+
+    def missing_outputs(self) -> list[str]:
+        """At the end, a sentence for whatever was chosen and never gave a tensor."""
+        return []
 
 
 class Reporter(Protocol):
     """How the parts on Paddle's side speak to the run and its user."""
+
+    findings: list[Finding]  # those that `report` has added to this run
 
     @property
     def rank(self) -> int | None:
@@ -79,43 +202,18 @@ class Reporter(Protocol):
     @property
     def keeps_tensors(self) -> bool: ...
 
+    @property
+    def room(self) -> int:
+        """How many more bytes may wait to be written."""
+
     def emit(self, event: Event) -> None:
-        """Add a finding, a note, a bundle or a trace to the run."""
+        """Add a note, a bundle or a trace to the run."""
+
+    def report(self, finding: Finding, warning: ProbeWarning | None) -> None:
+        """Add a finding to the run, and warn of it."""
 
     def fault(self, doing: str, error: BaseException) -> None:
-        """The Probe itself failed: warn once and mark the run incomplete, or raise if strict."""
+        """Recording failed: note it and mark the run incomplete. Warns once; raises if strict."""
 
-
-class Backend(Protocol):
-    """Takes the tensors of recorded steps; it is not called on any other."""
-
-    @property
-    def chosen(self) -> Sequence[str]:
-        """The names of what is recorded, for the opening line."""
-
-    def layer_classes(self) -> dict[str, str]: ...
-
-    def begin(self, step: Step) -> None: ...
-
-    def finish(self, step: Step) -> tuple[list[Entry], Samples | None]: ...
-
-    def confirm(self) -> None:
-        """After a recorded step, raise if it has shown a name in `layers` to be wrong."""
-
-    def release(self) -> None:
-        """Undo `begin`, however the step ended."""
-
-    def missing_outputs(self) -> list[str]:
-        """At the end, a sentence for whatever was chosen and never gave a tensor."""
-
-
-class Observer(Protocol):
-    """Follows every step, recorded or not."""
-
-    def begin(self, step: Step) -> None: ...
-
-    def end(self, step: Step) -> None:
-        """The step ran through, and its metrics are set."""
-
-    def close(self) -> None:
-        """The call is over, perhaps in the middle of a step."""
+    def check_fault(self, doing: str, error: BaseException) -> None:
+        """A check or the dashboard failed: the same, but what is stored is still complete."""

@@ -21,15 +21,9 @@ def tap(name: str, tensor: T) -> T:
     for listener in listeners:
         listener(name, tensor)
     # A static program is built once, usually before there is a Probe to listen.
-    if type(tensor).__name__ != "Tensor" and _builds_a_program():
+    paddle = sys.modules.get("paddle")
+    if type(tensor).__name__ != "Tensor" and paddle is not None and not paddle.in_dynamic_mode():
         from hapi_probe.bridge.static.program_taps import remember
 
         remember(name, tensor)
     return tensor
-
-
-def _builds_a_program() -> bool:
-    paddle = sys.modules.get("paddle")
-    if paddle is None or paddle.in_dynamic_mode():
-        return False
-    return not paddle.base.dygraph.base.in_to_static_mode()

@@ -1,9 +1,46 @@
-"""Sizes, durations and users' names as they appear in messages."""
+"""Sizes, durations and users' names as they appear in messages, and a console to print them."""
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import os
 from collections.abc import Iterable
+from typing import Any, TextIO
+
+
+class SafeStream:
+    """A console to which writing never raises, whatever its encoding, and even if it is closed."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream: Any = stream
+        self.encoding = getattr(stream, "encoding", None) or "utf-8"
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            self._stream.flush()
+            try:
+                self._stream.write(
+                    text.encode(self.encoding, "backslashreplace").decode(self.encoding)
+                )
+                self._stream.flush()
+            except OSError:
+                self._discard()
+
+    def flush(self) -> None: ...
+
+    def isatty(self) -> bool:
+        with contextlib.suppress(ValueError, AttributeError):
+            return bool(self._stream.isatty())
+        return False
+
+    def _discard(self) -> None:
+        """What stayed in the buffer would fail again at exit, and change the exit status."""
+        number = self._stream.fileno()
+        with open(os.dup(number), "wb") as kept, open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), number)
+            self._stream.flush()
+            os.dup2(kept.fileno(), number)
 
 
 def printable(text: object) -> str:

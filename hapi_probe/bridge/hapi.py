@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import sys
+import contextlib
+import copy
+import functools
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import FrameType
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle.hapi.callbacks import CallbackList
 
+from hapi_probe.bridge import compat, layers, tensors
 from hapi_probe.bridge.patch import Patches
-from hapi_probe.bridge.tensors import from_bfloat16
 
 _LOADERS = {
     "fit": {"train": "train_loader", "eval": "eval_loader"},
@@ -27,9 +29,18 @@ class HapiCall:
     """A running `fit`, `evaluate` or `predict`."""
 
     method: str
-    callbacks: Any
+    callbacks: CallbackList
     loaders: dict[str, Any]
     eval_freq: int
+    frame_id: int
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the call is still on this thread's stack."""
+        return any(
+            id(frame) == self.frame_id and any(v is self.callbacks for v in frame.f_locals.values())
+            for frame in layers.frames()
+        )
 
     @property
     def mode(self) -> str:
@@ -45,49 +56,58 @@ class HapiCall:
         patches.wrap(self.callbacks, "_call", around)
 
 
-def running_call(model: Any) -> HapiCall | None:
+def running_call(model: paddle.Model) -> HapiCall | None:
     """The call that is setting up its callbacks, found among the callers of `set_model`."""
     callbacks = None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        name = frame.f_code.co_name
-        if name == "set_model" and isinstance(frame.f_locals.get("self"), CallbackList):
-            callbacks = frame.f_locals["self"]
-        elif name in _LOADERS and callbacks is not None and frame.f_locals.get("self") is model:
-            found = {mode: frame.f_locals.get(local) for mode, local in _LOADERS[name].items()}
+    for frame in layers.frames():
+        name, names = frame.f_code.co_name, frame.f_locals
+        if name == "set_model" and isinstance(names.get("self"), CallbackList):
+            callbacks = names["self"]
+        elif name in _LOADERS and callbacks is not None and names.get("self") is model:
+            for local in _LOADERS[name].values():
+                if local not in names:
+                    raise compat.gone(f"the variable `{local}` in Model.{name}")
+            for owner, method in ((model, "_run_one_epoch"), (callbacks, "_call")):
+                if not hasattr(owner, method):
+                    raise compat.gone(f"{type(owner).__name__}.{method}")
+            found = {mode: names[local] for mode, local in _LOADERS[name].items()}
             loaders = {mode: loader for mode, loader in found.items() if loader is not None}
-            return HapiCall(name, callbacks, loaders, frame.f_locals.get("eval_freq", 1))
-        frame = frame.f_back
+            return HapiCall(name, callbacks, loaders, names.get("eval_freq", 1), id(frame))
     return None
 
 
-def around_passes(patches: Patches, model: Any, around: Callable[..., Any]) -> None:
+def around_passes(patches: Patches, model: paddle.Model, around: Callable[..., Any]) -> None:
     """`around(run, loader, callbacks, mode)` gets each pass over the data."""
     patches.wrap(model, "_run_one_epoch", around)
 
 
-def is_static(model: Any) -> bool:
+def is_static(model: paddle.Model) -> bool:
     return not isinstance(model._adapter, paddle.hapi.model.DynamicGraphAdapter)
 
 
-def loss_of(model: Any) -> Any:
+def loss_of(model: paddle.Model) -> Any:
     return model._loss
 
 
-def metrics_of(model: Any) -> list[Any]:
+def metrics_of(model: paddle.Model) -> list[Any]:
     return list(getattr(model, "_metrics", ()))
 
 
-def optimizers_of(model: Any) -> list[Any]:
+def judges_of(model: paddle.Model) -> list[Callable[..., Any]]:
+    """What hapi calls with the outputs and the labels: the loss, and each metric's `compute`."""
+    return [*filter(None, [model._loss]), *(metric.compute for metric in metrics_of(model))]
+
+
+def optimizers_of(model: paddle.Model) -> list[Any]:
     return [] if model._optimizer is None else [model._optimizer]
 
 
-def batch_losses(model: Any, returned: Any) -> dict[str, float]:
+def batch_losses(model: paddle.Model, returned: Any) -> dict[str, float]:
     """From what `train_batch` or `eval_batch` returned: `loss`, the sum, and its several terms."""
     if not model._loss:
         return {}
     losses = returned[0] if isinstance(returned, tuple) else returned
-    return named_losses([_mean(loss) for loss in losses])
+    return named_losses([tensors.mean_of(np.asarray(loss)) for loss in losses])
 
 
 def named_losses(terms: list[float]) -> dict[str, float]:
@@ -96,8 +116,54 @@ def named_losses(terms: list[float]) -> dict[str, float]:
     return {"loss": sum(terms), **{f"loss_{number}": term for number, term in enumerate(terms)}}
 
 
-def _mean(loss: Any) -> float:
-    loss = np.asarray(loss)
-    if loss.dtype == np.uint16:  # bfloat16's raw bits
-        loss = from_bfloat16(loss)
-    return float(loss.item() if loss.size == 1 else loss.mean(dtype=np.float64))
+@dataclass
+class ModelInputs:
+    """How a batch is fed to a model: its first `inputs` fields to the network, the rest to the loss."""
+
+    network: paddle.nn.Layer
+    inputs: int
+    loss: Callable[..., Any] | None = None
+    metrics: list[paddle.metric.Metric] = field(default_factory=list)
+    amp: dict[str, Any] | None = None
+    specs: list[Any] | None = None  # of a static program, which cannot be run for a trial
+    call: Callable[..., Any] | None = None  # if the fields are not simply the network's arguments
+
+    @classmethod
+    def of(cls, model: paddle.Model | paddle.nn.Layer) -> ModelInputs:
+        if isinstance(model, paddle.nn.Layer):
+            network = layers.unwrapped(model)
+            return cls(network, _required_arguments(network.forward))
+        inputs = list(model._inputs or ())
+        feed = cls(layers.unwrapped(model.network), len(inputs), model._loss)
+        if is_static(model):
+            feed.specs = inputs + list(model._labels or ())
+            return feed
+        feed.metrics = metrics_of(model)
+        if (level := model._adapter._amp_level) != "O0":
+            feed.amp = {"level": level, **model._adapter._amp_custom_lists}
+        return feed
+
+    @property
+    def runs(self) -> bool:
+        return self.specs is None and not layers.waits_for_ranks(self.network)
+
+
+def _required_arguments(function: Callable[..., Any]) -> int:
+    parameters = inspect.signature(function).parameters.values()
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return max(1, sum(p.kind in positional and p.default is p.empty for p in parameters))
+
+
+def unreduced(loss: Any) -> Callable[..., Any] | None:
+    """The loss with `reduction="none"`, if it has that option."""
+    if isinstance(loss, paddle.nn.Layer):
+        for attribute in ("reduction", "_reduction"):
+            if isinstance(vars(loss).get(attribute), str):
+                twin = copy.copy(loss)
+                vars(twin)[attribute] = "none"
+                return twin.forward
+    elif loss is not None:
+        with contextlib.suppress(TypeError, ValueError):
+            if "reduction" in inspect.signature(loss).parameters:
+                return functools.partial(loss, reduction="none")
+    return None

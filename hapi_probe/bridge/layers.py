@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 import paddle
-from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
+from paddle.jit.dy2static.program_translator import ProgramTranslator
 from paddle.nn import Layer
 
 from hapi_probe import taps
-from hapi_probe.bridge.patch import Patches
+from hapi_probe.bridge import tensors
+from hapi_probe.bridge.training import here
 
+# The name for the network itself, which `named_sublayers` leaves out.
+ROOT_NAME = "network"
 _PADDLE = os.path.dirname(paddle.__file__) + os.sep
 
 # Code that `to_static` has converted goes on converting what it calls, even when it runs eagerly;
@@ -68,20 +73,107 @@ def entry_points(network: Layer) -> list[Layer]:
     return [entry for _, child in children(network) for entry in entry_points(child)]
 
 
+def is_paddles(thing: Any) -> bool:
+    """Whether a layer, a metric or a function is Paddle's own, and not the user's."""
+    thing = getattr(thing, "func", thing)
+    return str(getattr(thing, "__module__", "")).startswith("paddle.")
+
+
+def waits_for_ranks(network: Layer, *, training: bool = True) -> bool:
+    """Whether the network cannot run on one rank alone."""
+    return paddle.distributed.get_world_size() > 1 and any(
+        type(layer).__module__.startswith("paddle.distributed")
+        or (training and isinstance(layer, paddle.nn.SyncBatchNorm))
+        for layer in network.sublayers(include_self=True)
+    )
+
+
+def set_training(network: Layer, training: bool) -> None:
+    """Unlike `eval()`, this leaves Paddle's process-wide flag alone."""
+    for layer in network.sublayers(include_self=True):
+        layer.training = training
+
+
+def switch_mode(network: Layer, training: bool) -> Callable[[], None]:
+    """Call `train()` or `eval()`, which a network may override. Returns what resets Paddle's flag."""
+    tracer = paddle.base.framework._dygraph_tracer()
+    reset = functools.partial(setattr, tracer, "_train_mode", tracer._train_mode)
+    network.train() if training else network.eval()
+    return reset
+
+
+def own_parameters(layer: Layer) -> list[paddle.Tensor]:
+    return [parameter for parameter in layer._parameters.values() if parameter is not None]
+
+
+def running_statistics(inside: Iterable[Layer]) -> list[paddle.Tensor]:
+    """The means and variances that normalising layers update in their forward pass."""
+    found = (layer._parameters.get(key) for layer in inside for key in ("_mean", "_variance"))
+    return list(filter(tensors.has_values, found))
+
+
+def named_state(network: Layer) -> dict[str, paddle.Tensor]:
+    """Every parameter and buffer that has values."""
+    found = named_parameters(network)
+    for name, layer in named_layers(network).items():
+        found |= {f"{name}.{key}" if name else key: b for key, b in layer._buffers.items()}
+    return {name: t for name, t in found.items() if tensors.has_values(t) and 0 not in t.shape}
+
+
+def vocabulary(layer: Layer) -> int | None:
+    """How many ids an embedding layer takes."""
+    plain = type(layer).forward is paddle.nn.Embedding.forward
+    return int(layer.weight.shape[0]) if plain else None
+
+
+def unit_axis_finder(inside: Iterable[Layer]) -> Callable[[tuple[int, ...]], int]:
+    """Axis 1 where its length is the width of a channels-first convolution, else the last."""
+    channels: set[int] = set()
+    widths: set[int] = set()
+    for layer in inside:
+        if isinstance(layer, paddle.nn.layer.conv._ConvNd):
+            first = layer._data_format.startswith("NC")
+            (channels if first else widths).add(layer._out_channels)
+        elif isinstance(layer, paddle.nn.Linear):
+            widths.add(layer.weight.shape[-1])
+
+    def unit_axis(shape: tuple[int, ...]) -> int:
+        if len(shape) < 3:
+            return -1
+        if len(shape) == 3:
+            return 1 if shape[1] in channels and shape[-1] not in widths else -1
+        return -1 if shape[1] not in channels and shape[-1] in widths else 1
+
+    return unit_axis
+
+
+def calls_in(error: BaseException) -> Iterator[tuple[Layer, list[Any]]]:
+    """The layers that were being called when the error was raised, with their inputs."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        names = frame.f_locals
+        if frame.f_code.co_name == "__call__" and isinstance(names.get("self"), Layer):
+            yield names["self"], list(names.get("inputs", ()))
+
+
 class _Hook:
-    """Acts only in the thread that set it and outside any tracing; a copy of it does nothing."""
+    """A forward hook that acts only where it was set: in that thread, and that `isolated_run`.
 
-    def __init__(self, action: Callable[..., None], before: bool, traced: bool) -> None:
+    A copy of it does nothing, and nor does it while a static program is built, unless `traced`.
+    """
+
+    def __init__(self, action: Callable[..., Any], before: bool, traced: bool) -> None:
         self._action, self._before, self._traced = action, before, traced
-        self._thread = threading.get_ident()
+        self._home = threading.get_ident(), here.isolation
 
-    def __call__(self, layer: Layer, inputs: tuple[Any, ...], output: Any = None) -> None:
-        if (self._traced or paddle.in_dynamic_mode()) and threading.get_ident() == self._thread:
-            if self._before:
-                # Paddle 2.6 gives a hook no keyword arguments; its caller has them.
-                self._action(layer, inputs, sys._getframe(1).f_locals.get("kwargs") or {})
-            else:
-                self._action(layer, output)
+    def __call__(self, layer: Layer, inputs: tuple[Any, ...], output: Any = None) -> Any:
+        if not (self._traced or paddle.in_dynamic_mode()):
+            return None
+        if (threading.get_ident(), here.isolation) != self._home:
+            return None
+        if self._before:
+            # Paddle 2.6 gives a hook no keyword arguments; its caller has them.
+            return self._action(layer, inputs, sys._getframe(1).f_locals.get("kwargs") or {})
+        return self._action(layer, inputs, output)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _inert_hook, ()
@@ -100,27 +192,33 @@ class Hooks:
 
     def __init__(self, traced: bool = False) -> None:
         self._traced = traced
-        self._set: list[tuple[Any, Layer, bool]] = []
+        self._set: list[tuple[dict[Any, Any], int, Layer, bool]] = []
 
     def before(self, layer: Layer, action: Callable[[Layer, tuple, dict], None]) -> None:
-        handle = layer.register_forward_pre_hook(_Hook(action, True, self._traced))
-        self._set.append((handle, layer, layer._built))
+        self._add(layer, layer._forward_pre_hooks, _Hook(action, True, self._traced))
 
-    def after(self, layer: Layer, action: Callable[[Layer, Any], None]) -> None:
-        handle = layer.register_forward_post_hook(_Hook(action, False, self._traced))
-        self._set.append((handle, layer, layer._built))
+    def after(self, layer: Layer, action: Callable[[Layer, tuple, Any], Any]) -> None:
+        """What `action` returns, unless that is None, replaces the output."""
+        self._add(layer, layer._forward_post_hooks, _Hook(action, False, self._traced))
+
+    def _add(self, layer: Layer, hooks: dict[Any, Any], hook: _Hook) -> None:
+        # Paddle's own handles cost several times as much, on every step. Its keys count from 0.
+        self._set.append((hooks, -id(hook), layer, layer._built))
+        hooks[-id(hook)] = hook
 
     def remove(self) -> None:
         while self._set:
-            handle, layer, built = self._set.pop()
-            handle.remove()
+            hooks, key, layer, built = self._set[-1]
+            hooks.pop(key, None)
             # A hooked call sets this flag, which would keep Paddle 2.6 on its slow path for good.
             if type(layer)._build_once is Layer._build_once:
                 vars(layer)["_built"] = built
+            self._set.pop()
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(2)
+def frames() -> Iterator[FrameType]:
+    """The stack, from the inside out."""
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -129,27 +227,20 @@ def _frames() -> Iterator[FrameType]:
 def backward_call() -> str | None:
     """The name of the outermost running backward pass, "backward" or "grad", if there is one."""
     outermost = None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame in frames():
         code = frame.f_code
         if code.co_name in ("backward", "grad") and code.co_filename.startswith(_PADDLE):
             outermost = code.co_name
-        frame = frame.f_back
     return outermost
 
 
 def recompute_segment() -> Any:
     """The context of the innermost running PyLayer: the same object in forward and backward."""
-    for frame in _frames():
+    for frame in frames():
         code = frame.f_code
         if code.co_name in ("forward", "backward") and code.co_varnames[:1] == ("ctx",):
             return frame.f_locals["ctx"]
     return None
-
-
-def around_compiled_calls(patches: Patches, around: Callable[..., Any]) -> None:
-    """`around(call, function, *args, **kwargs)` gets each call of a `to_static` function."""
-    patches.wrap(StaticFunction, "__call__", around)
 
 
 class EagerMode:
@@ -157,6 +248,8 @@ class EagerMode:
 
     def __init__(self) -> None:
         self._was_enabled = ProgramTranslator().enable_to_static
+
+    def start(self) -> None:
         paddle.jit.enable_to_static(False)
 
     def restore(self) -> None:

@@ -56,14 +56,15 @@ class Patches:
     """A set of wrapped methods, on instances, classes or modules."""
 
     def __init__(self) -> None:
-        self._wrappers: list[_Wrapper] = []
+        self._wrappers: dict[tuple[int, str], _Wrapper] = {}
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """Route calls of `owner.name` through `around(original, *args, **kwargs)`."""
-        wrapper = _Wrapper(owner, name, around)
-        self._wrappers.append(wrapper)
-        setattr(owner, name, wrapper)
+        """Route calls of `owner.name` through `around(original, *args, **kwargs)`, once."""
+        if (id(owner), name) not in self._wrappers:
+            wrapper = self._wrappers[id(owner), name] = _Wrapper(owner, name, around)
+            setattr(owner, name, wrapper)
 
     def remove(self) -> None:
-        while self._wrappers:
-            self._wrappers.pop().remove()
+        for key, wrapper in reversed(list(self._wrappers.items())):
+            wrapper.remove()
+            del self._wrappers[key]

@@ -5,14 +5,11 @@ from __future__ import annotations
 import json
 import os
 import tempfile
-from collections.abc import Sequence
 from typing import Any
 
 import paddle
 from paddle.base import core
 from paddle.profiler import utils
-
-from hapi_probe.bridge.patch import Patches
 
 _SWITCHES = {"cpu": 1, "gpu": 1 | 2, "xpu": 1 | 4}
 _CUSTOM_DEVICE = 1 | 8
@@ -32,7 +29,7 @@ def obstacle() -> str | None:
 class Recording:
     """The profiler, running from now until `stop`."""
 
-    def __init__(self, optimizers: Sequence[Any]) -> None:
+    def __init__(self) -> None:
         options = core.ProfilerOptions()
         options.trace_switch = _SWITCHES.get(paddle.get_device().partition(":")[0], _CUSTOM_DEVICE)
         custom = paddle.device.get_all_custom_device_type() or []
@@ -43,11 +40,7 @@ class Recording:
         self._profiler.start()
         utils._is_profiler_used = True
         self._step: Any = None
-        self._patches = Patches()
-        for optimizer in optimizers:
-            self._patches.wrap(optimizer, "minimize", _as_optimization)
-            if not utils._has_optimizer_wrapped:
-                self._patches.wrap(optimizer, "step", _as_optimization)
+        self._update: Any = None
 
     def begin_step(self, number: int) -> None:
         self.end_step()
@@ -55,14 +48,24 @@ class Recording:
         self._step.begin()
 
     def end_step(self) -> None:
+        self.end_update()
         step, self._step = self._step, None
         if step is not None:
             step.end()
 
+    def begin_update(self) -> None:
+        if self._update is None:
+            self._update = utils.RecordEvent("Optimization Step", core.TracerEventType.Optimization)
+            self._update.begin()
+
+    def end_update(self) -> None:
+        update, self._update = self._update, None
+        if update is not None:
+            update.end()
+
     def stop(self, span: int) -> bytes:
         """The trace as VisualDL reads it, which lists it under the number `span`."""
         self.end_step()
-        self._patches.remove()
         utils._is_profiler_used = False
         profiler, self._profiler = self._profiler, None
         result = profiler.stop()
@@ -73,8 +76,3 @@ class Recording:
                 trace = json.load(file)
         trace["span_indx"] = trace["span_index"] = str(span)  # VisualDL's spelling, and Paddle's
         return json.dumps(trace, separators=(",", ":")).encode()
-
-
-def _as_optimization(update: Any, *args: Any, **kwargs: Any) -> Any:
-    with utils.RecordEvent("Optimization Step", core.TracerEventType.Optimization):
-        return update(*args, **kwargs)

@@ -24,7 +24,7 @@ def rank_and_count() -> tuple[int, int]:
 
 
 class Rendezvous:
-    """Held once, at the start of a run. It uses no collective call, so it cannot mismatch one."""
+    """A meeting of all ranks as a run begins. It makes no collective call that could mismatch."""
 
     def __init__(self) -> None:
         self.rank, self.count = rank_and_count()

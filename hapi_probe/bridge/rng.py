@@ -1,4 +1,4 @@
-"""The random generators at one moment: cheap to take, and storable as plain arrays."""
+"""The random generators at one moment, which can be restored and stored as plain arrays."""
 
 from __future__ import annotations
 
@@ -14,50 +14,48 @@ from hapi_probe.errors import UnsupportedError
 
 # Paddle's CPU engine is a std::mt19937_64, which prints its words and then its position in them.
 _ENGINE_WORDS = 312
-# NumPy's MT19937 is 624 words and a position.
-_NUMPY_BYTES = 625 * 4
 _cpu_generator = paddle.base.core.default_cpu_generator
-_numpy_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
 class RngState(NamedTuple):
-    """What a forward pass is about to draw from."""
+    """The state of the global generators: Python's, NumPy's, and Paddle's on CPU and device."""
 
     python: Any
-    numpy: bytes
+    numpy: Any
     cpu: Any
     device: Any
 
     @classmethod
-    def now(cls, on_device: bool, on_host: bool = True) -> RngState:
-        """Python's and NumPy's generators are taken only with `on_host`."""
-        python, key = None, b""
-        if on_host:
-            python = random.getstate()
-            # np.random.get_state() would cost more than the rest of the health check together.
-            if type(bits := _numpy_bits()) is np.random.MT19937:
-                key = ctypes.string_at(bits.ctypes.state_address, _NUMPY_BYTES)
-        device = paddle.get_rng_state() if on_device else None
-        return cls(python, key, _cpu_generator().get_state(), device)
+    def now(cls, on_host: bool = True) -> RngState:
+        """Python's and NumPy's generators, which are slow to read, are taken only `on_host`."""
+        python, numpy = (random.getstate(), np.random.get_state(False)) if on_host else (None, None)
+        device = None if paddle.get_device() == "cpu" else paddle.get_rng_state()
+        return cls(python, numpy, _cpu_generator().get_state(), device)
 
     def restore(self) -> None:
         if self.python is not None:
             random.setstate(self.python)
-        if self.numpy and type(_numpy_bits()) is np.random.MT19937:
-            words = np.frombuffer(self.numpy, np.uint32)
-            position = min(int(words[-1]), len(words) - 1)
-            np.random.set_state(("MT19937", words[:-1], position, 0, 0.0))
-        _cpu_generator().set_state(self.cpu)
+        current = type(np.random.get_bit_generator()).__name__  # type: ignore[attr-defined]
+        if self.numpy is not None and self.numpy["bit_generator"] == current:
+            np.random.set_state(self.numpy)
+        if self.cpu is not None:
+            _cpu_generator().set_state(self.cpu)
         if self.device is not None:
             paddle.set_rng_state(self.device)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         arrays: dict[str, np.ndarray] = {}
         arrays["cpu"] = np.array([self.cpu.current_seed(), *_engine(self.cpu)], np.uint64)
+        # Both make normal numbers in pairs, and keep the second for the next call.
         if self.python is not None:
             arrays["python"] = np.array(self.python[1], np.uint32)
-        if self.numpy:
-            arrays["numpy"] = np.frombuffer(self.numpy, np.uint32)
+            if self.python[2] is not None:
+                arrays["python_gauss"] = np.array([self.python[2]])
+        if self.numpy is not None and self.numpy["bit_generator"] == "MT19937":
+            state = self.numpy["state"]
+            arrays["numpy"] = np.append(state["key"], np.uint32(state["pos"]))
+            if self.numpy["has_gauss"]:
+                arrays["numpy_gauss"] = np.array([self.numpy["gauss"]])
         if self.device:
             # A device draws from a seed and an offset alone.
             own = self.device[_device_number(len(self.device))]
@@ -69,24 +67,24 @@ class RngState(NamedTuple):
         seed, *engine = arrays["cpu"].tolist()
         if len(engine) != _ENGINE_WORDS + 1 or engine[-1] > _ENGINE_WORDS:
             raise ValueError("the saved random state is damaged")
-        python = device = None
+        python = numpy = device = None
         if "python" in arrays:
-            python = random.getstate()[0], tuple(arrays["python"].tolist()), None
+            gauss = arrays["python_gauss"].item() if "python_gauss" in arrays else None
+            python = random.getstate()[0], tuple(arrays["python"].tolist()), gauss
+        if "numpy" in arrays:
+            *key, position = arrays["numpy"].tolist()
+            numpy = {
+                "bit_generator": "MT19937",
+                "state": {"key": np.array(key, np.uint32), "pos": min(position, len(key))},
+                "has_gauss": int("numpy_gauss" in arrays),
+                "gauss": arrays.get("numpy_gauss", np.zeros(1)).item(),
+            }
         if "device" in arrays and paddle.get_device() != "cpu":
             own_seed, offset = arrays["device"].tolist()
             device = [_state_like(s, own_seed, offset, engine) for s in paddle.get_rng_state()]
         return cls(
-            python,
-            arrays["numpy"].tobytes() if "numpy" in arrays else b"",
-            _state_like(_cpu_generator().get_state(), seed, 0, engine),
-            device,
+            python, numpy, _state_like(_cpu_generator().get_state(), seed, 0, engine), device
         )
-
-
-def may_draw_on_host(network: Any) -> bool:
-    """Paddle's own layers draw from Paddle's generators alone."""
-    layers = network.sublayers(include_self=True)
-    return not all(type(layer).__module__.startswith("paddle.") for layer in layers)
 
 
 def _device_number(count: int) -> int:

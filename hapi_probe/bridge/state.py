@@ -1,103 +1,117 @@
-"""Run a network on the side, and leave no trace of it."""
+"""Run the user's layers in this process, outside training, and put back what can be put back."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import functools
+import math
 import random
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import paddle
 
-_SMALL_BYTES = 1 << 24
+from hapi_probe import taps
+from hapi_probe.bridge import amp, layers, tensors
+from hapi_probe.bridge.loader import iterators
+from hapi_probe.bridge.rng import RngState
+from hapi_probe.bridge.training import here
+
+# The most values that are copied to be put back. More could fill a device.
+_SMALL_VALUES = 1 << 21
 _CONTAINERS = (list, dict, set, collections.OrderedDict, collections.deque)
 
 
-class RandomState(NamedTuple):
-    """The global generators of Python, NumPy and Paddle.
+@contextlib.contextmanager
+def isolated_run(*owners: Any, user_hooks: bool = False, forked: bool = False) -> Iterator[None]:
+    """A block in which layers run eagerly, unseen by any Probe, while watched loaders wait.
 
-    Restoring them is only safe while no loader thread is reading samples.
+    Afterwards the global generators are as before, and so are the attributes, modes and running
+    statistics of `owners`, which are layers or generators. State kept anywhere else is not, which is why
+    healthy code is run again only by the trial. Forward post-hooks are how users watch a network,
+    so they fire only with `user_hooks`. A process that is `forked` has nothing to put back.
     """
-
-    python: Any
-    numpy: Any
-    paddle_cpu: Any
-    paddle_device: Any
-
-    @classmethod
-    def capture(cls) -> RandomState:
-        device = None if paddle.get_device() == "cpu" else paddle.get_rng_state()
-        cpu = paddle.base.core.default_cpu_generator().get_state()
-        return cls(random.getstate(), np.random.get_state(), cpu, device)
-
-    def restore(self) -> None:
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
-        paddle.base.core.default_cpu_generator().set_state(self.paddle_cpu)
-        if self.paddle_device is not None:
-            paddle.set_rng_state(self.paddle_device)
-
-
-class Statistics:
-    """What a forward pass may write in place: buffers, and parameters that are not trained."""
-
-    def __init__(self, network: paddle.nn.Layer) -> None:
-        tensors = [p for p in network.parameters() if p.stop_gradient] + network.buffers()
-        with paddle.no_grad():
-            self._saved = [(t, t.detach().clone()) for t in tensors if t._is_initialized()]
-
-    def restore(self) -> None:
-        for tensor, saved in self._saved:
-            # Below autograd, so that a graph which holds the tensor stays valid.
-            tensor.value().get_tensor()._copy_from(saved.value().get_tensor(), tensor.place)
+    networks = [owner for owner in owners if isinstance(owner, paddle.nn.Layer)]
+    inside = [layer for network in networks for layer in network.sublayers(include_self=True)]
+    with contextlib.ExitStack() as stack:
+        if not forked:
+            stack.enter_context(iterators.readers_paused())
+            stack.callback(rewind, RngState.now())
+            stack.callback(amp.restorer())
+            for restore in (*_restorers(inside), *filter(None, map(generator_restorer, owners))):
+                stack.callback(restore)
+            if paddle.in_dynamic_mode():  # building a static program changes no statistics
+                stack.callback(tensors.put, tensors.copies(_written_by_forward(inside)))
+        for layer in inside:
+            # Copies, because this may be inside a hook, while Paddle iterates over them.
+            held = vars(layer)
+            held["_forward_pre_hooks"] = copy.copy(held["_forward_pre_hooks"])
+            held["_forward_post_hooks"] = copy.copy(held["_forward_post_hooks"])
+            if not (user_hooks or forked):
+                held["_forward_post_hooks"].clear()
+            if isinstance(layer, paddle.nn.Embedding) and not forked:
+                held["_max_norm"] = None  # it would rescale the rows that it looks up
+        stack.callback((eager := layers.EagerMode()).restore)
+        eager.start()
+        stack.callback(setattr, taps, "listeners", taps.listeners)
+        stack.callback(setattr, here, "isolation", here.isolation)
+        taps.listeners, here.isolation = [], here.isolation + 1
+        yield
 
 
-def _restorer(value: Any) -> Callable[[], None] | None:
-    """For an attribute that changes in place: a generator of the layer's own, or a small array."""
+def rewind(state: RngState) -> None:
+    """Set the generators back, except those that the thread of an unwatched loader draws from."""
+    if iterators.has_unwatched_reader():
+        state = state._replace(python=None, numpy=None)
+    state.restore()
+
+
+def _written_by_forward(inside: list[paddle.nn.Layer]) -> Iterator[paddle.Tensor]:
+    """Running statistics, buffers and the untrained parameters of users' layers, while small."""
+    found = layers.running_statistics(inside)
+    for layer in inside:
+        found += layer._buffers.values()
+        if not layers.is_paddles(layer) or isinstance(layer, paddle.nn.SpectralNorm):
+            found += [p for p in layers.own_parameters(layer) if p.stop_gradient]
+    room = _SMALL_VALUES
+    for tensor in sorted(filter(tensors.has_values, found), key=lambda t: math.prod(t.shape)):
+        if 0 <= (room := room - math.prod(tensor.shape)) < _SMALL_VALUES:
+            yield tensor
+
+
+def generator_restorer(value: Any) -> Callable[[], None] | None:
+    """For a random generator of the user's own, a function that sets it back to where it is now."""
     if isinstance(value, np.random.Generator):
         return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
     if isinstance(value, np.random.RandomState):
         return functools.partial(value.set_state, value.get_state(legacy=False))
     if type(value) is random.Random:
         return functools.partial(value.setstate, value.getstate())
-    if type(value) is np.ndarray and value.flags.writeable and value.nbytes <= _SMALL_BYTES:
-        return functools.partial(np.copyto, value, value.copy())
     return None
 
 
-@contextlib.contextmanager
-def untouched(network: paddle.nn.Layer | None = None, *, hooks: bool = False) -> Iterator[None]:
-    """Restore the random generators, and the network's statistics, mode and attributes.
+def _restorers(owners: Iterable[Any]) -> Iterator[Callable[[], None]]:
+    for owner in owners:
+        for value in (vars(owner), *vars(owner).values()):
+            if type(value) in _CONTAINERS:
+                yield functools.partial(_refill, value, value.copy())
+            elif type(value) is np.ndarray and value.flags.writeable:
+                if value.size <= _SMALL_VALUES:
+                    yield functools.partial(np.copyto, value, value.copy())
+            elif (restore := generator_restorer(value)) is not None:
+                yield restore
 
-    Unless `hooks` is set, forward post-hooks are taken off meanwhile: they are how users watch a
-    network, and they should not see a pass that is no part of training.
-    """
-    generators = RandomState.capture()
-    layers = [] if network is None else network.sublayers(include_self=True)
-    # Building a static program computes nothing, so it changes no statistics.
-    statistics = None if network is None or not paddle.in_dynamic_mode() else Statistics(network)
-    attributes = [(vars(layer), dict(vars(layer))) for layer in layers]
-    contents = [
-        (value, value.copy())
-        for _, saved in attributes
-        for value in saved.values()
-        if type(value) in _CONTAINERS
-    ]
-    own = [_restorer(value) for _, saved in attributes for value in saved.values()]
-    try:
-        if not hooks:
-            for layer in layers:
-                layer._forward_post_hooks.clear()
-        yield
-    finally:
-        for container, saved in [*attributes, *contents]:
-            container.clear()
-            (container.update if hasattr(container, "update") else container.extend)(saved)
-        for restore in filter(None, own):
-            restore()
-        if statistics is not None:
-            statistics.restore()
-        generators.restore()
+
+def _refill(container: Any, saved: Any) -> None:
+    """Only if it has changed: Paddle may be iterating over it."""
+    if _identities(container) != _identities(saved):
+        container.clear()
+        (container.update if hasattr(container, "update") else container.extend)(saved)
+
+
+def _identities(container: Any) -> list[int]:
+    values = container.values() if isinstance(container, dict) else ()
+    return [*map(id, container), *map(id, values)]

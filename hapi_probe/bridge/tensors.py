@@ -4,50 +4,87 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
+from hapi_probe.bridge import amp, nested
+from hapi_probe.bridge.compat import StaticTensor
+
 LARGE_VALUES = 65_536
 _TENSORS = (paddle.Tensor, np.ndarray)
-_NO_AMP = paddle.base.core.AmpLevel.O0
+_ARRAYS = (*_TENSORS, StaticTensor)
 _NUMPY_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
-# What a loader gives in static mode.
-_STATIC_TENSOR: Any = getattr(paddle.base.core, "DenseTensor", None) or paddle.base.core.LoDTensor
 
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, _TENSORS)
 
 
-def parts(value: Any, name: str = "", leaf: Any = is_tensor) -> Iterator[tuple[str, Any]]:
+def parts(value: Any, name: str = "", leaf: Any = is_tensor) -> list[tuple[str, Any]]:
     """The tensors in a nested value, named `name:0`, `name:1:0`, `name:logits`."""
     if leaf(value):
-        yield name, value
-        return
-    items: Any = ()
-    if isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, list | tuple):
-        items = enumerate(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        items = ((f.name, getattr(value, f.name)) for f in dataclasses.fields(value))
-    for key, item in items:
-        yield from parts(item, f"{name}:{key}", leaf)
+        return [(name, value)]
+    found = nested.leaves(value)
+    return [(":".join([name, *map(str, path)]), item) for path, item in found if leaf(item)]
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    return nested.map_leaves(lambda item: function(item) if is_tensor(item) else item, value)
+
+
+def arrays_in(value: Any) -> list[Any]:
+    """The arrays, and the tensors of either graph mode, in a nested value that have an axis."""
+    flat = type(value) in (list, tuple) and all(isinstance(item, _ARRAYS) for item in value)
+    found = value if flat else (item for _, item in nested.leaves(value))
+    return [item for item in found if isinstance(item, _ARRAYS) and len(_shape(item))]
 
 
 def first_length(value: Any) -> int | None:
     """The length of the first tensor that has one, which is how hapi finds the batch size."""
-    if type(value) is list and value and is_tensor(value[0]) and (shape := value[0].shape):
+    first = value[0] if type(value) is list and value else value
+    if is_tensor(first) and (shape := first.shape):
         return shape[0]
-    found = parts(value, leaf=lambda item: is_tensor(item) or isinstance(item, _STATIC_TENSOR))
-    shapes = (t.shape() if isinstance(t, _STATIC_TENSOR) else t.shape for _, t in found)
-    return next((shape[0] for shape in shapes if len(shape)), None)
+    return next((_shape(array)[0] for array in arrays_in(value)), None)
+
+
+def _shape(array: Any) -> Sequence[int]:
+    return array.shape() if isinstance(array, StaticTensor) else array.shape
+
+
+def as_array(value: Any) -> Any:
+    """A tensor of either graph mode as the array that would make it; anything else as it is."""
+    if isinstance(value, paddle.Tensor):
+        return dense(value).numpy()
+    return np.array(value) if isinstance(value, StaticTensor) else value
+
+
+def as_tensor(values: np.ndarray, dtype: str) -> paddle.Tensor:
+    tensor = paddle.to_tensor(values)
+    return tensor if dtype_name(tensor) == dtype else tensor.astype(dtype)
+
+
+def like(tensor: Any, values: np.ndarray) -> Any:
+    """The values as an array or a tensor, whichever `tensor` is, of its dtype."""
+    if isinstance(tensor, np.ndarray):
+        return values.astype(tensor.dtype)
+    return as_tensor(values, dtype_name(tensor))
+
+
+def mean_of(loss: Any) -> float:
+    if not loss.ndim and isinstance(loss, paddle.Tensor):
+        return float(loss.item())
+    values = to_numpy(loss) if isinstance(loss, paddle.Tensor) else loss
+    if values.dtype == np.uint16:  # bfloat16's raw bits, as hapi returns them
+        values = from_bfloat16(values)
+    if values.size == 1:
+        return float(values.item())
+    with np.errstate(all="ignore"):
+        return float(values.mean(dtype=np.float64))
 
 
 @functools.cache
@@ -122,16 +159,31 @@ def peek(tensor: Any) -> np.ndarray:
 
 def snapshot(tensor: Any) -> Any:
     """A copy where the tensor is, outside autograd, that later in-place operations leave alone."""
-    return tensor.copy() if isinstance(tensor, np.ndarray) else tensor.detach().clone()
+    if isinstance(tensor, np.ndarray):
+        return tensor.copy()
+    return tensor if 0 in tensor.shape else tensor.detach().clone()  # 2.6 cannot clone nothing
+
+
+def copy_of_number(tensor: paddle.Tensor) -> paddle.Tensor:
+    """As `snapshot`, for a tensor of one element, by a copy that needs no kernel and no wait."""
+    copy = paddle.Tensor()
+    copy.copy_(tensor.detach(), False)
+    return copy
+
+
+def copies(given: Iterable[paddle.Tensor]) -> list[tuple[paddle.Tensor, paddle.Tensor]]:
+    return [(tensor, snapshot(tensor)) for tensor in given]
+
+
+def put(pairs: Iterable[tuple[paddle.Tensor, paddle.Tensor]]) -> None:
+    """Give each tensor its partner's values, below autograd, so that a live graph stays valid."""
+    for tensor, values in pairs:
+        tensor.value().get_tensor()._copy_from(values.value().get_tensor(), tensor.place)
 
 
 @contextlib.contextmanager
 def no_grad_eager() -> Iterator[None]:
     """For the Probe's own operations: eager even in a static program, no autograd, no AMP."""
-    with contextlib.ExitStack() as stack:
-        if not paddle.in_dynamic_mode():
-            stack.enter_context(paddle.base.dygraph.guard())
-        stack.enter_context(paddle.no_grad())
-        if paddle.base.framework._dygraph_tracer()._amp_level != _NO_AMP:  # else a slow no-op
-            stack.enter_context(paddle.amp.auto_cast(enable=False))
+    eager = contextlib.nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard()
+    with eager, paddle.no_grad(), amp.switched_off():
         yield

@@ -13,6 +13,8 @@ from hapi_probe.bridge import tensors
 
 
 class Transfer:
+    """Tensors that wait to be copied to the host together."""
+
     def __init__(self) -> None:
         self._waiting: list[tuple[Any, Callable[[np.ndarray], None]]] = []
 

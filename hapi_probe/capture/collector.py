@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,19 +14,16 @@ from hapi_probe import globs
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.capture import device
+from hapi_probe.errors import StoreError, best_effort
 from hapi_probe.options import Options, Reducer
 from hapi_probe.record import ABSENT, FINGERPRINTS, MAX_DIMENSIONS, WEIGHT_KINDS, Entry, Samples
 from hapi_probe.stats.fingerprint import fingerprint
-from hapi_probe.step import Reporter, Step
+from hapi_probe.stats.summary import digest
+from hapi_probe.step import Call, LoadedBatch, Reporter, Step
 
-# (entry, shape of what is kept) -> whether the first axis of the tensor, and of that, is the batch
-BatchAxes = Callable[[Entry, tuple[int, ...]], tuple[bool, bool]]
-
-
-@dataclass(slots=True)
-class _Taken:
-    entry: Entry
-    kept: Any  # on the tensor's device, or None
+# Takes an entry, its tensor, what is kept of that, and the number of rows in the batch. Tells
+# whether the first axis of the tensor, and of what is kept, is the batch.
+FirstAxes = Callable[[Entry, Any, Any, int], tuple[bool, bool]]
 
 
 def reducer_for(options: Options, name: str, kind: str) -> Reducer | None:
@@ -40,63 +36,99 @@ def reducer_for(options: Options, name: str, kind: str) -> Reducer | None:
 def reduced(reducer: Reducer, tensor: Any) -> Any:
     with tensors.no_grad_eager():
         # A copy, so that a function which works in place cannot change training.
-        own = (
-            paddle.to_tensor(tensor) if isinstance(tensor, np.ndarray) else tensor.detach().clone()
-        )
-        result = reducer(own)
+        is_array = isinstance(tensor, np.ndarray)
+        result = reducer(paddle.to_tensor(tensor) if is_array else tensors.snapshot(tensor))
     if not tensors.is_tensor(result):
         raise TypeError(f"it returned a {type(result).__name__}, not a tensor")
     return result
 
 
+def unused_reducers(options: Options, recorded: Iterable[str]) -> list[str]:
+    names = list(recorded)
+    return [
+        f"{pattern!r} in `reduce` matches nothing that was recorded."
+        for pattern in (options.reduce if isinstance(options.reduce, Mapping) else ())
+        if not any(globs.matches_series(pattern, name) for name in names)
+    ]
+
+
 class Collector:
-    """On the CPU it copies tensors; on a device it summarises them there and moves them once."""
+    """Gathers the entries of one recorded step.
+
+    On the CPU it copies tensors for the writer thread to summarise, for as long as the queue has
+    room, and then summarises them itself. On a device it summarises there, and moves all at once.
+    """
 
     def __init__(
         self,
         options: Options,
         step: Step,
         reporter: Reporter,
-        unit_axis: Callable[[tuple[int, ...]], int] = lambda shape: -1,
+        first_axes: FirstAxes,
+        unit_axis: Callable[[tuple[int, ...]], int],
     ) -> None:
         self._options, self.step, self._reporter = options, step, reporter
-        self._unit_axis = unit_axis
-        self._keeps = options.tensors and reporter.keeps_tensors
-        self._taken: list[_Taken] = []
+        self._first_axes, self._unit_axis = first_axes, unit_axis
+        self.keeps_tensors = options.tensors and reporter.keeps_tensors
+        self._held_bytes = 0
+        self.entries: list[Entry] = []
         self._fingerprints: list[Entry] = []
+        self._sources: list[tuple[Entry, Call | None, LoadedBatch | None]] = []
         self._transfer = Transfer()
 
-    @property
-    def _real_rows(self) -> np.ndarray | None:
-        return None if self.step.padding is None else np.flatnonzero(~self.step.padding)
+    def reserve(self, tensor: Any) -> bool:
+        """Whether a copy of the tensor may be held until the step is written."""
+        size = math.prod(tensor.shape) * tensors.numpy_dtype(tensors.dtype_name(tensor)).itemsize
+        fits = self._held_bytes + size <= self._reporter.room
+        self._held_bytes += size * fits
+        return fits
 
-    def shapes(self) -> list[tuple[Entry, tuple[int, ...]]]:
-        """Each entry so far, with the shape of what is kept of it."""
-        return [
-            (t.entry, t.entry.shape if t.kept is None else tuple(t.kept.shape)) for t in self._taken
-        ]
+    def add(
+        self, name: str, kind: str, tensor: Any, layer_class: str = "", call: Call | None = None
+    ) -> Entry:
+        self.entries.append(entry := self.entry_for(name, kind, tensor, layer_class, call))
+        return entry
 
-    def add(self, name: str, kind: str, tensor: Any, layer_class: str = "") -> Entry:
-        """Take a Paddle tensor or a NumPy array, which may change as soon as this returns."""
+    def entry_for(
+        self, name: str, kind: str, tensor: Any, layer_class: str, call: Call | None
+    ) -> Entry:
+        """Take a tensor or an array, which may change afterwards. `call` is where it arose."""
         tensor = tensors.dense(tensor)
         shape = tuple(tensor.shape)
-        if len(shape) > MAX_DIMENSIONS:
-            raise ValueError(f"it has {len(shape)} axes, and a run holds {MAX_DIMENSIONS} at most")
         entry = Entry(name, kind, shape, tensors.dtype_name(tensor), layer_class)
-        entry.unit_axis = self._unit_axis(shape)
-        taken = _Taken(entry, None)
-        if tensors.on_host(tensor):
-            entry.whole = tensors.to_numpy(tensor)
+        if len(shape) > MAX_DIMENSIONS:
+            raise StoreError(f"it has {len(shape)} axes, and a run holds {MAX_DIMENSIONS} at most")
+        entry.unit_axis, on_host = self._unit_axis(shape), tensors.on_host(tensor)
+        kept = self._reduced(entry, tensor) if self.keeps_tensors else None
+        batch, rows = (self.step.batch, self.step.rows) if call is None else (call.batch, call.size)
+        whole_first = False
+        if kind not in WEIGHT_KINDS:
+            whole_first, entry.batch_first = self._first_axes(entry, tensor, kept, rows)
+            self._sources.append((entry, call, batch))
+        real_rows = None if batch is None else batch.real_rows
+        counted = real_rows if whole_first else None
+        if counted is not None:
+            entry.shape = (len(counted), *shape[1:])
+        if not on_host:
+            device.digest(entry, tensor, counted, self._transfer)
+            kept = tensors.snapshot(tensor) if kept is tensor else kept
         else:
-            has_batch = kind not in WEIGHT_KINDS and shape[:1] == (self.step.batch_size,)
-            device.digest(entry, tensor, self._real_rows if has_batch else None, self._transfer)
-        if self._keeps:
-            taken.kept = self._kept(entry, tensor)
-        self._taken.append(taken)
+            is_held = kept is tensor or self.reserve(tensor)
+            values = tensors.to_numpy(tensor) if is_held else tensors.peek(tensor)
+            kept = values if kept is tensor else kept
+            entry.whole = values if counted is None else values[counted]
+            if not is_held:
+                entry.digest, entry.whole = (
+                    digest(entry.whole, entry.activation, entry.unit_axis),
+                    None,
+                )
+        if kept is not None:
+            kept = self._wanted_rows(kept, real_rows) if entry.batch_first else kept
+            self._fetch(kept, functools.partial(setattr, entry, "kept"))
         return entry
 
     def add_fingerprints(self, name: str, given: Iterable[Any]) -> None:
-        """A row for each tensor, as `analysis.fingerprint` makes it."""
+        """A row for each tensor, as `stats.fingerprint` makes it."""
         usable = [tensors.dense(tensor) for tensor in given if tensors.has_values(tensor)]
         rows, unread = np.zeros((len(usable), 2)), []
         for row, tensor in enumerate(usable):
@@ -105,33 +137,42 @@ class Collector:
             if not tensors.on_host(tensor):
                 keep = functools.partial(np.copyto, rows[row])
                 self._transfer.add(device.fingerprint(tensor), keep)
-            elif size < tensors.LARGE_VALUES:
+            elif size < tensors.LARGE_VALUES and self.reserve(tensor):
                 unread.append((row, tensors.to_numpy(tensor)))
             else:  # a copy of a large model's weights would fill the queue
                 with np.errstate(all="ignore"):
                     rows[row] = fingerprint(tensors.peek(tensor))
         if usable:
             entry = Entry(name, FINGERPRINTS, rows.shape, "float64", kept=rows, unread=unread)
+            entry.first_sample = -1
             self._fingerprints.append(entry)
 
-    def finish(self, batch_axes: BatchAxes) -> tuple[list[Entry], Samples | None]:
-        for taken, (entry, kept_shape) in zip(self._taken, self.shapes(), strict=True):
-            whole_has_batch = False
-            if entry.kind not in WEIGHT_KINDS:
-                whole_has_batch, entry.batch_first = batch_axes(entry, kept_shape)
-            kept = self._wanted_rows(taken.kept) if entry.batch_first else taken.kept
-            if whole_has_batch and self._real_rows is not None:
-                entry.shape = (len(self._real_rows), *entry.shape[1:])
-                entry.whole = None if entry.whole is None else entry.whole[self._real_rows]
-            if kept is not None:
-                self._fetch(kept, functools.partial(setattr, entry, "kept"))
-        columns: dict[str, np.ndarray] = {}
-        for name, values in self.step.per_sample.items():
-            self._fetch(values, functools.partial(columns.__setitem__, name))
-        for metrics in (*self.step.held_metrics, self.step.metrics):
+    def finish(self) -> None:
+        """Fetch what is on a device, and fill in the step's entries and samples."""
+        step = self.step
+        columns: dict[LoadedBatch | None, dict[str, np.ndarray]] = {
+            batch: {} for batch in step.batches if batch.indices is not None
+        }
+        for batch, given in step.per_sample.items():
+            for name, values in given.items():
+                self._fetch(
+                    values, functools.partial(columns.setdefault(batch, {}).__setitem__, name)
+                )
+        for metrics in (*step.held_metrics, step.metrics):
             self._transfer.add_metrics(metrics)
         self._transfer.run()
-        return [*(t.entry for t in self._taken), *self._fingerprints], self._samples(columns)
+        blocks = {batch: _sample_block(batch, own) for batch, own in columns.items()}
+        starts = np.cumsum([0, *(len(block[0]) for block in blocks.values())]).tolist()
+        first_samples = {
+            batch: n for batch, n in zip(blocks, starts, strict=False) if batch is not None
+        }
+        for entry, call, batch in self._sources:
+            # Outside a call, it was only expected that the step would have this one batch.
+            known = batch is not None and (call is not None or batch is step.batch)
+            entry.first_sample = first_samples.get(batch, -1) if known else -1  # type: ignore[arg-type]
+        if blocks:
+            step.samples = Samples(*map(np.concatenate, zip(*blocks.values(), strict=True)))
+        step.entries = [*self.entries, *self._fingerprints]
 
     def _fetch(self, tensor: Any, deliver: Callable[[np.ndarray], None]) -> None:
         if isinstance(tensor, np.ndarray):
@@ -139,38 +180,35 @@ class Collector:
         else:
             self._transfer.add(tensor, deliver)
 
-    def _kept(self, entry: Entry, tensor: Any) -> Any:
+    def _reduced(self, entry: Entry, tensor: Any) -> Any:
         reducer = reducer_for(self._options, entry.name, entry.kind)
         if reducer is None:
-            return tensors.snapshot(tensor) if entry.whole is None else entry.whole
-        try:
+            return tensor
+        with best_effort(
+            f"applying `reduce` to {entry.name!r}", self._reporter.fault, expected=True
+        ):
             result = reduced(reducer, tensor)
-        except Exception as error:
-            self._reporter.fault(f"applying `reduce` to {entry.name!r} {list(entry.shape)}", error)
-            return None
-        return tensors.to_numpy(result) if tensors.on_host(result) else result
+            return tensors.to_numpy(result) if tensors.on_host(result) else result
+        return None
 
-    def _wanted_rows(self, kept: Any) -> Any:
-        if kept is not None and self._real_rows is not None:
-            kept = device.take_rows(kept, self._real_rows)
+    def _wanted_rows(self, kept: Any, real_rows: np.ndarray | None) -> Any:
+        if real_rows is not None:
+            kept = device.take_rows(kept, real_rows)
         most = self._options.max_rows
-        if kept is None or most is None or kept.shape[0] <= most:
+        if most is None or kept.shape[0] <= most:
             return kept
         return kept[:most].copy() if isinstance(kept, np.ndarray) else kept[:most]
 
-    def _samples(self, columns: dict[str, np.ndarray]) -> Samples | None:
-        size, indices = self.step.batch_size, self.step.indices
-        if indices is not None and len(indices) != size:
-            indices = None
-        columns = {name: values for name, values in columns.items() if values.size == size}
-        if indices is None and not columns:
-            return None
-        rows = slice(None) if self._real_rows is None else self._real_rows
-        outcome = [
-            columns[name].reshape(-1).astype(np.float64)
-            if name in columns
-            else np.full(size, ABSENT)
-            for name in ("loss", "label", "prediction")
-        ]
-        index = np.full(size, -1, np.int64) if indices is None else np.array(indices, np.int64)
-        return Samples(index[rows], *(column[rows] for column in outcome))
+
+def _sample_block(batch: LoadedBatch | None, given: dict[str, np.ndarray]) -> list[np.ndarray]:
+    """The columns of `Samples` for one batch, without its padding."""
+    size = next(iter(given.values())).size if batch is None else batch.size
+    index = np.full(size, -1, np.int64) if batch is None or batch.indices is None else batch.indices
+    outcome = [
+        given[name].reshape(-1).astype(np.float64)
+        if name in given and given[name].size == size
+        else np.full(size, ABSENT)
+        for name in ("loss", "label", "prediction")
+    ]
+    rows = None if batch is None else batch.real_rows
+    return [column if rows is None else column[rows] for column in (index, *outcome)]

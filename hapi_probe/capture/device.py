@@ -37,11 +37,7 @@ def digest(entry: Entry, tensor: Any, rows: np.ndarray | None, transfer: Transfe
             return
         wide = _as_float64(tensor)
         numbers = [_statistics(wide.reshape([-1]))]
-        if (
-            entry.kind == "outputs"
-            and entry.layer_class in summaries.ACTIVE_RANGES
-            and wide.ndim > 1
-        ):
+        if entry.activation in summaries.ACTIVE_RANGES and wide.ndim > 1:
             low, high = summaries.ACTIVE_RANGES[entry.layer_class]
             others = [axis for axis in range(wide.ndim) if axis != entry.unit_axis % wide.ndim]
             numbers.append(((wide > low) & (wide < high)).astype("float64").mean(others))
@@ -94,7 +90,7 @@ def _set_digest(entry: Entry, size: int, numbers: np.ndarray) -> None:
 
 
 def fingerprint(tensor: Any) -> Any:
-    """As `analysis.fingerprint`, whose weights are made here so that nothing is copied over."""
+    """As `stats.fingerprint`, whose weights are made here so that nothing is copied over."""
     with tensors.no_grad_eager():
         values = _as_float64(tensor.detach()).reshape([-1])
         periods = math.ceil(values.shape[0] / fingerprints.PERIOD)

@@ -1,38 +1,38 @@
-"""The back end for networks that run in dynamic mode."""
+"""Capture for networks that run in dynamic mode."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hapi_probe.bridge import layers as bridge
-from hapi_probe.bridge import tensors
-from hapi_probe.capture import samples
-from hapi_probe.capture.axes import BatchAxes, unit_axis_finder
-from hapi_probe.capture.collector import Collector
+from paddle.optimizer import Optimizer
+
+from hapi_probe.bridge import layers, tensors
+from hapi_probe.bridge.calls import is_running
+from hapi_probe.capture.axes import BatchAxes
+from hapi_probe.capture.collector import Collector, unused_reducers
 from hapi_probe.capture.gradients import Gradients
+from hapi_probe.capture.samples import SampleOutcomes
 from hapi_probe.capture.selection import Selection
 from hapi_probe.capture.tracer import Tracer
+from hapi_probe.capture.trial import NetworkTrial
+from hapi_probe.errors import OUTSIDE_ERRORS
 from hapi_probe.options import Options
-from hapi_probe.record import WEIGHT_KINDS, Entry, Note, Samples
-from hapi_probe.step import Reporter, Step, TrainingSetup
+from hapi_probe.record import WEIGHT_KINDS, Note
+from hapi_probe.sandbox.process import ChildFailed
+from hapi_probe.step import Call, Capture, Reporter, Step, TrainingSetup
 from hapi_probe.text import listing
 
 
-class DynamicBackend:
-    def __init__(
-        self,
-        setup: TrainingSetup,
-        options: Options,
-        reporter: Reporter,
-        tapping: Iterable[Any] = (),
-    ) -> None:
+class DynamicCapture(Capture):
+    """Hooks the chosen layers for the length of each recorded step."""
+
+    def __init__(self, setup: TrainingSetup, options: Options, reporter: Reporter) -> None:
         self._setup, self._options, self._reporter = setup, options, reporter
-        self._selection = selection = Selection(options.layers, setup.network, tapping)
+        self._selection = selection = Selection(options.layers, setup.network)
+        self.chosen, self.layer_classes = selection.labels, selection.layer_classes
         self._kinds = {k for k in options.capture if not (reporter.rank and k in WEIGHT_KINDS)}
         self._parameters = selection.parameters() if self._kinds.intersection(WEIGHT_KINDS) else {}
-        self._all_parameters = list(bridge.named_parameters(setup.network).values())
-        self._entry_points = bridge.entry_points(setup.network)
+        self._all_parameters = list(layers.named_parameters(setup.network).values())
         self._tracer = Tracer(
             selection,
             self._take,
@@ -40,96 +40,131 @@ class DynamicBackend:
             on_repeat=self._follow if "gradients" in self._kinds else None,
             on_fault=reporter.fault,
         )
-        self._axes = BatchAxes(selection, options)
-        self._unit_axis = unit_axis_finder(selection.named.values())
-        self._sample_loss = samples.unreduced(setup.loss)
-        self._hooks = bridge.Hooks()
+        self._axes = BatchAxes(list(selection.named.values()))
+        self._unit_axis = layers.unit_axis_finder(selection.named.values())
+        self._outcomes = SampleOutcomes(setup.loss, bool(options.check), reporter)
+        self._hooks = layers.Hooks()
         self._collector: Collector | None = None
         self._gradients: Gradients | None = None
-        self._awaits_batch = False
+        self._tried: set[int] = set()
+        self._steps = 0
+        self._recorded: set[str] = set()
         self._had_gradient: dict[str, bool] = {}
 
     @property
-    def chosen(self) -> Sequence[str]:
-        return self._selection.labels
+    def has_unknown_names(self) -> bool:
+        return bool(self._selection.unknown)
 
-    def layer_classes(self) -> dict[str, str]:
-        return {name: type(layer).__name__ for name, layer in self._selection.named.items()}
-
-    def begin(self, step: Step) -> None:
-        collector = self._collector = Collector(
-            self._options, step, self._reporter, self._unit_axis
+    def on_step_begin(self, step: Step) -> None:
+        self._steps += 1
+        if not step.recorded:
+            return
+        collector = Collector(
+            self._options, step, self._reporter, self._axes.first_axes, self._unit_axis
         )
-        training = step.mode == "train"
-        if training or step.first_of_pass:  # weights do not change within an evaluation
+        if step.mode == "train" or step.first_of_pass:  # weights do not change within an evaluation
             if not self._reporter.rank:
                 collector.add_fingerprints("weights", self._all_parameters)
             for name, parameter in self._parameters.items() if "weights" in self._kinds else ():
                 collector.add(name, "weights", parameter).trainable = not parameter.stop_gradient
         collector.add_fingerprints("labels", (t for _, t in tensors.parts(step.labels)))
-        if training and not self._kinds.isdisjoint(("gradients", "weight_gradients")):
+        self._collector = collector
+        if not self._kinds.isdisjoint(("gradients", "weight_gradients")):
             parameters = self._parameters if "weight_gradients" in self._kinds else {}
-            self._gradients = Gradients(
-                step, self._setup.optimizers, parameters, self._reporter.fault
-            )
-        self._awaits_batch = True
-        for layer in self._entry_points:
-            self._hooks.before(layer, self._note_batch)
-        if self._selection.labels:
+            self._gradients = Gradients(collector, parameters, self._reporter)
+        if self.chosen:
+            if self._options.tensors:
+                self._axes.on_step_begin(self._hooks)
             self._tracer.start()
 
-    def finish(self, step: Step) -> tuple[list[Entry], Samples | None]:
-        collector = self._collector
-        assert collector is not None
-        if self._gradients is not None:
-            self._take_gradients(self._gradients, collector)
-        self.release()
-        if not step.per_sample:
-            step.per_sample = samples.per_sample(step, self._sample_loss)
-        return collector.finish(self._axes.for_step(step, collector.shapes()))
+    def on_forward(self, step: Step, call: Call) -> None:
+        if self._steps == 1 and self._options.check and not call.partial:
+            self._try_network(step, call)
+        if self._collector is not None:
+            self._axes.on_forward(step, call)
+            if len(step.calls) == 1:
+                given = tensors.parts([call.args, call.kwargs])
+                self._collector.add_fingerprints("batch", (tensor for _, tensor in given))
 
-    def confirm(self) -> None:
+    def on_after_backward(self, step: Step | None) -> None:
+        if self._gradients is not None:
+            self._gradients.after_backward()
+
+    def on_before_update(self, step: Step | None, optimizer: Optimizer) -> None:
+        if self._gradients is not None:
+            self._gradients.before_update(optimizer)
+
+    def on_step_error(self, step: Step, error: BaseException) -> None:
+        self.close()
+
+    def on_step_end(self, step: Step) -> None:
+        collector, gradients = self._collector, self._gradients
+        if step.keeps_outputs:
+            self.close()
+            outputs = step.calls[0].output if step.calls and step.inputs else None
+            self._outcomes.add(step, outputs, step.labels)
+        if collector is None:
+            return
+        for name, arrived in () if gradients is None else gradients.finish():
+            if arrived or step.mode == "train":
+                self._had_gradient[name] = self._had_gradient.get(name) or arrived
+        collector.finish()
+        self._recorded.update(entry.name for entry in collector.entries)
         self._selection.confirm_taps()
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._tracer.stop()
         self._hooks.remove()
         if self._gradients is not None:
-            self._gradients.remove()
+            self._gradients.stop()
         self._collector = self._gradients = None
 
     def missing_outputs(self) -> list[str]:
         if missed := [repr(name) for name, had in self._had_gradient.items() if not had]:
             reason = "they are frozen, are integers, or do not lead to the loss"
             self._reporter.emit(Note(f"No gradient reached {listing(missed, 50)}: {reason}."))
-        return self._selection.missing_outputs()
+        if self._options.tensors and (doubtful := [repr(name) for name, _ in self._axes.in_doubt]):
+            reason = "another axis or a table is as long as the batch, and no trial told them apart"
+            self._reporter.emit(Note(f"{listing(doubtful, 20)} got no sample indices: {reason}."))
+        return [*self._selection.missing_outputs(), *unused_reducers(self._options, self._recorded)]
 
-    def _note_batch(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._awaits_batch and self._collector is not None:
-            self._awaits_batch = False
-            given = (tensor for _, tensor in tensors.parts([args, kwargs]))
-            try:
-                with self._collector.step.in_hook():
-                    self._collector.add_fingerprints("batch", given)
-            except Exception as error:
-                self._reporter.fault("taking the batch's fingerprint", error)
+    def _try_network(self, step: Step, call: Call) -> None:
+        """Ask the trial what watching may not show, if anything depends on it."""
+        options, taps = self._options, self.has_unknown_names
+        if options.tensors and self.chosen:
+            step.trace_calls()
+        has_indices = call.batch is not None and call.batch.indices is not None
+        wanted = options.tensors and self.chosen and (has_indices or options.max_rows is not None)
+        axes = bool(wanted) and call.size > 1
+        if id(call.layer) in self._tried or not (axes or taps):
+            return
+        self._tried.add(id(call.layer))
+        if layers.waits_for_ranks(self._setup.network, training=False):
+            return
+        try:
+            results = NetworkTrial(self._setup, options, step, call).run(axes=axes, taps=taps)
+        except (ChildFailed, *OUTSIDE_ERRORS) as error:
+            return self._reporter.emit(Note(f"The network could not be tried: {error}."))
+        self._axes.by_trial = results.axes | self._axes.by_trial
+        self._selection.confirm_taps(results.taps, refuse=results.saw_every_tap)
+
+    def _running_call(self, step: Step) -> Call | None:
+        if step.calls and is_running(step.calls[-1]):
+            return step.calls[-1]
+        return None
 
     def _take(self, name: str, kind: str, tensor: Any, layer_class: str) -> None:
-        assert self._collector is not None
-        with self._collector.step.in_hook():
-            if kind in self._kinds:
-                self._collector.add(name, kind, tensor, layer_class)
-            if "gradients" in self._kinds:
-                self._follow(name, kind, tensor, layer_class)
+        if (collector := self._collector) is not None:
+            with collector.step.clock:
+                if kind in self._kinds:
+                    collector.add(
+                        name, kind, tensor, layer_class, self._running_call(collector.step)
+                    )
+                if "gradients" in self._kinds:
+                    self._follow(name, kind, tensor, layer_class)
 
     def _follow(self, name: str, kind: str, tensor: Any, layer_class: str) -> None:
-        if self._gradients is not None and kind == "outputs":
-            self._gradients.follow(name, kind, tensor, layer_class)
-
-    def _take_gradients(self, gradients: Gradients, collector: Collector) -> None:
-        found = [(n, "gradients", g, cls) for n, g, cls in gradients.of_outputs()]
-        found += [(n, "weight_gradients", g, "") for n, g in gradients.of_weights()]
-        for name, kind, gradient, layer_class in found:
-            self._had_gradient[name] = self._had_gradient.get(name) or gradient is not None
-            if gradient is not None:
-                collector.add(name, kind, gradient, layer_class).trainable = kind != "gradients"
+        if self._collector is not None and self._gradients is not None and kind == "outputs":
+            step = self._collector.step
+            self._axes.axis_of((name, False), tensor, step.rows)
+            self._gradients.follow(name, tensor, layer_class, self._running_call(step))

@@ -3,89 +3,118 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import paddle
 
-from hapi_probe.bridge import tensors
-from hapi_probe.bridge.backward import BackwardWatch, gradient_of
+from hapi_probe.bridge import tensors, training
+from hapi_probe.bridge.gradients import gradient_of, loss_scale, parameters_of
 from hapi_probe.bridge.layers import backward_call
-from hapi_probe.step import Step
+from hapi_probe.capture.collector import Collector
+from hapi_probe.errors import OUTSIDE_ERRORS, best_effort
+from hapi_probe.record import Entry, Note
+from hapi_probe.step import Call, Reporter
 
 
 class Gradients:
-    """Collects unscaled gradients of outputs and of `parameters`, until `remove`."""
+    """Collects the unscaled gradients of outputs and of `parameters`, until `stop`.
+
+    An output's gradient is held, since a later backward pass may add to it. Where there is no
+    room for that, it becomes an entry at once.
+    """
 
     def __init__(
-        self,
-        step: Step,
-        optimizers: Sequence[Any],
-        parameters: dict[str, Any],
-        on_fault: Callable[[str, Exception], None],
+        self, collector: Collector, parameters: dict[str, paddle.Tensor], reporter: Reporter
     ) -> None:
-        self._step, self._parameters, self._on_fault = step, parameters, on_fault
-        self._classes: dict[str, str] = {}
+        self._collector, self._parameters, self._reporter = collector, parameters, reporter
+        self._followed: dict[str, tuple[str, Call | None]] = {}
         self._of_outputs: dict[str, Any] = {}
-        self._of_weights: dict[str, Any] = {}
+        self._of_weights: dict[str, Entry] = {}
+        self._updated: set[int] = set()
         self._leaf_hooks: list[Any] = []
-        self._open = True
-        self._watch = BackwardWatch(optimizers, self._after_backward)
+        self._is_open = True
 
-    def follow(self, name: str, kind: str, output: Any, layer_class: str) -> None:
-        self._classes.setdefault(name, layer_class)
+    def follow(self, name: str, output: Any, layer_class: str, call: Call | None) -> None:
+        self._followed.setdefault(name, (layer_class, call))
         if not getattr(output, "stop_gradient", True):
+            training.here.holds_signals = True
             handle = output.register_hook(functools.partial(self._arrived, name))
             # Any other hook goes with the graph. Removing it after an in-place operation would
             # take a hook off the wrong node.
             if output.is_leaf:
                 self._leaf_hooks.append(handle)
 
-    def of_outputs(self) -> Iterator[tuple[str, Any, str]]:
-        """In the order of the forward pass; the gradient is None where none arrived."""
-        return ((name, self._of_outputs.get(name), cls) for name, cls in self._classes.items())
+    def after_backward(self) -> None:
+        for name, parameter in self._parameters.items():
+            # After its update, as in a GAN's second half, a gradient is only a by-product.
+            if parameter.stop_gradient or (
+                id(parameter) in self._updated and name in self._of_weights
+            ):
+                continue
+            if (found := gradient_of(parameter)) is not None:
+                with tensors.no_grad_eager():
+                    entry = self._collector.entry_for(
+                        name, "weight_gradients", self._unscaled(found), "", None
+                    )
+                self._of_weights[name], entry.trainable = entry, True
 
-    def of_weights(self) -> Iterator[tuple[str, Any]]:
-        return ((name, self._of_weights.get(name)) for name in self._parameters)
+    def before_update(self, optimizer: paddle.optimizer.Optimizer) -> None:
+        self._updated.update(map(id, parameters_of(optimizer)))
 
-    def remove(self) -> None:
-        self._open = False
-        self._watch.remove()
-        self._of_outputs, self._of_weights = {}, {}
+    def stop(self) -> None:
+        self._is_open = training.here.holds_signals = False
         while self._leaf_hooks:
             self._leaf_hooks.pop().remove()
 
+    def finish(self) -> Iterator[tuple[str, bool]]:
+        """Add the entries in the order of the forward pass. Tells of each name if one arrived."""
+        for name in self._followed:
+            found = self._of_outputs.pop(name, None)
+            if found is not None and not isinstance(found, Entry | Note):
+                found = self._collector.entry_for(name, "gradients", found, *self._followed[name])
+            if isinstance(found, Note):
+                self._reporter.emit(found)
+            elif found is not None:
+                self._collector.entries.append(found)
+            yield name, found is not None
+        self._collector.entries += self._of_weights.values()
+        yield from ((name, name in self._of_weights) for name in self._parameters)
+
     def _arrived(self, name: str, gradient: Any) -> None:
         # `paddle.grad`, as in a gradient penalty, is part of computing the loss.
-        if self._open and tensors.has_values(gradient) and backward_call() != "grad":
-            try:
-                with self._step.in_hook(), tensors.no_grad_eager():
-                    unscaled = self._unscaled(gradient)
-                    earlier = self._of_outputs.get(name)
-                    self._of_outputs[name] = unscaled if earlier is None else earlier + unscaled
-            except Exception as error:
-                self._on_fault(f"recording the gradient of {name!r}", error)
-
-    def _after_backward(self) -> None:
-        try:
-            with self._step.in_hook(), tensors.no_grad_eager():
-                for name, parameter in self._parameters.items():
-                    # After its update, as in a GAN's second half, a gradient is only a by-product.
-                    if id(parameter) in self._watch.updated and name in self._of_weights:
-                        continue
-                    if (
-                        not parameter.stop_gradient
-                        and (found := gradient_of(parameter)) is not None
-                    ):
-                        self._of_weights[name] = self._unscaled(found)
-        except Exception as error:
-            self._on_fault("recording the weights' gradients", error)
+        if not self._is_open or not tensors.has_values(gradient) or backward_call() == "grad":
+            return
+        with (
+            best_effort(
+                f"recording the gradient of {name!r}", self._reporter.fault, expected=OUTSIDE_ERRORS
+            ),
+            self._collector.step.clock,
+            tensors.no_grad_eager(),
+        ):
+            gradient, earlier = self._unscaled(gradient), self._of_outputs.get(name)
+            if isinstance(earlier, Entry | Note):
+                reason = (
+                    "it came in several backward passes, and was too large to hold between them"
+                )
+                self._of_outputs[name] = Note(
+                    f"The gradient of {name!r} was left out: {reason}.", True
+                )
+            elif earlier is not None:
+                self._of_outputs[name] = earlier + gradient
+            elif self._collector.keeps_tensors or self._collector.reserve(gradient):
+                self._of_outputs[name] = tensors.snapshot(gradient)
+            else:
+                self._of_outputs[name] = self._collector.entry_for(
+                    name, "gradients", gradient, *self._followed[name]
+                )
 
     def _unscaled(self, gradient: Any) -> Any:
-        gradient, scale = tensors.dense(gradient), self._watch.scale
-        if scale is None:
-            return tensors.snapshot(gradient)
+        gradient, scaler = tensors.dense(gradient), self._collector.step.scaler
+        if scaler is None:
+            return gradient
         if isinstance(gradient, np.ndarray):
-            return gradient / scale.item()
+            return gradient / loss_scale(scaler).item()
         wide = "float64" if tensors.dtype_name(gradient) == "float64" else "float32"
-        return gradient.detach().astype(wide) / scale.astype(wide).reshape([])
+        return gradient.detach().astype(wide) / loss_scale(scaler).astype(wide).reshape([])

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from typing import Any
 
 import numpy as np
 import paddle
 
 from hapi_probe.bridge import tensors
+from hapi_probe.bridge.layers import set_training
 from hapi_probe.capture.selection import Selection
 from hapi_probe.capture.tracer import Tracer
-from hapi_probe.errors import OptionError, RecordingWarning, UnsupportedError
+from hapi_probe.errors import OptionError, RecordingWarning, UnsupportedError, warn
 
 
 def layer_outputs(
-    network: Any, *inputs: Any, layers: Any = None, **keywords: Any
+    network: paddle.nn.Layer | paddle.Model, *inputs: Any, layers: Any = None, **keywords: Any
 ) -> dict[str, np.ndarray]:
     """The chosen layers' outputs for `network(*inputs, **keywords)`, in execution order.
 
@@ -39,13 +38,12 @@ def layer_outputs(
     def as_tensor(value: Any) -> Any:
         return paddle.to_tensor(value) if isinstance(value, np.ndarray) else value
 
-    selection = Selection(layers, network, [sys._getframe(1)])
+    selection = Selection(layers, network)
     tracer = Tracer(selection, keep)
     modes = [(layer, layer.training) for layer in selection.named.values()]
     try:
         tracer.start()
-        for layer, _ in modes:
-            layer.training = False  # `eval()` would also switch a process-wide flag
+        set_training(selection.network, False)
         with paddle.no_grad():
             selection.network(
                 *map(as_tensor, inputs), **{k: as_tensor(v) for k, v in keywords.items()}
@@ -56,5 +54,5 @@ def layer_outputs(
             layer.training = training
     selection.confirm_taps()
     for line in selection.missing_outputs():
-        warnings.warn(RecordingWarning(line), stacklevel=2)
+        warn(RecordingWarning(line))
     return found

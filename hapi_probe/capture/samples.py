@@ -2,69 +2,99 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import functools
-import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import paddle
 
-from hapi_probe.bridge import tensors
-from hapi_probe.bridge.hapi import named_losses
-from hapi_probe.bridge.state import untouched
+from hapi_probe.bridge import hapi, layers, nested, tensors
 from hapi_probe.capture.device import take_rows
-from hapi_probe.step import Step
+from hapi_probe.errors import best_effort
+from hapi_probe.record import Note
+from hapi_probe.sandbox.purity import is_pure
+from hapi_probe.step import Reporter, Step
+
+_NOT_PURE = (
+    "The loss of single samples is not kept: that takes another call of the loss, which was not "
+    "shown to be free of side effects. The trial shows that, where it can fork, unless check=False."
+)
+_PADDED = (
+    "The loss of a rank's last evaluation batch includes the samples that its sampler repeated to "
+    "fill it, because the loss could not be computed again without them."
+)
 
 
-def unreduced(loss: Any) -> Callable[..., Any] | None:
-    """The loss with `reduction="none"`, if it has that option."""
-    if isinstance(loss, paddle.nn.Layer):
-        for attribute in ("reduction", "_reduction"):
-            if isinstance(vars(loss).get(attribute), str):
-                twin = copy.copy(loss)
-                vars(twin)[attribute] = "none"
-                return twin.forward
-    elif loss is not None:
-        with contextlib.suppress(TypeError, ValueError):
-            if "reduction" in inspect.signature(loss).parameters:
-                return functools.partial(loss, reduction="none")
-    return None
+class SampleOutcomes:
+    """Adds what takes another call of a hapi step's loss, if that is Paddle's or proves pure."""
 
+    def __init__(self, loss: Callable[..., Any] | None, may_try: bool, reporter: Reporter) -> None:
+        self._loss, self._may_try, self._reporter = loss, may_try, reporter
+        self._unreduced = hapi.unreduced(loss)
+        self._is_pure: bool | None = True if layers.is_paddles(loss) else None
 
-def per_sample(step: Step, sample_loss: Callable[..., Any] | None) -> dict[str, Any]:
-    """Whichever of the three there is one number of for each sample."""
-    outputs, size = _as_tensors(step.outputs), step.batch_size
-    found: dict[str, Any] = {}
-    with tensors.no_grad_eager():
-        labels = _as_tensors(step.labels)
-        if not (size and labels and outputs):
-            return found
-        if sample_loss is not None:
-            # A loss may not support what it offers.
-            with contextlib.suppress(Exception), _without_trace(step, sample_loss):
-                losses = sample_loss(*outputs, *labels)
-                if losses.shape[:1] == [size]:
-                    found["loss"] = row_means(losses)
+    def add(self, step: Step, outputs: Any, labels: Any) -> None:
+        """Fill in `step.per_sample`, and take a distributed sampler's repeats out of the loss."""
+        rows = None if step.batch is None else step.batch.real_rows
+        if not (step.inputs and step.batch_size) or step.mode == "predict":
+            return
+        with tensors.no_grad_eager():
+            outputs, labels = _as_tensors(outputs), _as_tensors(labels)
+            is_wanted = step.recorded and outputs and labels
+            if is_wanted and (found := self._per_sample(outputs, labels, step.batch_size)):
+                step.per_sample = {step.batch: found}
+            if rows is not None and len(rows) and "loss" in step.metrics:
+                losses = self._without_padding([*outputs, *labels], rows, step) if outputs else {}
+                step.metrics.update(losses)
+                if not losses:
+                    self._reporter.emit(Note(_PADDED))
+
+    def _call(self, loss: Any, given: list[Any]) -> Any:
+        """None if it may not be called, or does not support what it offers."""
+        if self._is_pure is None:
+            self._is_pure = self._may_try and is_pure(
+                functools.partial(loss, *tensors.map_tensors(_on_host, given)), loss, self._loss
+            )
+            if not self._is_pure and self._unreduced is not None:
+                self._reporter.emit(Note(_NOT_PURE))
+        with best_effort("calling the loss again", expected=True):
+            return loss(*given) if self._is_pure else None
+        return None
+
+    def _without_padding(self, given: list[Any], rows: np.ndarray, step: Step) -> dict[str, float]:
+        if any(tensors.first_length(value) != step.batch_size for value in given):
+            return {}
+        real = tensors.map_tensors(lambda tensor: take_rows(tensor, rows), given)
+        terms = tensors.parts(self._call(getattr(self._loss, "forward", self._loss), real))
+        return hapi.named_losses([tensors.mean_of(term) for _, term in terms]) if terms else {}
+
+    def _per_sample(self, outputs: list[Any], labels: list[Any], size: int) -> dict[str, Any]:
+        """Whichever of loss, label and prediction there is one number of for each sample."""
+        found: dict[str, Any] = {}
+        if self._unreduced is not None:
+            losses = self._call(self._unreduced, [*outputs, *labels])
+            if isinstance(losses, paddle.Tensor) and losses.shape[:1] == [size]:
+                found["loss"] = row_means(losses)
         output, label = outputs[0], labels[0]
         if not (isinstance(output, paddle.Tensor) and isinstance(label, paddle.Tensor)):
             return found
         scores = output.ndim == 2 and output.shape[0] == size and output.shape[1] > 1
-        owner = getattr(sample_loss, "__self__", None)
+        takes_classes = isinstance(self._loss, paddle.nn.CrossEntropyLoss)
         if math.prod(label.shape) == size:
             found["label"] = label
-        elif (
-            scores and label.shape == output.shape and isinstance(owner, paddle.nn.CrossEntropyLoss)
-        ):
+        elif scores and label.shape == output.shape and takes_classes:
             found["label"] = label.argmax(1)
         if math.prod(output.shape) == size:
             found["prediction"] = output
         elif scores and "label" in found:
             found["prediction"] = _highest(output)
-    return found
+        return found
+
+
+def _on_host(tensor: Any) -> Any:
+    return tensor.cpu() if isinstance(tensor, paddle.Tensor) else tensor
 
 
 def _highest(scores: Any) -> Any:
@@ -80,32 +110,6 @@ def row_means(values: Any) -> Any:
     return values.reshape([values.shape[0], -1]).astype("float32").mean(1)
 
 
-def losses_without_padding(step: Step, loss: Any) -> dict[str, float]:
-    """The loss of the rows that are not a distributed sampler's repeats."""
-    assert step.padding is not None
-    rows = np.flatnonzero(~step.padding)
-    with contextlib.suppress(Exception), tensors.no_grad_eager(), _without_trace(step, loss):
-        given = [*_as_tensors(step.outputs), *_as_tensors(step.labels)]
-        if len(rows) and all(value.shape[:1] == [step.batch_size] for value in given):
-            terms = loss(*(take_rows(value, rows) for value in given))
-            return named_losses([term.mean().item() for _, term in tensors.parts(terms)])
-    return {}
-
-
-@contextlib.contextmanager
-def _without_trace(step: Step, loss: Any) -> Iterator[None]:
-    """For calling the loss again: a user's own may draw random numbers, or keep state."""
-    source = getattr(loss, "__self__", getattr(loss, "func", loss))
-    with contextlib.ExitStack() as stack:
-        if not getattr(source, "__module__", "").startswith("paddle."):
-            if step.loader is not None:
-                stack.enter_context(step.loader.paused())
-            stack.enter_context(untouched(source if isinstance(source, paddle.nn.Layer) else None))
-        yield
-
-
 def _as_tensors(given: Any) -> list[Any]:
-    values: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
-    return [
-        paddle.to_tensor(v) if isinstance(v, np.ndarray) else v for v in values if v is not None
-    ]
+    values = (value for value in nested.as_list(given) if value is not None)
+    return [paddle.to_tensor(value) if isinstance(value, np.ndarray) else value for value in values]

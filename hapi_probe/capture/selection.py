@@ -11,13 +11,9 @@ from paddle.nn import Layer
 
 from hapi_probe import globs
 from hapi_probe.bridge import layers as bridge
-from hapi_probe.capture.tap_survey import survey
 from hapi_probe.errors import OptionError, UnknownNameError
 from hapi_probe.options import as_tuple
 from hapi_probe.text import closest, listing
-
-# The series' name for the network itself, which `named_sublayers` leaves out.
-ROOT_NAME = "network"
 
 
 @dataclass
@@ -39,13 +35,22 @@ def _takes_two(item: Any) -> bool:
     return not isinstance(item, type)
 
 
-class Selection:
-    """`tapping` holds the functions and frames, beside the network, whose code may call `tap`."""
+def _names_tap(pattern: str, series: str) -> bool:
+    """Its name alone decides: a part or a call that is missing gets a note, as a layer's does."""
+    name = globs.split_series(series)[0]
+    patterns = pattern, globs.split_series(pattern)[0]
+    return globs.matches_series(pattern, series) or any(globs.matches(p, name) for p in patterns)
 
-    def __init__(self, option: Any, network: Layer, tapping: Iterable[Any] = ()) -> None:
+
+class Selection:
+    """The layers that the `layers` option chooses, and which of their outputs were seen."""
+
+    def __init__(self, option: Any, network: Layer) -> None:
         self.network = bridge.unwrapped(network)
         self.named = bridge.named_layers(network)
-        self.root_name = ROOT_NAME if ROOT_NAME not in self.named else f"({ROOT_NAME})"
+        self.root_name = (
+            bridge.ROOT_NAME if bridge.ROOT_NAME not in self.named else f"({bridge.ROOT_NAME})"
+        )
         self.named = {name or self.root_name: layer for name, layer in self.named.items()}
         self.innermost = option is None
         self._choices = [] if option is None else [self._choose(c) for c in as_tuple(option)]
@@ -54,7 +59,10 @@ class Selection:
         self._wanted: dict[tuple[str, str, bool], bool] = {}
         self._offered: dict[str, None] = {}
         self._ran: set[str] = set()
-        self._doubtful = self._check_taps([c for c in self._choices if not c.layers], tapping)
+        self.tapped: list[str] = []
+        # The names that are no layer's. A tap has no name until it runs.
+        self.unknown = [choice.label for choice in self._choices if not choice.layers]
+        self.layer_classes = {name: type(layer).__name__ for name, layer in self.named.items()}
 
     @property
     def labels(self) -> list[str]:
@@ -69,6 +77,7 @@ class Selection:
             for choice in takers:
                 choice.gave.add(owner)
             self._offered[series] = None
+            self.tapped += [series] * tapped
             self._wanted[key] = self.innermost or bool(takers)
         return self._wanted[key]
 
@@ -81,12 +90,14 @@ class Selection:
         named = bridge.named_parameters(self.network)
         return {name: parameter for name, parameter in named.items() if id(parameter) in inside}
 
-    def confirm_taps(self) -> None:
-        """After the first recorded step, refuse a name that could only have been a tap's."""
-        doubtful, self._doubtful = self._doubtful, []
-        for choice in doubtful:
-            if not choice.gave:
-                raise self._no_match(choice.label, self._offered)
+    def confirm_taps(self, tapped: Iterable[str] | None = None, *, refuse: bool = True) -> None:
+        """Resolve the unknown names by the series that taps offered, and `refuse` the rest."""
+        names = self.tapped if tapped is None else list(tapped)
+        self.unknown = [
+            label for label in self.unknown if not any(_names_tap(label, name) for name in names)
+        ]
+        if self.unknown and refuse:
+            raise self._no_match(self.unknown[0], names)
 
     def missing_outputs(self) -> list[str]:
         idle: dict[str, None] = {}
@@ -154,20 +165,6 @@ class Selection:
         if not names:
             raise UnknownNameError(label)
         return _Choice(names[0], names)
-
-    def _check_taps(self, unmatched: list[_Choice], tapping: Iterable[Any]) -> list[_Choice]:
-        """Refuse the names that no tap can have, and return those that only a run can decide."""
-        if not unmatched:
-            return []
-        taps = survey([*self.named.values(), *tapping])
-        doubtful = []
-        for choice in unmatched:
-            patterns = (choice.label, globs.split_series(choice.label)[0])
-            if not any(globs.matches(p, name) for p in patterns for name in taps.names):
-                if not taps.computed:
-                    raise self._no_match(choice.label, sorted(taps.names))
-                doubtful.append(choice)
-        return doubtful
 
     def _no_match(self, pattern: str, taps: Iterable[str]) -> UnknownNameError:
         shared: Any = self.network

@@ -15,6 +15,7 @@ from hapi_probe.bridge import layers as bridge
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.static import ir
 from hapi_probe.capture.selection import Selection
+from hapi_probe.errors import OUTSIDE_ERRORS, OnFault, best_effort
 
 # (series name, kind, tensor, layer class). The tensor may be changed as soon as this returns.
 Sink = Callable[[str, str, Any, str], None]
@@ -37,7 +38,7 @@ class Tracer:
         inputs: bool = False,
         traced: bool = False,
         on_repeat: Sink | None = None,
-        on_fault: Callable[[str, Exception], None] | None = None,
+        on_fault: OnFault | None = None,
     ) -> None:
         self._selection, self._sink, self._inputs = selection, sink, inputs
         self._on_repeat, self._on_fault = on_repeat, on_fault
@@ -50,6 +51,7 @@ class Tracer:
     def start(self) -> None:
         self._thread = threading.get_ident()
         self._eager = bridge.EagerMode()
+        self._eager.start()
         for layer in self._selection.layers.values():
             if self._inputs:
                 self._hooks.before(layer, self._before)
@@ -81,7 +83,7 @@ class Tracer:
             copies = [(part, tensors.snapshot(t)) for part, t in given if tensors.has_values(t)]
             self._given[id(layer)].append(copies)
 
-    def _after(self, layer: Layer, output: Any) -> None:
+    def _after(self, layer: Layer, inputs: tuple[Any, ...], output: Any) -> None:
         if ancestors := self._ancestors.get(id(layer)):
             self._outer |= ancestors
         waiting = self._given.get(id(layer))
@@ -112,10 +114,11 @@ class Tracer:
                     sink(series, "outputs", tensor, cls)
             for part, tensor in given if wanted else ():
                 sink(call + part, "inputs", tensor, cls)
-        except Exception as error:
+        except Exception:
             if self._on_fault is None:
                 raise
-            self._on_fault(f"recording {owner!r}", error)
+            with best_effort(f"recording {owner!r}", self._on_fault, expected=OUTSIDE_ERRORS):
+                raise
 
     def _next_call(self, owner: str) -> str:
         number = self._calls[owner] = self._calls.get(owner, 0) + 1

@@ -13,6 +13,9 @@ import numpy as np
 from paddle.io import ConcatDataset, Subset
 from paddle.vision.transforms import BaseTransform, Compose
 
+from hapi_probe.bridge.nested import as_list
+from hapi_probe.errors import best_effort
+
 Transform = Callable[[Any], Any]
 
 
@@ -40,7 +43,7 @@ def stored(dataset: Any, index: Any) -> Iterator[Any]:
     """This sample's entry in each of the dataset's lists, arrays and tables of its own length."""
     dataset, index = unwrap_dataset(dataset, index)
     for value in list(attributes(dataset).values()):
-        with contextlib.suppress(Exception):
+        with best_effort("looking into a dataset's attribute", expected=True):
             if hasattr(value, "iloc") and len(value) == len(dataset):
                 yield np.asarray(value.iloc[index]).tolist()
             elif _is_table(value) and len(value) == len(dataset):
@@ -90,6 +93,23 @@ def steps_of(transform: Any) -> list[Transform]:
     return [transform]
 
 
+def all_transforms(dataset: Any, depth: int = 8) -> list[Transform]:
+    """Each step of each transform that the dataset, its class, or a dataset inside it holds."""
+    held = {k: v for kind in type(dataset).__mro__[::-1] for k, v in vars(kind).items()}
+    held |= attributes(dataset)
+    is_transform = (Compose, BaseTransform)
+    found = [
+        v
+        for k, v in held.items()
+        if isinstance(v, is_transform) or ("transform" in k and callable(v))
+    ]
+    inner = [held.get("dataset"), *as_list(held.get("datasets"))] if depth else []
+    steps = [step for transform in found for step in steps_of(transform)]
+    return steps + [
+        step for one in inner if one is not None for step in all_transforms(one, depth - 1)
+    ]
+
+
 def read_with(dataset: Any, index: Any, steps: Sequence[Transform]) -> Any:
     """The sample as it would be under another transform. The dataset keeps its own."""
 
@@ -109,7 +129,3 @@ def name_of(step: Any) -> str:
         return f"Compose([{', '.join(map(name_of, step.transforms))}])"
     step = getattr(step, "func", step)
     return getattr(step, "__name__", None) or f"{type(step).__name__}(...)"
-
-
-def dataset_name(dataset: Any, index: Any = 0) -> str:
-    return type(unwrap_dataset(dataset, index)[0]).__name__

@@ -12,7 +12,8 @@ import numpy as np
 import paddle
 
 from hapi_probe import text
-from hapi_probe.bridge.batches import Path, leaves, to_numpy
+from hapi_probe.bridge import nested, tensors
+from hapi_probe.bridge.nested import Path
 
 
 class Kind(NamedTuple):
@@ -47,7 +48,7 @@ def kind_of(value: Any) -> Kind:
     if isinstance(value, np.ndarray):
         return Kind("ndarray", _dtype_name(value.dtype), value.shape)
     if isinstance(value, paddle.Tensor):
-        return Kind("Tensor", tensor_dtype(value), tuple(value.shape))
+        return Kind("Tensor", tensors.dtype_name(value), tuple(value.shape))
     if isinstance(value, numbers.Number):
         return Kind("number", _dtype_name(np.asarray(value).dtype), ())
     if is_image(value):
@@ -77,13 +78,8 @@ def _dtype_name(dtype: np.dtype) -> str:
     return _DTYPE_NAMES[dtype]
 
 
-def tensor_dtype(tensor: Any) -> str:
-    name = str(tensor.dtype).rpartition(".")[2].lower()
-    return name.replace("fp", "float").replace("bf16", "bfloat16")
-
-
 def layout_of(sample: Any) -> Layout:
-    return tuple((path, kind_of(value)) for path, value in leaves(sample, whole_lists=True))
+    return tuple((path, kind_of(value)) for path, value in nested.fields(sample, whole_lists=True))
 
 
 def described(sample: Any) -> str:
@@ -106,8 +102,8 @@ def value_at(sample: Any, path: Path) -> Any:
 def fingerprint(sample: Any) -> bytes:
     """Equal for samples with equal values. Objects that hold no plain values count by type."""
     digest = hashlib.blake2b(digest_size=8)
-    for _, value in leaves(sample, whole_lists=True):
-        value = to_numpy(value)
+    for _, value in nested.fields(sample, whole_lists=True):
+        value = tensors.as_array(value)
         if is_image(value) or (isinstance(value, np.ndarray) and value.dtype != object):
             with contextlib.suppress(OSError, ValueError):  # an image decodes on first use
                 digest.update(value.tobytes())

@@ -1,4 +1,4 @@
-"""The data check as a whole: before the first step, while batches monitor, and on its own."""
+"""The data guard: checks loaders before the first step, and watches them and the steps after."""
 
 from __future__ import annotations
 
@@ -6,262 +6,253 @@ import contextlib
 import dataclasses
 import math
 import sys
-import time
-import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import paddle
-from paddle.io import DataLoader
 
 from hapi_probe import text
-from hapi_probe.bridge.batches import mapped
-from hapi_probe.bridge.feed import ModelInputs
+from hapi_probe.bridge import gradients
+from hapi_probe.bridge.hapi import ModelInputs
 from hapi_probe.bridge.loader.source import Source
-from hapi_probe.bridge.loader.watched import LoadedBatch, WatchedLoader, unwatched
-from hapi_probe.datacheck import check
-from hapi_probe.datacheck.checker import SMALL_DATASET, CheckResult, empty_epoch, size_of
-from hapi_probe.datacheck.model_trial import Batch
+from hapi_probe.bridge.loader.watched import WatchedLoader, unwatched
+from hapi_probe.datacheck import check, checker, plan
+from hapi_probe.datacheck.batch import Batch, plain
+from hapi_probe.datacheck.checker import CheckResult
+from hapi_probe.datacheck.explain import plain_step
 from hapi_probe.datacheck.monitor import LoaderMonitor, starts_with_an_array
-from hapi_probe.datacheck.problem import WARNING_CODES, Problems
-from hapi_probe.datacheck.reader import CheckRequest, plain
-from hapi_probe.datacheck.report import DataReport
-from hapi_probe.datacheck.rules import loss, scaling
-from hapi_probe.errors import DataError, DataWarning, OptionError
-
-_QUICK_SECONDS = 0.45  # for all splits together
-_LEAST_SECONDS = 0.12
-_DEFAULT_BATCH_SIZE = 32
+from hapi_probe.datacheck.problem import Problems
+from hapi_probe.datacheck.reader import CheckRequest
+from hapi_probe.datacheck.rules import Rules, loss, passes, scaling
+from hapi_probe.errors import OUTSIDE_ERRORS, DataWarning, ProbeError, best_effort, warn
+from hapi_probe.record import Finding, Note
+from hapi_probe.step import LoadedBatch, Reporter, Step, StepListener
 
 
-class DataGuard:
-    """Checks the loaders of one call of `fit`, `evaluate` or `predict`, or of one loop."""
+class DataGuard(StepListener):
+    """Checks the loaders of one call of `fit`, `evaluate` or `predict`, or of one loop.
+
+    What it finds is raised or warned of, and with a `reporter` also kept in the run. With
+    `names_nan` it names the sample whose NaN spoils a step, since no detector will.
+    """
 
     def __init__(
         self,
         check: str | bool,
-        model: Any,
+        model: paddle.Model | paddle.nn.Layer | None,
         *,
         ignore: Iterable[str] = (),
         verbose: bool = True,
         ranks: tuple[int, int] | None = None,
+        reporter: Reporter | None = None,
+        names_nan: bool = False,
     ) -> None:
-        if check is not False and check not in ("quick", "full"):
-            raise OptionError(f'check must be "quick", "full" or False, not {check!r}.')
-        if model is not None and not isinstance(model, (paddle.Model, paddle.nn.Layer)):
-            kind = type(model).__name__
-            raise OptionError(f"model must be a paddle.Model or a Layer, not a {kind}.")
-        self._ignore = {ignore} if isinstance(ignore, str) else set(ignore)
-        for code in self._ignore - set(WARNING_CODES):
-            raise OptionError(
-                f"No warning has the code {code!r}. {text.closest(str(code), WARNING_CODES)}"
-            )
         self._check, self._model, self._verbose, self._ranks = check, model, verbose, ranks
+        self._ignore, self._reporter, self._names_nan = set(ignore), reporter, names_nan
+        self.checks, self.times_reading = bool(check), verbose
+        # On a device, the detector makes a step wait only for a batch that is known to hold one.
+        self.wants_nonfinite = names_nan or paddle.get_device() != "cpu"
+        self.warnings: dict[tuple[str, str | None], list[DataWarning]] = {}
+        self._rules = Rules()
+        self._rules_noted: set[str] = set()
         self._train: Source | None = None
-        self._trained: CheckResult | None = None
-        self._tried: list[Any] = []
-        self._warned: dict[tuple[str, str | None], list[DataWarning]] = {}
-        self._requests: weakref.WeakKeyDictionary[WatchedLoader, CheckRequest] = (
+        self._trained = CheckResult()
+        self._tried: set[tuple[int, str]] = set()
+        # By split. The user's own reader may make a DataLoader for each of many files.
+        self._of_loaders: MutableMapping[Any, dict[str, LoaderMonitor]] = (
             weakref.WeakKeyDictionary()
         )
+        self._of_iterables: dict[int, dict[str, LoaderMonitor]] = {}
+        self.slowest_parts: dict[str, tuple[str, float]] = {}
+        self._watched: list[WatchedLoader] = []
+        self._has_bad_gradient = False
 
-    def check_before(self, loaders: Mapping[str, Any]) -> None:
+    def check_before(self, loaders: Mapping[str, Iterable[Any]]) -> None:
         """Try each split's loader, and raise DataError or warn of what is wrong with it."""
         if not self._check:
             return
-        deadline = time.monotonic() + _QUICK_SECONDS
+        deadline = checker.clock() + checker.QUICK_SECONDS
         splits = sorted(loaders, key=lambda split: split != "train")
         for done, split in enumerate(splits):
-            request, now = self._request(loaders[split], split), time.monotonic()
-            small = (size_of(request.source) or math.inf) <= SMALL_DATASET
+            request, now = (
+                self.monitor_of(unwatched(loaders[split]), split).request,
+                checker.clock(),
+            )
+            small = (plan.size_of(request.source) or math.inf) <= checker.SMALL_DATASET
             seconds = (deadline - now) / (1 if small else len(splits) - done)
-            outcome = self._check_split(request, now + max(seconds, _LEAST_SECONDS))
-            if outcome.checked and not request.source.overrides_iter:
-                self._tried.append(request.source.dataset)
-            for note in outcome.notes if self._verbose and self._check == "full" else ():
-                print(text.printable(note), file=sys.stderr)
+            request = dataclasses.replace(request, is_optional=request.quick)
+            result = self.check_split(request, now + max(seconds, checker.LEAST_SECONDS))
+            if result.checked and not request.source.overrides_iter:
+                self._tried.add((id(request.source.dataset), split))
+            for note in result.notes if self._verbose and self._check == "full" else ():
+                text.SafeStream(sys.stderr).write(f"{text.printable(note)}\n")
 
-    def watch(self, loader: Any, split: str) -> WatchedLoader:
-        """A stand-in for the loader, in which each fault becomes an error or a warning."""
-        request = self._request(loader, split)
-
-        def recheck(batches: list[list[Any]]) -> Problems:
-            again = dataclasses.replace(request, only=batches)
-            return check.check_split(again, None, None, math.inf).problems
-
-        monitor = LoaderMonitor(
-            request,
-            rules=bool(self._check),
-            fed_by_hapi=isinstance(self._model, paddle.Model),
-            untried=bool(self._check) and not any(d is request.source.dataset for d in self._tried),
-            tell=lambda problems: self._tell(problems, split),
-            inspect=lambda watched: self._inspect(request, watched),
-            recheck=recheck,
-            try_nonfinite=lambda watched: self._try_nonfinite(watched, [watched.latest]),
+    def check_split(
+        self, request: CheckRequest, deadline: float, *, alone: bool = False
+    ) -> CheckResult:
+        """`alone` says that no training follows, which could yet fill an empty stream."""
+        result = self._try(request, deadline)
+        # Another rank may have the only batch.
+        is_sure = (alone or not request.source.stream) and (request.quick or not self._rank)
+        if result.finished and not result.batches and is_sure:
+            result.problems.extend(
+                self._rules.judge(passes.EndedPass(request.source, request.split, 0))
+            )
+        self.tell(
+            result.problems, request.split, "\n".join(result.notes + result.remarks), result.checked
         )
-        watched = WatchedLoader(loader, monitor)
-        self._requests[watched] = request
-        return watched
+        return result
 
-    def blame(
-        self, error: Exception, watched: WatchedLoader, inputs: list[Any], labels: list[Any]
-    ) -> DataError | None:
-        """The error of a step, retold, if the batch last handed out is the cause."""
-        feed, request = self._feed(), self._requests[watched]
-        if feed is None:
-            return None
-        try:
-            batch = _batch(watched.latest, feed, [inputs, labels or []])
-            before = None if watched.previous.batch is None else _batch(watched.previous, feed)
-        except Exception:  # a device that failed gives nothing back
-            return None
-        with watched.paused():
-            problems = check.blame(request, feed, error, batch, before, self._good())
-        return Problems(problems).error(request.split, self._rank())
+    def watch(self, loader: Iterable[Any], split: str) -> WatchedLoader:
+        """A stand-in for the loader, in which each fault becomes an error or a warning."""
+        self._watched.append(WatchedLoader(loader, split, lambda own: self.monitor_of(own, split)))
+        return self._watched[-1]
 
-    def loss_not_finite(self, watched: WatchedLoader, inputs: list[Any], labels: list[Any]) -> None:
-        """Warn of the sample whose NaN or infinity made the loss non-finite, if there is one."""
-        feed, request = self._feed(), self._requests[watched]
-        if feed is not None and feed.runs:
-            # The step before may have passed its NaN to the gradients only.
-            self._try_nonfinite(watched, [watched.latest, watched.previous])
-        elif not loss.has_nonfinite(_batch(watched.previous, feed)):
-            # Nothing can be tried, but NaN that the last step survived would be a masked one.
-            batch = _batch(watched.latest, feed, [inputs, labels or []])
-            effect = "The loss of its batch was the first that was not finite."
-            self._tell(
-                Problems(loss.nonfinite_values(request.explainer(), batch, effect)), request.split
-            )
-
-    def _try_nonfinite(self, watched: WatchedLoader, suspects: list[LoadedBatch]) -> None:
-        feed, request = self._feed(), self._requests[watched]
-        for handed in suspects:
-            if feed is None or (request.split, "nonfinite-data") in self._warned:
-                return
-            if loss.has_nonfinite(batch := _batch(handed, feed)):
-                with watched.paused():
-                    problems = check.find_nonfinite_samples(request, feed, batch)
-                self._tell(Problems(problems), request.split)
-
-    def _request(self, loader: Any, split: str) -> CheckRequest:
-        source = Source.of(unwatched(loader))
-        if split == "train":
-            self._train = source
-        train = None if split == "train" else self._train
-        return CheckRequest(source, split, train, quick=self._check != "full", ranks=self._ranks)
-
-    def _feed(self) -> ModelInputs | None:
-        return None if self._model is None else ModelInputs.of(self._model)
-
-    def _good(self) -> Batch | None:
-        return None if self._trained is None else self._trained.good
-
-    def _rank(self) -> int | None:
-        return None if self._ranks is None else self._ranks[0]
-
-    def _examine(
-        self, request: CheckRequest, deadline: float, *, alone: bool = False
-    ) -> CheckResult:
-        source, split = request.source, request.split
-        shown = self._verbose and not request.quick and not self._rank()
-        with _progress_bar(f"Checking the {split} data", size_of(source), shown) as progress:
-            outcome = check.check_split(request, self._feed(), self._good(), deadline, progress)
-            progress(outcome.checked)
-        # A callback may yet fill a stream, and another rank may have the only batch.
-        sure = (alone or not source.stream) and (request.quick or not self._rank())
-        if outcome.finished and not outcome.batches and sure:
-            outcome.problems.extend([empty_epoch(source, split)])
-        if split == "train":
-            self._trained = outcome
-        elif self._trained is not None:
-            unlike = scaling.against_training(self._trained.scales, outcome.scales, split)
-            outcome.problems.extend(unlike)
-        return outcome
-
-    def _check_split(
-        self, request: CheckRequest, deadline: float, *, alone: bool = False
-    ) -> CheckResult:
-        outcome = self._examine(request, deadline, alone=alone)
-        self._tell(outcome.problems, request.split, "\n".join(outcome.notes), outcome.checked)
-        return outcome
-
-    def _inspect(self, request: CheckRequest, watched: WatchedLoader) -> None:
-        """Judge the batch last handed out. An error that the step will meet is left to `blame`."""
-        source = Source.of([mapped(plain, watched.latest.batch)])
-        with watched.paused():
-            outcome = self._examine(
-                dataclasses.replace(request, source=source, quick=True), math.inf
-            )
-        if starts_with_an_array(watched.latest.batch):
-            self._warn(outcome.problems, request.split)
+    def monitor_of(self, loader: Any, split: str) -> LoaderMonitor:
+        if isinstance(loader, paddle.io.DataLoader):
+            monitors = self._of_loaders.setdefault(loader, {})
         else:
-            self._tell(outcome.problems, request.split)
+            monitors = self._of_iterables.setdefault(id(loader), {})
+        if split not in monitors:
+            source = Source.of(loader)
+            self._train = source if split == "train" else self._train
+            train = None if split == "train" else self._train
+            request = CheckRequest(
+                source, split, train, self._check != "full", self._ranks, self._rules
+            )
+            monitors[split] = LoaderMonitor(request, self)
+        return monitors[split]
 
-    def _tell(self, problems: Problems, split: str, footer: str = "", tried: int = 0) -> None:
-        if (error := problems.error(split, self._rank(), footer, tried)) is not None:
+    def tell(self, problems: Problems, split: str, footer: str = "", tried: int = 0) -> None:
+        """Raise the error among the problems, or else give the warnings."""
+        if (error := problems.error(split, self._rank, footer, tried)) is not None:
             raise error
         self._warn(problems, split)
 
+    def inspect(self, request: CheckRequest, batch: LoadedBatch) -> None:
+        """Judge the first batch of data that was not tried, and one that hapi is about to fail on."""
+        key = id(request.source.dataset), request.split
+        # hapi fails on such a batch outside its step, where nobody would ask whose fault it is.
+        is_unfit = isinstance(self._model, paddle.Model) and not starts_with_an_array(batch.value)
+        if is_unfit or (self._check and key not in self._tried):
+            self._tried.add(key)
+            source = Source.of([plain(batch.value)])
+            problems = self._try(
+                dataclasses.replace(request, source=source, quick=True), math.inf
+            ).problems
+            # An error that the step will meet is explained then, with its sample.
+            (self.tell if is_unfit else self._warn)(problems, request.split)
+
+    def on_after_backward(self, step: Step | None) -> None:
+        if self._names_nan and step and step.batch and step.batch.has_nonfinite and not step.scaler:
+            parameters = [p for call in step.calls if call.layer for p in call.layer.parameters()]
+            self._has_bad_gradient |= not gradients.all_finite([], parameters)
+
+    def on_step_end(self, step: Step) -> None:
+        """Only the first step that holds a NaN, or goes wrong, shows whether that does harm."""
+        if not self._names_nan:
+            return
+        value = step.metrics.get("loss")
+        is_spoilt = self._has_bad_gradient or (
+            isinstance(value, float) and not math.isfinite(value)
+        )
+        if is_spoilt:
+            step.trace_calls()
+        for batch in step.batches if is_spoilt else ():
+            explainer = self.monitor_of(batch.loader, batch.mode).request.explainer()
+            effect = "The step on its batch was the first whose loss or gradients were not finite."
+            self._warn(
+                Problems(loss.nonfinite_values(explainer, Batch.loaded(batch, 1), effect)),
+                batch.mode,
+            )
+        if is_spoilt or any(batch.has_nonfinite for batch in step.batches):
+            self._names_nan = self.wants_nonfinite = False
+
+    def on_step_error(self, step: Step, error: BaseException) -> None:
+        """Raise a DataError in place of the step's error, if its batch is the cause."""
+        if not isinstance(error, Exception) or isinstance(error, ProbeError | Warning):
+            return
+        problems = []
+        # After an error on a device, nothing more may run there; the original error then stands.
+        with best_effort("explaining a failed step", expected=OUTSIDE_ERRORS):
+            step.trace_calls()
+            call = step.calls[-1] if step.calls else None
+            batch = step.batch if step.inputs or call is None else call.batch
+            if batch is not None and (failed := self._failed(step, batch, error)) is not None:
+                request = self.monitor_of(batch.loader, batch.mode).request
+                problems = check.blame(request, failed[0], error, *failed[1:])
+        if (blamed := Problems(problems).error(step.mode, self._rank)) is not None:
+            raise blamed from error
+
+    def _failed(
+        self, step: Step, batch: LoadedBatch, error: Exception
+    ) -> tuple[ModelInputs, Batch, Batch | None, Batch | None] | None:
+        """The model, the batch that it failed on, the batch before, and one that it took."""
+        if self._model is None:
+            rebuilt = plain_step.rebuild(step.calls[-1], error) if step.calls else None
+            return rebuilt and (*rebuilt, None, None)
+        feed = ModelInputs.of(self._model)
+        if batch.value is None:  # the loop has read ahead
+            batch = dataclasses.replace(batch, value=[*step.inputs, *step.labels])
+        earlier = [
+            w.previous for w in self._watched if w.latest is batch and w.previous.value is not None
+        ]
+        before = Batch.loaded(earlier[0], feed.inputs) if earlier else None
+        return feed, Batch.loaded(batch, feed.inputs), before, self._trained.good
+
+    @property
+    def _rank(self) -> int | None:
+        return None if self._ranks is None else self._ranks[0]
+
+    def _try(self, request: CheckRequest, deadline: float) -> CheckResult:
+        split, result = request.split, CheckResult()
+        shown = self._verbose and not request.quick and not self._rank
+        with (
+            best_effort(
+                f"checking the {split} data", self._fault, expected=OUTSIDE_ERRORS
+            ) as attempt,
+            _progress_bar(
+                f"Checking the {split} data", plan.size_of(request.source), shown
+            ) as progress,
+        ):
+            feed = None if self._model is None else ModelInputs.of(self._model)
+            good = self._trained.good
+            result = check.check_split(request, feed, good, deadline, progress)
+            progress(result.checked)
+        if attempt.error is not None:
+            result.remarks.append(checker.not_tried(split, f"the check failed ({attempt.error})"))
+        if split == "train":
+            self._trained = result
+        else:
+            splits = scaling.TwoSplits(self._trained.scales, result.scales, split)
+            result.problems.extend(self._rules.judge(splits))
+        for note in result.notes if self._reporter is not None else ():
+            self._reporter.emit(Note(note))  # type: ignore[union-attr]
+        return result
+
+    def _fault(self, doing: str, error: BaseException) -> None:
+        if self._reporter is not None:
+            self._reporter.check_fault(doing, error)
+
     def _warn(self, problems: Problems, split: str) -> None:
-        new = [w for w in problems.warnings(split) if (split, w.code) not in self._warned]
-        for warning in new:
-            if warning.code not in self._ignore:
-                self._warned.setdefault((split, warning.code), []).append(warning)
-                warnings.warn(warning, stacklevel=_users_frame())
-
-
-def check_data(
-    data: Any,
-    model: Any = None,
-    *,
-    batch_size: int | None = None,
-    check: str = "quick",
-    ignore: Iterable[str] = (),
-) -> DataReport:
-    """Check a dataset or a DataLoader as training data, with `model` if one is given.
-
-    Raises DataError where training cannot work, and warns with DataWarning where it would run and
-    learn the wrong thing. A dataset is tried in shuffled batches of `batch_size`, 32 by default.
-    """
-    if check not in ("quick", "full"):
-        raise OptionError(f'check must be "quick" or "full", not {check!r}.')
-    guard = DataGuard(check, model, ignore=ignore, verbose=sys.stderr.isatty())
-    request = guard._request(_loader_for(unwatched(data), batch_size), "train")
-    outcome = guard._check_split(request, time.monotonic() + _QUICK_SECONDS, alone=True)
-    total = size_of(request.source)
-    return DataReport(
-        checked=outcome.checked if total is None else min(outcome.checked, total),
-        total=total,
-        fields=list(outcome.fields.reports.values()),
-        warnings=[warning for group in guard._warned.values() for warning in group],
-        notes=outcome.notes,
-    )
-
-
-def _loader_for(data: Any, batch_size: int | None) -> Any:
-    if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
-        raise OptionError(f"batch_size must be a positive integer, not {batch_size!r}.")
-    if isinstance(data, DataLoader):
-        if batch_size is not None:
-            raise OptionError("A DataLoader has its own batch size: leave batch_size out.")
-        return data
-    if isinstance(data, (str, bytes, Mapping, type)) or not hasattr(data, "__getitem__"):
-        raise OptionError(f"data must be a dataset or a DataLoader, not a {type(data).__name__}.")
-    size = size_of(Source(data, stream=False))
-    if not size:
-        return DataLoader(data, batch_size=batch_size or _DEFAULT_BATCH_SIZE)
-    # With no batch size given, a short last batch would be of this function's own making.
-    rows, drop = batch_size or min(size, _DEFAULT_BATCH_SIZE), batch_size is None
-    return DataLoader(data, batch_size=rows, shuffle=True, drop_last=drop)
-
-
-def _batch(handed: LoadedBatch, feed: ModelInputs | None, fed: Any = None) -> Batch:
-    """The batch in NumPy; `fed` is what the step was given, where the watch has no batch."""
-    tree = mapped(plain, fed if handed.batch is None else handed.batch)
-    positions = handed.positions
-    keys = None if positions is None else [i if i >= 0 else None for i in positions.tolist()]
-    return Batch.of(tree, 1 if feed is None else feed.inputs, keys)
+        for code in self._rules.off.keys() - self._rules_noted:
+            self._rules_noted.add(code)
+            self._fault(f"running the rule {code}, which is now off", self._rules.off[code])
+        new = [
+            found
+            for found in problems.warnings(split)
+            if (split, found[0].code) not in self.warnings
+        ]
+        for warning, samples in new:
+            if warning.code in self._ignore:
+                continue
+            self.warnings.setdefault((split, warning.code), []).append(warning)
+            if self._reporter is None:
+                warn(warning)
+            else:
+                finding = Finding(str(warning.code), warning.args[0], samples=samples, mode=split)
+                self._reporter.report(finding, warning)
 
 
 @contextlib.contextmanager
@@ -274,17 +265,7 @@ def _progress_bar(title: str, total: int | None, shown: bool) -> Iterator[Callab
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     options: Any = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
-    with Progress(*columns, console=Console(stderr=True), **options) as bar:
+    stream: Any = text.SafeStream(sys.stderr)
+    with Progress(*columns, console=Console(file=stream), **options) as bar:
         task = bar.add_task(title, total=total)
         yield lambda checked: bar.update(task, completed=checked, refresh=True)
-
-
-def _users_frame() -> int:
-    """The stack level of the first caller outside this package and Paddle."""
-    frame: Any = sys._getframe(1)
-    level = 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
-        ("hapi_probe", "paddle")
-    ):
-        frame, level = frame.f_back, level + 1
-    return level

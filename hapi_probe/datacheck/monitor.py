@@ -1,139 +1,126 @@
-"""Judge a loader's batches and faults as they monitor."""
+"""Judge one loader's batches and faults while training reads it."""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import paddle
 
-from hapi_probe.bridge.batches import leaves
-from hapi_probe.bridge.loader.source import LoaderFault, ReadFailure, Source
-from hapi_probe.bridge.loader.watched import WatchedLoader
-from hapi_probe.datacheck import checker, timing
+from hapi_probe.bridge import nested, tensors
+from hapi_probe.bridge.loader.source import BatchInfo, LoaderFault, ReadFailure
+from hapi_probe.datacheck import check
+from hapi_probe.datacheck.explain.read_errors import death
 from hapi_probe.datacheck.problem import Problem, Problems
 from hapi_probe.datacheck.reader import CheckRequest
 from hapi_probe.datacheck.rules import aliasing
+from hapi_probe.datacheck.rules.passes import EndedPass
+from hapi_probe.datacheck.timing import TransformTimer
+from hapi_probe.errors import best_effort
+from hapi_probe.step import LoadedBatch
 
-_SUSPICIONS = 3  # a network that takes so many batches with NaN masks it on purpose
+
+class Guard(Protocol):
+    """What a monitor asks of the data guard."""
+
+    checks: bool  # the data rules are on
+    times_reading: bool
+    slowest_parts: dict[str, tuple[str, float]]  # of reading each split, in seconds a sample
+    wants_nonfinite: bool  # to know of the batches that hold NaN or infinity
+
+    def tell(self, problems: Problems, split: str) -> None:
+        """Raise or warn."""
+
+    def inspect(self, request: CheckRequest, batch: LoadedBatch) -> None:
+        """Judge a batch that is about to reach the loop, if it has to be."""
 
 
 class LoaderMonitor:
-    """The listener of one watched loader.
+    """The `LoaderListener` of one loader."""
 
-    `tell` raises or warns. `inspect` judges the batch last handed out, for data that could not be
-    tried beforehand; `recheck` reads batches again, for a fault that came without its sample;
-    `try_nonfinite` finds out whether the model minds a NaN in the batch last handed out.
-    """
-
-    def __init__(
-        self,
-        request: CheckRequest,
-        *,
-        rules: bool,
-        fed_by_hapi: bool,
-        tell: Callable[[Problems], None],
-        inspect: Callable[[WatchedLoader], None],
-        recheck: Callable[[list[list[Any]]], Problems],
-        try_nonfinite: Callable[[WatchedLoader], None],
-        untried: bool,
-    ) -> None:
-        self.request, self._rules, self._fed_by_hapi = request, rules, fed_by_hapi
-        self._tell, self._inspect, self._recheck, self._untried = tell, inspect, recheck, untried
+    def __init__(self, request: CheckRequest, guard: Guard) -> None:
+        self.request, self._guard = request, guard
         self._explainer = request.explainer()
-        self._repeats = aliasing.Repeats(request.source)
-        self._try_nonfinite = try_nonfinite
-        self._passes = self._batches = self._suspicions = 0
-        self._rows = 0.0  # in this pass; infinite once they cannot be counted
+        self._marks = aliasing.WorkerMarks(request.source)
+        self._passes = self._batches = 0
+        self._rows = 0.0
 
     def explain(self, failure: ReadFailure) -> list[Problem]:
         return self._explainer.explain(failure)
 
     def mark(self, samples: list[Any], batches_read: int) -> list[bytes] | None:
-        if self._rules and not self._passes and self.request.source.workers > 1:
-            with contextlib.suppress(Exception):
+        if self._guard.checks and not self._passes and self.request.source.workers > 1:
+            with best_effort("fingerprinting a worker's samples"):
                 return aliasing.marks(self.request.source, samples, batches_read)
         return None
 
-    def suspects(self, batch: Any) -> bool:
-        """Whether the batch holds NaN or infinity. After a ReLU, the loss would never show it."""
-        if self._rules and self._suspicions < _SUSPICIONS:
-            for _, value in leaves(batch):
-                if isinstance(value, paddle.Tensor) and value.place.is_cpu_place():
-                    value = value.numpy()
-                floats = isinstance(value, np.ndarray) and value.dtype.kind == "f"
-                if floats and not np.isfinite(value).all():
-                    return True
+    def has_nonfinite(self, batch: Any) -> bool:
+        for value in tensors.arrays_in(batch) if self._guard.wants_nonfinite else ():
+            if isinstance(value, paddle.Tensor) and value.place.is_cpu_place() and value.is_dense():
+                value = value.numpy()
+            if (
+                isinstance(value, np.ndarray)
+                and value.dtype.kind == "f"
+                and not np.isfinite(value).all()
+            ):
+                return True
         return False
 
-    def handed(self, watched: WatchedLoader) -> None:
-        self._batches += 1
-        info, indices = watched.latest.info, watched.indices
-        self._rows += math.inf if indices is None else len(indices)
-        if info is not None and info.marks and not self._passes:
-            self._tell(Problems(self._repeats.add(info.worker, info.marks)))
-        if info is not None and info.suspect and self._suspicions < _SUSPICIONS:
-            self._suspicions += 1
-            self._try_nonfinite(watched)
-        # hapi fails on such a batch outside its step, where nobody would ask whose fault it is.
-        if self._untried or (self._fed_by_hapi and not starts_with_an_array(watched.latest.batch)):
-            self._untried = False
-            self._inspect(watched)
+    def timer(self) -> TransformTimer | None:
+        if self._guard.times_reading and self.request.split not in self._guard.slowest_parts:
+            with best_effort("finding the dataset's transforms"):
+                return TransformTimer(self.request.source)
+        return None
 
-    def ended(self, batches: int, fault: LoaderFault | None) -> None:
+    def on_read(self, batch: LoadedBatch, info: BatchInfo | None) -> None:
+        self._rows += math.inf if batch.indices is None else len(batch.indices)
+        if info is not None and info.seconds:
+            slowest = max(info.seconds.items(), key=lambda part: part[1])
+            self._guard.slowest_parts[self.request.split] = slowest
+        if info is not None and info.marks and not self._passes:
+            self._marks.add(info.worker, info.marks)
+            self._tell(self.request.rules.judge(self._marks))
+
+    def on_handed(self, batch: LoadedBatch) -> None:
+        self._batches += 1
+        self._guard.inspect(self.request, batch)
+
+    def on_pass_end(self, batches: int) -> None:
+        request, rows, self._rows = self.request, self._rows if self._guard.checks else None, 0.0
         self._passes += 1
-        request, rows, self._rows = self.request, self._rows, 0.0
-        if fault is None:
-            if not batches:
-                again = self._batches > 0
-                self._tell(
-                    Problems([checker.empty_epoch(request.source, request.split, again=again)])
-                )
-            elif self._rules:
-                self._tell(Problems(_short_pass(request.source, batches, rows)))
-            return
+        ended = EndedPass(request.source, request.split, batches, rows, self._batches > 0)
+        self._tell(request.rules.judge(ended))
+
+    def on_fault(self, fault: LoaderFault) -> None:
+        request, source = self.request, self.request.source
+        self._passes, has_rows, self._rows = self._passes + 1, self._rows > 0, 0.0
+        problems = fault.explanation
         if fault.exit_code is not None:
-            problems = [checker.death(self._explainer, fault.index, fault.exit_code, fault.worker)]
-        else:
-            problems = fault.explanation
-        if (
-            fault.pending
-            and request.source.workers
-            and not request.source.stream
-            and request.source.batched
-        ):
-            found = self._recheck([list(asked) for asked in fault.pending])
-            if found.bad:
-                self._tell(found)
+            problems = [death(self._explainer, fault.index, fault.exit_code, fault.worker)]
+        if fault.pending and source.workers and not source.stream and source.batched:
+            # It came without its sample, so the batches that were on their way are read again.
+            again = dataclasses.replace(request, only=[list(keys) for keys in fault.pending])
+            if (found := check.check_split(again, None, None, math.inf).problems).bad:
+                self._guard.tell(found, request.split)
         for problem in problems:
             problem.error = fault.error
-            if not self._batches and request.split == "train":  # nothing was trained at all
-                problem.code = None
-        self._tell(Problems(problems))
+            if not (self._batches or has_rows):
+                problem.code = None if request.split == "train" else problem.code
+                if problem.what.startswith("could not be read"):
+                    problem.lines = [*problem.lines, *check.only_in_workers(source, problem.index)]
+        self._tell(problems)
 
-    def slowest_transform(self) -> tuple[str, float] | None:
-        return timing.slowest_transform(self.request.source)
-
-
-def _short_pass(source: Source, batches: int, rows: float) -> list[Problem]:
-    """A sampler's length is often a guess, so only a pass of under half the data counts."""
-    try:
-        promised, size = len(source.sampler), len(source.dataset)
-    except Exception:
-        return []
-    if 2 * batches >= promised or 2 * rows >= size or promised == rows:
-        return []
-    what = f"ended after {batches:,} of the {promised:,} batches that its sampler announced."
-    fix = f"Fix: check __iter__ and __len__ of {type(source.sampler).__name__}."
-    return [Problem(what, [fix], code="early-end")]
+    def _tell(self, problems: list[Problem]) -> None:
+        self._guard.tell(Problems(problems), self.request.split)
 
 
 def starts_with_an_array(batch: Any) -> bool:
-    if isinstance(batch, (list, tuple)) and batch and not isinstance(batch[0], Mapping):
+    """Whether hapi can take the batch's size from it."""
+    if isinstance(batch, list | tuple) and batch and not isinstance(batch[0], Mapping):
         batch = batch[0]
-    first = leaves(batch)[:1]
-    shape = getattr(first[0][1], "shape", ()) if first else ()
+    first = batch if tensors.is_tensor(batch) else next(iter(nested.fields(batch)), ((), None))[1]
+    shape = getattr(first, "shape", ())
     return callable(shape) or len(shape) > 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 from paddle import io
 
-from hapi_probe.bridge.loader.source import Source
+from hapi_probe.bridge.loader.source import Source, length_of
 
 _QUICK_SAMPLER_SECONDS = 0.1
 _ENDLESS_SAMPLER_PASSES = 3
@@ -46,14 +45,19 @@ class Grid:
         rows = self.batch_size if number < self._whole else self._rest
         start = number * self.batch_size * self.ranks + self.rank * rows
         stop = start + (self.batch_size if self.drop_last else rows)
-        return [int(self.pool[self._place(p % len(self.pool))]) for p in range(start, stop)]
+        return [int(self.pool[self._shuffled(p % len(self.pool))]) for p in range(start, stop)]
 
-    def _place(self, position: int) -> int:
+    def _shuffled(self, position: int) -> int:
         if not self.shuffle:
             return position
-        last, place = len(self.pool) - 1, position * self._stride % len(self.pool)
+        last, moved = len(self.pool) - 1, position * self._stride % len(self.pool)
         # The last sample trades positions with the second, so the first batch holds both ends.
-        return {self._stride: last, last: self._stride}.get(place, place) if last else 0
+        return {self._stride: last, last: self._stride}.get(moved, moved) if last else 0
+
+
+def size_of(source: Source) -> int | None:
+    """The number of samples, where they can be asked for by index."""
+    return None if source.stream or source.yields_batches else length_of(source.dataset)
 
 
 def grid_of(source: Source) -> Grid | None:
@@ -109,11 +113,8 @@ def batches(source: Source, quick: bool, ranks: tuple[int, int] | None) -> Itera
 
 def _drawn(source: Source, sampler: Iterator[Any]) -> Iterator[list[Any]]:
     """One pass of the user's own sampler, which need not end by itself."""
-    batches_left = samples_left = math.inf
-    with contextlib.suppress(Exception):
-        batches_left = _ENDLESS_SAMPLER_PASSES * len(source.sampler)
-    with contextlib.suppress(Exception):
-        samples_left = _ENDLESS_SAMPLER_PASSES * len(source.dataset)
+    batches_left = _ENDLESS_SAMPLER_PASSES * (length_of(source.sampler) or math.inf)
+    samples_left = _ENDLESS_SAMPLER_PASSES * (length_of(source.dataset) or math.inf)
     for asked in sampler:
         keys = list(asked)
         yield keys

@@ -8,21 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from hapi_probe import text
-from hapi_probe.bridge.batches import Path
-from hapi_probe.errors import DataError, DataWarning
-
-WARNING_CODES = (
-    "broadcast-target",
-    "changed-by-reading",
-    "early-end",
-    "empty-epoch",
-    "eval-scale",
-    "nonfinite-data",
-    "repeated-by-workers",
-    "scaled-twice",
-    "shared-buffer",
-    "unscaled-pixels",
-)
+from hapi_probe.bridge.nested import Path
+from hapi_probe.errors import DataError, DataWarning, format_error
 
 _INDICES_KEPT = 1000
 _CAUSES_KEPT = 20
@@ -30,7 +17,7 @@ _CAUSES_KEPT = 20
 
 @dataclasses.dataclass
 class Problem:
-    """`what` continues the sentence that the sample's name begins, or else the split's name."""
+    """One fault of the data. Its message is the sample's or the split's name, `what`, and `lines`."""
 
     what: str
     lines: list[str] = dataclasses.field(default_factory=list)
@@ -38,6 +25,7 @@ class Problem:
     path: Path | None = None
     file: str | None = None
     code: str | None = None  # makes it a warning
+    fatal: bool = False  # from a rule: it gets no code
     cause: str = ""  # the same for samples that are wrong in the same way
     error: BaseException | None = None
 
@@ -59,6 +47,8 @@ class Problem:
 
 @dataclasses.dataclass
 class _Group:
+    """The problems that have one cause."""
+
     first: Problem
     count: int = 0
     indices: set[int] = dataclasses.field(default_factory=set)
@@ -98,6 +88,10 @@ class Problems:
             if _rank(problem) < _rank(group.first):
                 group.first = problem
 
+    def first_error(self) -> Problem | None:
+        errors = (group.first for (code, _), group in self._groups.items() if code is None)
+        return min(errors, key=_rank, default=None)
+
     def error(
         self, split: str, rank: int | None, footer: str = "", tried: int = 0
     ) -> DataError | None:
@@ -111,9 +105,13 @@ class Problems:
         error.__cause__ = first.error
         return error
 
-    def warnings(self, split: str) -> list[DataWarning]:
-        groups = self._groups.items()
-        return [DataWarning(group.message(split), code=code) for (code, _), group in groups if code]
+    def warnings(self, split: str) -> list[tuple[DataWarning, list[int]]]:
+        """Each with the indices of its samples."""
+        return [
+            (DataWarning(group.message(split), code=code), sorted(group.indices))
+            for (code, _), group in self._groups.items()
+            if code
+        ]
 
 
 def _rank(problem: Problem) -> float:
@@ -123,17 +121,6 @@ def _rank(problem: Problem) -> float:
 def field_name(path: Path) -> str:
     head, *rest = path or (0,)
     return f"field {head!r}" + "".join(f"[{key!r}]" for key in rest)
-
-
-def format_error(error: BaseException) -> str:
-    """An exception on one line, without Paddle's C++ stack and source locations."""
-    words = str(error).split("Error Message Summary:")[-1].strip("-\n ")
-    words = re.sub(r"\[Hint:.*|\[/\S+:\d+\]|\(at [^()]*:\d+\)|\[operator <.*", "", words)
-    words = " ".join(words.split())
-    kind = type(error)
-    module = kind.__module__.partition(".")[0]
-    name = kind.__name__ if module in ("builtins", "__main__") else f"{module}.{kind.__name__}"
-    return f"{name}: {words[:400]}{'…' if len(words) > 400 else ''}" if words else name
 
 
 def cause_of(error: BaseException) -> str:

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import itertools
-import pickle
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-import numpy as np
-
-from hapi_probe.bridge.batches import Path, mapped, to_numpy
 from hapi_probe.bridge.loader.rows import RowOrder
 from hapi_probe.bridge.loader.source import (
     ReadFailure,
@@ -22,16 +17,18 @@ from hapi_probe.bridge.loader.source import (
     portable,
     row_order,
 )
-from hapi_probe.datacheck import plan
+from hapi_probe.bridge.state import generator_restorer, isolated_run
+from hapi_probe.datacheck import access, plan
+from hapi_probe.datacheck.batch import TrialRead, plain
 from hapi_probe.datacheck.explain.read_errors import ReadErrorExplainer
-from hapi_probe.datacheck.fields import Kind, Layout, kind_of, layout_of
-from hapi_probe.datacheck.problem import Problem, index_of
-from hapi_probe.datacheck.rules import aliasing
-from hapi_probe.sandbox import isolation
-from hapi_probe.sandbox.process import ChildFailed, ForkedGenerator, Heartbeat
+from hapi_probe.datacheck.fields import Layout, layout_of
+from hapi_probe.datacheck.problem import index_of
+from hapi_probe.datacheck.rules import Rules, aliasing
+from hapi_probe.errors import best_effort
+from hapi_probe.sandbox.process import CannotIsolate, ForkedGenerator, Heartbeat
 
 _BATCHES_WATCHED_FOR_ALIASING = 2
-_SECOND_READ_PATIENCE_SECONDS = 2.0
+_SAMPLES_WITHOUT_FORK = 8
 
 
 @dataclasses.dataclass
@@ -43,33 +40,38 @@ class CheckRequest:
     train: Source | None = None
     quick: bool = True
     ranks: tuple[int, int] | None = None
+    rules: Rules = dataclasses.field(default_factory=Rules)
     only: list[list[Any]] | None = None
+    is_optional: bool = False  # nobody asked for it, so it takes no risk with the data
 
     def explainer(self) -> ReadErrorExplainer:
         return ReadErrorExplainer(self.source, self.split, self.train)
 
 
-@dataclasses.dataclass
-class TrialRead:
-    """One batch in plain NumPy, or None if none could be made."""
-
-    count: int = 0  # samples tried
-    readable: int = 0
-    batch: Any = None
-    keys: list[Any] | None = None  # of each row
-    layouts: list[Layout] = dataclasses.field(default_factory=list)  # of each sample
-    marks: list[bytes] | None = None
-    problems: list[Problem] = dataclasses.field(default_factory=list)
-
-    def odd_kinds(self) -> Iterator[tuple[int, Path, Kind, Kind]]:
-        """Each row whose field differs in type or dtype from that of most rows."""
-        if self.keys is None or len(self.layouts) != len(self.keys):
-            return
-        usual = dict(collections.Counter(self.layouts).most_common(1)[0][0])
-        for row, layout in enumerate(self.layouts):
-            for path, kind in layout:
-                if path in usual and kind.dtype != usual[path].dtype:
-                    yield row, path, kind, usual[path]
+@contextlib.contextmanager
+def start_reader(
+    request: CheckRequest,
+    number: int,
+    readers: int,
+    waiting: Callable[[], None] = lambda: None,
+    *,
+    fork: bool = True,
+) -> Iterator[ForkedGenerator]:
+    """A generator of `TrialRead`s: in a fork if possible, and else in a thread."""
+    source, objects = request.source, access.objects_of(request.source)
+    fork = fork and access.can_read_in_a_fork(objects)
+    if not fork:
+        request = dataclasses.replace(request, source=access.stand_in(source))
+    with (
+        contextlib.nullcontext() if fork else isolated_run(*filter(generator_restorer, objects)),
+        ForkedGenerator(
+            lambda heartbeat: Reader(request, number, readers, fork, heartbeat).reads(),
+            threaded=not source.workers and not source.yields_batches,
+            fork=fork,
+            waiting=waiting,
+        ) as reader,
+    ):
+        yield reader
 
 
 class Reader:
@@ -78,19 +80,14 @@ class Reader:
     def __init__(
         self, request: CheckRequest, number: int, readers: int, forked: bool, heartbeat: Heartbeat
     ) -> None:
-        self.request, self.source, self.heartbeat, self.forked = (
-            request,
-            request.source,
-            heartbeat,
-            forked,
-        )
+        self.request, self.source = request, request.source
+        self.heartbeat, self.forked = heartbeat, forked
         self.explainer = request.explainer()
         self._order = RowOrder()
         self._stream: Iterator[Any] | None = None
         self._plan: Iterator[list[Any]] = iter(())
         self._opening = TrialRead()
-        if forked:
-            isolation.protect(self.source)
+        self._reads_few = request.quick and not forked and request.only is None
         stage = "sampler"
         try:
             self._plan = self._batches(number, readers)
@@ -108,11 +105,7 @@ class Reader:
         if source.stream:
             size = source.sampler.batch_size if source.batched else 1
             return (list(range(start, start + size)) for start in itertools.count(0, size))
-        batches = (
-            plan.batches(source, request.quick, request.ranks)
-            if request.only is None
-            else iter(request.only)
-        )
+        batches = request.only or plan.batches(source, request.quick, request.ranks)
         share = itertools.islice(batches, number, None, readers)
         # Workers agree on a random sampler's pass only while they share one seed.
         drawn_at_random = request.only is None and source.workers and plan.grid_of(source) is None
@@ -121,9 +114,9 @@ class Reader:
     def reads(self) -> Generator[TrialRead, None, None]:
         if self._opening.problems:
             yield self._opening
-        place = on_the_cpu if self.forked else contextlib.nullcontext
-        for number in itertools.count():
-            read = TrialRead()
+        on_place = on_the_cpu if self.forked else contextlib.nullcontext
+        for number in range(1) if self._reads_few else itertools.count():
+            read = TrialRead(rules_off=self.request.rules.off)
             try:
                 keys = next(self._plan)
             except StopIteration:
@@ -132,7 +125,7 @@ class Reader:
                 self._fail(read, ReadFailure("sampler", error))
                 yield read
                 return
-            with place():
+            with on_place():
                 self._read(read, keys, number)
             self.heartbeat.beat()
             if self._stream is not None and not read.count:
@@ -141,13 +134,11 @@ class Reader:
 
     def _read(self, read: TrialRead, keys: list[Any], number: int) -> None:
         source, wanted = self.source, len(keys)
-        watch = (
-            aliasing.FirstSamples(self.explainer)
-            if number < _BATCHES_WATCHED_FOR_ALIASING
-            else None
-        )
+        first = aliasing.FirstSamples(self.explainer, may_read_again=self.forked and not number)
         good: list[tuple[Any, Any]] = []
-        for key in keys:
+        for key in keys[:_SAMPLES_WITHOUT_FORK] if self._reads_few else keys:
+            if self.heartbeat.is_stopped:
+                return
             self.heartbeat.beat(index_of(key))
             try:
                 sample = source.dataset[key] if self._stream is None else next(self._stream)
@@ -163,8 +154,8 @@ class Reader:
             else:
                 read.count += 1
                 good.append((key, sample))
-                if watch is not None:
-                    watch.add(key, sample)
+                if number < _BATCHES_WATCHED_FOR_ALIASING:
+                    first.add(key, sample)
         self.heartbeat.beat()
         read.readable = len(good)
         if source.stream and source.drop_last and read.count < wanted and not read.problems:
@@ -173,42 +164,20 @@ class Reader:
             return
         if source.workers > 1:
             read.marks = aliasing.marks(source, [sample for _, sample in good], number)
-        if watch is not None:
-            read.problems += watch.shared_buffer()
-        self._collate(read, good)
-        if watch is not None and not read.problems and not number:
-            read.problems += self._second_read(watch)
+        read.problems += self.request.rules.judge(first) if first.seen else []
+        self._collate(read, good, wanted if self._reads_few else read.count)
 
-    def _second_read(self, watch: aliasing.FirstSamples) -> list[Problem]:
-        """In a fork of its own: a dataset that counts its reads must not get one too many."""
-        if not watch.keeps_changes:
-            return []
-        if not self.forked:
-            return watch.changed_by_reading()
-
-        def work(heartbeat: Heartbeat) -> Generator[list[Problem], None, None]:
-            yield watch.changed_by_reading()
-
-        with (
-            contextlib.suppress(ChildFailed),
-            ForkedGenerator(work, _SECOND_READ_PATIENCE_SECONDS) as child,
-        ):
-            return next(child)
-        return []
-
-    def _collate(self, read: TrialRead, good: list[tuple[Any, Any]]) -> None:
+    def _collate(self, read: TrialRead, good: list[tuple[Any, Any]], rows: int) -> None:
         """Batch the samples, with good ones in place of the bad, so that the model sees them."""
         source = self.source
         for retry in (False, True):
-            filled = list(itertools.islice(itertools.cycle(good), read.count))
+            filled = list(itertools.islice(itertools.cycle(good), rows))
             keys, samples = [key for key, _ in filled], [sample for _, sample in filled]
             layouts = [layout_of(sample) for sample in samples]
-            try:
-                batch, error = source.collate(list(samples)), None
+            with best_effort("collating samples", expected=True) as collating:
+                batch = source.collate(list(samples))
                 self._try_other_orders(samples, layouts)
-            except Exception as caught:
-                batch, error = None, caught
-            if batch is not None:
+            if (error := collating.error) is None and batch is not None:
                 break
             if retry:
                 return
@@ -219,10 +188,10 @@ class Reader:
             good = [(key, sample) for key, sample in good if index_of(key) not in bad]
             if not good or None in bad:
                 return
-        read.batch = mapped(plain, batch)
+        read.batch = plain(batch)
         order = row_order(source, self._order, samples, batch)
         if source.batched and order is not None:
-            read.keys = [keys[place] if place >= 0 else None for place in order]
+            read.keys = [keys[row] if row >= 0 else None for row in order]
         if source.batched and source.collate_fn is None:
             same: dict[Layout, Layout] = {}  # one object for equal layouts pickles once
             read.layouts = [same.setdefault(layout, layout) for layout in layouts]
@@ -239,29 +208,9 @@ class Reader:
 
     def _fail(self, read: TrialRead, failure: ReadFailure) -> None:
         error = failure.error
-        if isolation.is_artefact(error) or (not self.forked and "read-only" in str(error)):
-            raise isolation.CannotIsolate(
-                "it uses something that only the training process may use"
-            )
+        if access.is_artefact(error, self.forked):
+            raise CannotIsolate("it uses something that only the training process may use")
         problems = self.explainer.explain(failure)
         if error is not None:
             error = portable(error)
         read.problems += [dataclasses.replace(problem, error=error) for problem in problems]
-
-
-@dataclasses.dataclass
-class Opaque:
-    """Stands for an object that cannot leave the reader."""
-
-    kind: Kind
-
-
-def plain(value: Any) -> Any:
-    value = to_numpy(value)
-    if isinstance(value, (np.ndarray, str, bytes, int, float)):
-        return value
-    try:
-        pickle.loads(pickle.dumps(value))
-    except Exception:
-        return Opaque(kind_of(value))
-    return value

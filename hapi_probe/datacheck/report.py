@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from hapi_probe import text
-from hapi_probe.bridge.batches import Path, leaves
+from hapi_probe.bridge import nested
+from hapi_probe.bridge.nested import Path
+from hapi_probe.datacheck.batch import TrialRead
 from hapi_probe.datacheck.fields import Kind, row_kind
 from hapi_probe.datacheck.problem import field_name
-from hapi_probe.datacheck.reader import TrialRead
 from hapi_probe.errors import DataWarning
 
 _FIELDS_KEPT = 64
@@ -66,13 +67,13 @@ def _joined(known: str | None, new: str | None) -> str | None:
 
 
 class Fields:
-    """Gathers the fields' reports. After a user's `collate_fn`, they describe the batch's rows."""
+    """The reports of all fields. After a user's `collate_fn`, they describe the batch's rows."""
 
     def __init__(self) -> None:
         self.reports: dict[Path, FieldReport] = {}
 
     def add(self, read: TrialRead) -> None:
-        parts = leaves(read.batch, whole_lists=True)
+        parts = nested.fields(read.batch, whole_lists=True)
         for layout in dict.fromkeys(read.layouts) or [[(p, row_kind(v)) for p, v in parts]]:
             for path, kind in layout:
                 if path in self.reports:

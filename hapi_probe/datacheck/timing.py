@@ -1,103 +1,67 @@
-"""Which step of reading takes the longest."""
+"""Time the parts of reading, by watching a reader's first few samples."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
-import dataclasses
-import itertools
+import sys
 import time
-from collections.abc import Generator
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
-from paddle.vision.transforms import Compose
+from hapi_probe.bridge.loader.source import Source
+from hapi_probe.datacheck import datasets
 
-from hapi_probe.bridge.loader.source import Source, become_worker, on_the_cpu
-from hapi_probe.bridge.state import untouched
-from hapi_probe.datacheck import datasets, plan
-from hapi_probe.sandbox import isolation, process
-from hapi_probe.sandbox.process import ChildFailed, ForkedGenerator, Heartbeat
-
-_SAMPLES = 16
-_SECONDS = 0.3
+_SAMPLES = 8
 
 
-def slowest_transform(source: Source) -> tuple[str, float] | None:
-    """The name of the slowest step and its seconds per sample; None if it cannot be tried."""
-    if source.yields_batches or isolation.find_live_resource(source) is not None:
-        return None
-    fork = process.can_fork() and not isolation.holds_device_tensors(source)
-    with contextlib.suppress(ChildFailed, isolation.CannotIsolate), untouched():
-        source = source if fork else isolation.copied(source)
-        with ForkedGenerator(
-            lambda heartbeat: _measure(source, fork, heartbeat), 5, fork=fork
-        ) as child:
-            return next(child, None)
-    return None
+class TransformTimer:
+    """Times each transform, the rest of the dataset's code, and collation."""
 
-
-@dataclasses.dataclass
-class _Timed:
-    step: Any
-    spent: dict[str, float]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        began = time.perf_counter()
-        result = self.step(*args, **kwargs)
-        self.spent[datasets.name_of(self.step).removesuffix("(...)")] += time.perf_counter() - began
-        return result
-
-
-def _time_steps(dataset: Any, spent: dict[str, float], depth: int = 0) -> None:
-    """Wrap the transforms of this copy of a dataset, and of the datasets inside it."""
-
-    def timed(step: Any) -> Any:
-        if isinstance(step, Compose):
-            return Compose([timed(part) for part in step.transforms])
-        return step if isinstance(step, _Timed) else _Timed(step, spent)
-
-    held = datasets.attributes(dataset)
-    for name, value in list(held.items()):
-        if callable(value) and ("transform" in name or name == datasets.transform_slot(dataset)):
-            held[name] = timed(value)
-    if depth < 8:
-        for inner in [held.get("dataset"), *held.get("datasets", ())]:
-            if inner is not None:
-                _time_steps(inner, spent, depth + 1)
-
-
-def _measure(source: Source, forked: bool, heartbeat: Heartbeat) -> Generator[Any, None, None]:
-    if forked:
-        isolation.protect(source)
-    spent: dict[str, float] = collections.defaultdict(float)
-    _time_steps(source.dataset, spent)
-    with on_the_cpu() if forked else contextlib.nullcontext():
-        keys = [] if source.stream else next(plan.batches(source, True, None), [])
-        if source.workers:
-            become_worker(source, 0)
-        reads = iter(source.dataset) if source.stream else (source.dataset[key] for key in keys)
-        if source.stream or len(keys) > 1:  # the first read pays for imports and open files
-            next(reads, None)
-            spent.clear()
-        size = min(_SAMPLES, getattr(source.sampler, "batch_size", None) or _SAMPLES)
-        samples, began = [], time.perf_counter()
-        for sample in itertools.islice(reads, size if source.batched else 1):
-            heartbeat.beat()
-            samples.append(sample)
-            if time.perf_counter() - began > _SECONDS:
-                break
-        own = time.perf_counter() - began - sum(spent.values())
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._names: dict[tuple[Any, int | None], str] = {}  # by code, and the id of its `self`
+        for step in datasets.all_transforms(source.dataset):
+            function = getattr(step, "func", step)
+            if (code := getattr(function, "__code__", None)) is not None:
+                self._names[code, None] = datasets.name_of(step)
+            elif (code := getattr(type(function).__call__, "__code__", None)) is not None:
+                self._names[code, id(function)] = type(function).__name__
+        self._codes = {code for code, _ in self._names}
         method = "__iter__" if source.stream else "__getitem__"
-        spent[f"{datasets.dataset_name(source.dataset)}.{method}"] = own
-        began = time.perf_counter()
-        with contextlib.suppress(Exception):
-            source.collate(list(samples))
-        name = (
-            "default_collate_fn"
-            if source.collate_fn is None
-            else datasets.name_of(source.collate_fn)
-        )
-        spent[name] = time.perf_counter() - began
-    if samples:
-        name = max(spent, key=spent.__getitem__)
-        yield name, spent[name] / len(samples)
+        self._rest = f"{type(datasets.unwrap_dataset(source.dataset, 0)[0]).__name__}.{method}"
+        self._spent: dict[str, float] = collections.defaultdict(float)
+        self._running: tuple[FrameType, str, float] | None = None
+        self._reads = 0
+
+    def read(self, function: Callable[[], Any]) -> Any:
+        self._reads += 1
+        # The first read pays for imports and open files.
+        if not 1 < self._reads <= 1 + _SAMPLES or sys.getprofile() is not None:
+            return function()
+        before, began = sum(self._spent.values()), time.perf_counter()
+        try:
+            sys.setprofile(self._on_event if self._codes else None)
+            return function()
+        finally:
+            sys.setprofile(None)
+            in_transforms = sum(self._spent.values()) - before
+            self._spent[self._rest] += time.perf_counter() - began - in_transforms
+
+    def finish_batch(self, samples: int, collating: float) -> dict[str, float] | None:
+        timed = min(self._reads - 1, _SAMPLES)
+        if timed < 1:
+            return None
+        collate_fn = self._source.collate_fn
+        name = "default_collate_fn" if collate_fn is None else datasets.name_of(collate_fn)
+        return {part: s / timed for part, s in self._spent.items()} | {name: collating / samples}
+
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
+        if self._running is None:
+            if event == "call" and (code := frame.f_code) in self._codes:
+                own = self._names.get((code, id(frame.f_locals.get("self"))))
+                if name := own or self._names.get((code, None)):
+                    self._running = frame, name, time.perf_counter()
+        elif event == "return" and frame is self._running[0]:
+            self._spent[self._running[1]] += time.perf_counter() - self._running[2]
+            self._running = None

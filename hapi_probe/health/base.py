@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hapi_probe.record import FINGERPRINTS, KINDS, Entry, StepRecord, Summary
+from hapi_probe.record import FINGERPRINTS, KINDS, Entry, StepRecord, Summary, is_learning_rate
 from hapi_probe.text import counted, printable
 
 
@@ -18,6 +18,8 @@ class SeriesSummary(NamedTuple):
 
 
 class Symptom(NamedTuple):
+    """What a rule found."""
+
     layer: str
     step: int  # the first at which it showed
     evidence: str  # a sentence
@@ -30,7 +32,7 @@ class StepSummaries:
     def __init__(self, record: StepRecord) -> None:
         self.step, self.batch_size = record.step, record.batch_size
         self.loss = record.metrics.get("loss")
-        self.rates = [v for name, v in record.metrics.items() if name.partition("_")[0] == "lr"]
+        self.rates = [v for name, v in record.metrics.items() if is_learning_rate(name)]
         self.of: dict[str, list[SeriesSummary]] = {kind: [] for kind in KINDS}
         self.all_weights: bytes | None = None
         self.is_finite = math.isfinite(self.loss or 0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from hapi_probe.errors import OnFault, best_effort
 from hapi_probe.health import scales
 from hapi_probe.health.base import StepSummaries, Symptom
 from hapi_probe.health.units import DeadUnits, SaturatedUnits
@@ -14,57 +15,60 @@ from hapi_probe.record import Finding, StepRecord
 Rule = Callable[[StepSummaries], Symptom | None]
 
 
-class _Check(NamedTuple):
+class _Row(NamedTuple):
+    """A line of the table: what makes a rule for one run, and the fix that its finding offers."""
+
     make: Callable[[], Rule]
     remedy: str
 
 
 # Causes come before the faults that they can bring about.
-_CHECKS = {
-    "exploding-activations": _Check(
+RULES = {
+    "exploding-activations": _Row(
         scales.ExplodingActivations,
         "lower the learning rate, initialise with smaller weights, or add normalisation.",
     ),
-    "dead-units": _Check(
+    "dead-units": _Row(
         DeadUnits,
         "lower the learning rate, check the bias before it and the scale of the inputs, or use "
         "LeakyReLU or GELU.",
     ),
-    "saturated-units": _Check(
+    "saturated-units": _Row(
         SaturatedUnits,
         "scale the inputs, initialise with smaller weights, or normalise before this layer.",
     ),
-    "collapsed-activations": _Check(
+    "collapsed-activations": _Row(
         scales.CollapsedActivations,
         "initialise with larger weights (Kaiming or Xavier), lower the weight decay, or add "
         "normalisation.",
     ),
-    "exploding-gradients": _Check(
+    "exploding-gradients": _Row(
         lambda: scales.exploding_gradients,
         "clip the gradients, lower the learning rate, or scale the inputs and the targets.",
     ),
-    "vanishing-gradients": _Check(
+    "vanishing-gradients": _Row(
         scales.VanishingGradients,
         "use ReLU in place of sigmoid or tanh, add residual connections or normalisation, or "
         "initialise with larger weights.",
     ),
-    "stuck-weights": _Check(
+    "stuck-weights": _Row(
         StuckWeights,
         "give it to the optimizer, check the learning rate, and look for a `detach` between it "
         "and the loss. If it is meant to stay, set `stop_gradient`.",
     ),
 }
-HEALTH_CODES = tuple(_CHECKS)
+HEALTH_CODES = tuple(RULES)
 
 
 class HealthMonitor:
-    """Each rule speaks once in a run, of the layer where its fault begins."""
+    """Runs the rules on each recorded training step. A rule is reported once, at its first layer."""
 
     def __init__(self, ignore: Collection[str] = ()) -> None:
         self._ignore = ignore
-        self._rules = {code: check.make() for code, check in _CHECKS.items()}
+        self._rules = {code: check.make() for code, check in RULES.items()}
 
-    def observe(self, record: StepRecord) -> list[Finding]:
+    def observe(self, record: StepRecord, on_fault: OnFault | None = None) -> list[Finding]:
+        """A rule that raises is switched off, and `on_fault` is told."""
         # In eval mode, BatchNorm's young statistics give scales that say nothing about training.
         if record.mode != "train":
             return []
@@ -72,7 +76,12 @@ class HealthMonitor:
         if not summaries.is_finite:  # that has a finding of its own, and all else follows from it
             return []
         for code in HEALTH_CODES:
-            if code in self._rules and (symptom := self._rules[code](summaries)) is not None:
+            symptom = None
+            with best_effort(f"running the rule {code}, which is now off", on_fault) as attempt:
+                symptom = self._rules[code](summaries) if code in self._rules else None
+            if attempt.error is not None:
+                del self._rules[code]
+            if symptom is not None:
                 for done in (code, *symptom.explains):
                     self._rules.pop(done, None)
                 if code not in self._ignore:
@@ -83,6 +92,6 @@ class HealthMonitor:
 def _finding(code: str, symptom: Symptom) -> Finding:
     title = code.replace("-", " ").capitalize()
     message = (
-        f"{title} from train step {symptom.step}. {symptom.evidence}\n  Fix: {_CHECKS[code].remedy}"
+        f"{title} from train step {symptom.step}. {symptom.evidence}\n  Fix: {RULES[code].remedy}"
     )
     return Finding(code, message, symptom.layer, symptom.step)

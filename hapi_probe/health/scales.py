@@ -22,6 +22,8 @@ _CONVERGED_SHARE = 0.05
 
 
 class ExplodingActivations:
+    """Outputs far larger than the first layer's were at the start."""
+
     def __init__(self) -> None:
         self._limit: float | None = None
 
@@ -50,6 +52,8 @@ def _size(seen: SeriesSummary) -> float:
 
 
 class CollapsedActivations:
+    """Outputs that are all but constant."""
+
     def __init__(self) -> None:
         self._waking: dict[str, bool] = {}  # began as a constant, and has not grown yet
         self._constant: dict[str, Streak] = collections.defaultdict(Streak)
@@ -87,6 +91,8 @@ class CollapsedActivations:
 
 
 class VanishingGradients:
+    """Gradients that fade on their way to the input, in a model that has not converged."""
+
     def __init__(self) -> None:
         self._first_loss: float | None = None
         self._waking: dict[str, bool] = {}  # began at zero, as below a zero-initialised head

@@ -16,11 +16,15 @@ _REAL_GRADIENT = 1e-5
 
 @dataclass(slots=True)
 class _Start:
+    """A weight as it was first seen."""
+
     summary: Summary
     step: int
 
 
 class StuckWeights:
+    """Trainable weights whose summary never changes."""
+
     def __init__(self) -> None:
         self._starts: dict[str, _Start | None] = {}  # None once it has moved
         self._all_weights: bytes | None = None

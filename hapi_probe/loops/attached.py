@@ -1,82 +1,86 @@
-"""What `probe.attach` returns: a session that the user's own loop drives."""
+"""What `probe.attach` and `probe.watch` return, for a loop that the user drives."""
 
 from __future__ import annotations
 
-import contextlib
-import time
-from collections.abc import Iterator
-from types import TracebackType
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from hapi_probe.bridge.loader.watched import LoaderStandIn
-from hapi_probe.bridge.patch import Patches
-from hapi_probe.capture.calls import CallWatch
 from hapi_probe.errors import OptionError
-from hapi_probe.session.passes import TimedLoader
+from hapi_probe.session.recorder import Recorder
 from hapi_probe.session.session import Session
 
 
 class Attachment:
-    """Records until its `with` block ends, `close` is called, or the script ends."""
+    """An open session. It records until its `with` block ends, `close` is called, or the script ends.
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.calls: CallWatch | None = None  # set where steps come from `probe.step()`
-        self.patches = Patches()
-        self._watched: dict[tuple[int, str], tuple[Any, Any]] = {}
+    Without `with`, it also makes way when its Probe or its folder is attached again, as happens
+    when a notebook cell is run a second time.
+    """
+
+    def __init__(self, session: Session, if_no_steps: str, has_plain_steps: bool = False) -> None:
+        self.session, self.has_plain_steps = session, has_plain_steps
+        self._is_entered = False
+        session.if_no_steps, session.is_abandoned = if_no_steps, self._makes_way
+        session.open({})
 
     def __enter__(self) -> Attachment:
+        self._is_entered = True
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         clean_exit = isinstance(error, SystemExit) and not error.code
-        self.close(failed=error is not None and not clean_exit)
+        try:
+            self.close(failed=error is not None and not clean_exit)
+        except (KeyboardInterrupt, SystemExit):
+            self.close(failed=True)
+            raise
+        finally:
+            self._is_entered = False
 
     def close(self, failed: bool = False) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.callback(self.patches.remove)
-            while self._watched:
-                stack.callback(self._watched.popitem()[1][1].close)
-            self.session.close(failed)
+        self.session.close(failed)
 
-    def checked(self, loader: Any, mode: str) -> Any:
-        """The watched loader; the data is checked when this first sees it."""
-        key = id(loader), mode
-        if key not in self._watched:
-            started, guard = time.perf_counter(), self.session.guard
-            with contextlib.ExitStack() as stack:
-                for _, other in self._watched.values():
-                    stack.enter_context(other.paused())
-                guard.check_before({mode: loader})
-            self._watched[key] = loader, guard.watch(loader, mode)
-            self.session.clock.skip(time.perf_counter() - started)
-        return self._watched[key][1]
-
-    def one_pass(self, loader: Any, mode: str) -> Iterator[Any]:
-        session = self.session
-        this_pass = session.begin_pass(mode, self.checked(loader, mode))
-        try:
-            yield from TimedLoader(this_pass, session.clock)
-        finally:
-            if session.is_open and session.step is None:
-                session.end_pass(mode, only=this_pass)
+    def _makes_way(self, successor: Recorder) -> bool:
+        own = self.session.recorder
+        if self._is_entered or self.session.step is not None:
+            return False
+        if own.folder is None or successor.folder is None:
+            return own is successor
+        return own.folder.location == successor.folder.location
 
 
 class AttachedLoader(LoaderStandIn):
-    """What `probe.watch` returns."""
+    """What `probe.watch` returns: the loader, with each iteration a pass of the attached loop."""
 
-    def __init__(self, attachment_of: Any, loader: Any, mode: str) -> None:
-        self._attachment_of, self._loader, self._mode = attachment_of, loader, mode
+    _attachment_of: Callable[[], Attachment | None]
+    _mode: str
+
+    def __init__(
+        self, attachment_of: Callable[[], Attachment | None], loader: Iterable[Any], mode: str
+    ) -> None:
+        vars(self).update(_attachment_of=attachment_of, _loader=loader, _mode=mode)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """Trainers ask `isinstance(loader, DataLoader)` before they set the sampler's epoch."""
+        return self._loader.__class__
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._loader, name, value)
 
     def __iter__(self) -> Iterator[Any]:
-        attachment = self._attachment_of()
-        if attachment is None:
+        if (attachment := self._attachment_of()) is None:
             raise OptionError(
                 "A watched loader can only be iterated inside `with probe.attach(...):`."
             )
-        return attachment.one_pass(self._loader, self._mode)
+        return self._one_pass(attachment.session)
+
+    def _one_pass(self, session: Session) -> Iterator[Any]:
+        watched = session.watch(self._loader, self._mode, check=True)
+        this_pass = session.begin_pass(self._mode, watched)
+        try:
+            yield from watched
+        finally:
+            if session.is_open and session.step is None:
+                session.end_pass(self._mode, only=this_pass)

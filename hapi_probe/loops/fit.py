@@ -2,38 +2,45 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from typing import Any
 
+import paddle
+
 from hapi_probe.bridge import hapi
+from hapi_probe.bridge.loader.source import length_of
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.loops.batch_calls import BatchSteps, model_session
 from hapi_probe.session.console import Plan
-from hapi_probe.session.passes import TimedLoader
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.session.session import Session
 
 
 class FitLoop:
-    """Follows one call. hapi has no `finally`, so every way into user code is wrapped here."""
+    """Marks the passes of one call. hapi has no `finally`, so each way into user code is wrapped."""
 
-    def __init__(self, recorder: Recorder, model: Any, call: hapi.HapiCall) -> None:
+    def __init__(self, recorder: Recorder, model: paddle.Model, call: hapi.HapiCall) -> None:
         self._recorder, self._model, self.call = recorder, model, call
-        self._patches = Patches()
         self._session: Session | None = None
         self._steps: BatchSteps | None = None
-        self._watched: dict[str, Any] = {}
         self._last_event = f"on_{call.mode}_end"
         self.in_callback = False
         call.around_callbacks(Patches(), self._dispatch)  # the list is this call's own
 
+    @property
+    def is_open(self) -> bool:
+        return self._session is not None and self._session.is_open
+
+    def finish(self, event: str) -> None:
+        """Close if this is the end of the call, and not only of a validation pass."""
+        if event == self._last_event and self._session is not None:
+            self._session.close(failed=False)
+            self._session.announce()
+
     def _dispatch(self, notify: Any, event: str, *args: Any) -> None:
-        steps = self._steps
         try:
-            if steps is None:
-                # Before any other callback begins, so that a refused run leaves nothing of theirs.
-                steps = self._open()
+            # Before any other callback begins, so that a refused run leaves nothing of theirs.
+            steps = self._steps or self._open()
             # What a callback does with the model is not a step of this call.
             was_suspended, steps.suspended = steps.suspended, True
             self.in_callback = True
@@ -42,47 +49,25 @@ class FitLoop:
             if event == self._last_event:
                 self.finish(event)
         except BaseException:
-            self.close(failed=True)
+            if self._session is not None:
+                self._session.close(failed=True)
             raise
 
-    def finish(self, event: str) -> None:
-        """Close if this is the end of the call, and not only of a validation pass."""
-        if event == self._last_event and self._session is not None:
-            self.close(failed=False)
-            self._session.announce()
-
-    def close(self, failed: bool, announce: bool = True) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._patches.remove)
-            for watched in self._watched.values():
-                stack.callback(watched.close)
-            if self._session is not None:
-                self._session.close(failed, announce)
-
-    @property
-    def is_open(self) -> bool:
-        return self._session is not None and self._session.is_open
-
     def _open(self) -> BatchSteps:
-        params = self.call.params
-        session = model_session(self._recorder, self._model, self._plan(), bool(params["verbose"]))
-        self._session = session
+        verbose = bool(self.call.params["verbose"])
+        self._session = session = model_session(self._recorder, self._model, verbose, self._plan())
+        session.is_abandoned = lambda successor: not self.call.is_running
         session.open(self.call.loaders)
-        self._steps = BatchSteps(session, self._patches)
-        self._steps.suspended = True
-        hapi.around_passes(self._patches, self._model, self._run_pass)
+        self._steps = BatchSteps(session, suspended=True)
+        hapi.around_passes(session.patches, self._model, self._run_pass)
         return self._steps
 
     def _plan(self) -> Plan:
-        params, plan = self.call.params, Plan()
+        params, plan = self.call.params, {}
         epochs = params["epochs"] or 1
         for mode, loader in self.call.loaders.items():
             passes = epochs if mode == self.call.mode else math.ceil(epochs / self.call.eval_freq)
-            try:
-                batches = params["steps"] if mode == "train" else len(loader)
-            except Exception:  # a stream
-                batches = 0
-            plan.passes[mode] = passes, batches or 0
+            plan[mode] = passes, (params["steps"] if mode == "train" else length_of(loader)) or 0
         return plan
 
     def _run_pass(self, run: Any, loader: Any, callbacks: Any, mode: str, *args: Any) -> Any:
@@ -90,19 +75,16 @@ class FitLoop:
         if callbacks is not self.call.callbacks or session is None or steps is None:
             return run(loader, callbacks, mode, *args)  # a call that a callback made
         try:
-            if mode not in self._watched:
-                self._watched[mode] = session.guard.watch(TimedLoader.untimed(loader), mode)
-            this_pass = session.begin_pass(
-                mode, self._watched[mode], validation=mode != self.call.mode
-            )
+            watched = session.watch(loader, mode)
+            session.begin_pass(mode, watched, validation=mode != self.call.mode)
             session.clock.lap()
             steps.suspended = False
-            returned = run(TimedLoader(this_pass, session.clock, loader), callbacks, mode, *args)
+            returned = run(watched, callbacks, mode, *args)
             steps.suspended = True
             session.end_pass(mode)
             if mode == "predict":  # hapi stacks the outputs next, where an error would go unseen
-                self.close(failed=False, announce=False)
+                session.close(failed=False, announce=False)
             return returned
         except BaseException:
-            self.close(failed=True)
+            session.close(failed=True)
             raise

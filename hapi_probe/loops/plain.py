@@ -3,35 +3,28 @@
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Iterable, Sequence
-from types import TracebackType
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
 from hapi_probe.bridge import tensors
-from hapi_probe.capture.calls import CallWatch
-from hapi_probe.capture.dynamic import DynamicBackend
+from hapi_probe.capture.dynamic import DynamicCapture
 from hapi_probe.capture.samples import row_means
 from hapi_probe.errors import OptionError, UnsupportedError
 from hapi_probe.loops.attached import Attachment
-from hapi_probe.record import STEP_COLUMNS, TIMES
-from hapi_probe.session.console import Plan
+from hapi_probe.record import RESERVED_COLUMNS
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.session.session import Session
-from hapi_probe.step import Step, TrainingSetup
-
-_RESERVED = {*STEP_COLUMNS, *TIMES, "seconds", "samples_per_second"} - {"batch_size"}
+from hapi_probe.step import LoadedBatch, Step, TrainingSetup
 
 
 def attach_network(
     recorder: Recorder,
-    network: Any,
-    optimizers: Sequence[Any],
+    network: paddle.nn.Layer,
+    optimizers: Sequence[paddle.optimizer.Optimizer],
     verbose: bool,
-    tapping: Iterable[Any],
 ) -> Attachment:
     if not paddle.in_dynamic_mode():
         raise UnsupportedError(
@@ -44,19 +37,15 @@ def attach_network(
                 f"{type(optimizer).__name__}. Put several networks in a paddle.nn.LayerDict."
             )
     setup = TrainingSetup(network, optimizers)
-    backend = DynamicBackend(setup, recorder.options, recorder, tapping)
-    session = Session(recorder, setup, backend, Plan(), verbose)
-    session.open({})
-    attachment = Attachment(session)
-    attachment.calls = CallWatch(network, attachment.patches)
-    return attachment
+    session = Session(recorder, setup, DynamicCapture(setup, recorder.options, recorder), verbose)
+    return Attachment(session, "Put each inside `with probe.step():`.", has_plain_steps=True)
 
 
 class PlainStep:
     """One step of a plain loop."""
 
-    def __init__(self, session: Session, calls: CallWatch, mode: str) -> None:
-        self._session, self._calls, self._mode = session, calls, mode
+    def __init__(self, session: Session, mode: str) -> None:
+        self._session, self._mode = session, mode
         self._step: Step | None = None
 
     @property
@@ -71,16 +60,9 @@ class PlainStep:
 
     def __enter__(self) -> PlainStep:
         self._step = self._session.begin_step(self._mode)
-        self._calls.start(self._step)
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._calls.stop()
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         step, self._step = self._step, None
         if step is self._session.step:
             self._session.end_step(error)
@@ -90,17 +72,17 @@ class PlainStep:
 
         `batch_size` corrects the one taken from the network's first input.
         """
-        started, step = time.perf_counter(), self._running()
-        for name, value in values.items():
-            if name in _RESERVED:
-                raise OptionError(
-                    f"{name!r} is a column of the Probe's own. Log it by another name."
-                )
-            if name == "batch_size":
-                step.batch_size = int(value)
-            else:
-                step.metrics[name] = _as_metric(name, value)
-        self._session.clock.probe += time.perf_counter() - started
+        step = self._running()
+        with step.clock:
+            for name, value in values.items():
+                if name == "batch_size":
+                    step.batch_size = int(value)
+                elif name in RESERVED_COLUMNS:
+                    raise OptionError(
+                        f"{name!r} is a column of the Probe's own. Log it by another name."
+                    )
+                else:
+                    step.metrics[name] = _as_metric(name, value)
 
     def samples(self, *, loss: Any = None, label: Any = None, prediction: Any = None) -> None:
         """Keep each sample's own loss, label and prediction, for `run.hardest`.
@@ -113,17 +95,20 @@ class PlainStep:
             if given is None or not step.recorded:
                 continue
             values = given if tensors.is_tensor(given) else np.asarray(given)
-            if tuple(values.shape[:1]) != (step.batch_size,):
+            shares = _shares(step, values.shape[0] if len(values.shape) else -1)
+            if not shares:
                 raise OptionError(
                     f"`{name}` has the shape {list(values.shape)}, and step.samples needs a row "
-                    f"for each of the batch's {step.batch_size} samples."
+                    f"for each of the batch's {step.rows} samples."
                 )
-            with tensors.no_grad_eager():
+            with step.clock, tensors.no_grad_eager():
                 if name == "loss":
                     values = row_means(values)
                 elif math.prod(values.shape[1:]) > 1:
-                    values = values.reshape([step.batch_size, -1]).argmax(1)
-                step.per_sample[name] = tensors.snapshot(values)
+                    values = values.reshape([values.shape[0], -1]).argmax(1)
+                for batch, rows in shares:
+                    own = values if len(shares) == 1 else values[rows]
+                    step.per_sample.setdefault(batch, {})[name] = tensors.snapshot(own)
 
     def _running(self) -> Step:
         if self._step is None:
@@ -131,10 +116,20 @@ class PlainStep:
         return self._step
 
 
+def _shares(step: Step, rows: int) -> list[tuple[LoadedBatch | None, slice]]:
+    """The batches that so many rows belong to: the latest call's, or all of the step's."""
+    if rows == step.rows:
+        return [(step.calls[-1].batch if step.calls else step.batch, slice(None))]
+    ends = np.cumsum([0, *(batch.size for batch in step.batches)]).tolist()
+    if rows == ends[-1]:
+        return [(batch, slice(*ends[n : n + 2])) for n, batch in enumerate(step.batches)]
+    return [(None, slice(None))] if rows == step.batch_size else []
+
+
 def _as_metric(name: str, value: Any) -> Any:
     if isinstance(value, paddle.Tensor) and math.prod(value.shape) == 1:
         if not tensors.on_host(value):
-            return value.detach()  # reading it now would make the host wait for the device
+            return tensors.copy_of_number(value)  # reading it would wait for the device
         value = tensors.to_numpy(value)
     try:
         number = np.asarray(value) if not isinstance(value, paddle.Tensor) else None

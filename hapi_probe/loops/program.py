@@ -10,11 +10,11 @@ import paddle
 
 from hapi_probe.bridge.static import ir
 from hapi_probe.bridge.static.fetch import DATASET_METHODS, RunCall
-from hapi_probe.capture.static import ProgramBackend
+from hapi_probe.capture.static.program import ProgramCapture
 from hapi_probe.errors import OptionError, UnsupportedError
 from hapi_probe.loops.attached import Attachment
+from hapi_probe.options import check_choice
 from hapi_probe.record import MODES
-from hapi_probe.session.console import Plan
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.session.session import Session
 from hapi_probe.step import TrainingSetup
@@ -23,14 +23,13 @@ from hapi_probe.text import listing
 
 def attach_program(
     recorder: Recorder,
-    executor: Any,
+    executor: paddle.static.Executor,
     others: Sequence[Any],
     mode: str,
     metrics: Mapping[str, Any],
     verbose: bool,
 ) -> Attachment:
-    if mode not in MODES:
-        raise OptionError(f"`mode` is one of {listing(map(repr, MODES))}, not {mode!r}.")
+    check_choice("mode", mode, MODES)
     given = [other for other in others if other is not None]
     if len(given) > 1 or not all(map(ir.is_program, given)):
         raise OptionError(
@@ -38,28 +37,20 @@ def attach_program(
             f"{listing(type(other).__name__ for other in given)}."
         )
     program = ir.uncompiled(given[0]) if given else paddle.static.default_main_program()
-    backend = ProgramBackend(program, metrics, recorder.options, recorder)
-    session = Session(recorder, TrainingSetup(None, static=True), backend, Plan(), verbose)
-    session.open({})
-    attachment = Attachment(session)
+    capture = ProgramCapture(program, metrics, recorder.options, recorder)
+    session = Session(recorder, TrainingSetup(None, static=True), capture, verbose)
+    attachment = Attachment(session, "Each is a call of executor.run with the attached program.")
 
     def run_step(run: Any, *args: Any, **kwargs: Any) -> Any:
         call = RunCall(args, kwargs)
         if not call.runs(program) or not session.is_open or session.step is not None:
             return run(*args, **kwargs)
-        step = session.begin_step(mode)
-        try:
-            step.batch_size = backend.batch_size(call) or step.batch_size
-            returned = backend.run(run, call, step)
-        except BaseException as error:
-            session.end_step(error)
-            raise
-        session.end_step()
-        return returned
+        known = {"inputs": list(call.feed.values()), "batch_size": capture.batch_size(call)}
+        return session.run_step(functools.partial(capture.run, run, call), mode, **known)
 
-    attachment.patches.wrap(executor, "run", run_step)
+    session.patches.wrap(executor, "run", run_step)
     for method in DATASET_METHODS:
-        attachment.patches.wrap(executor, method, functools.partial(_refuse, method))
+        session.patches.wrap(executor, method, functools.partial(_refuse, method))
     return attachment
 
 

@@ -1,27 +1,27 @@
-"""A saved as arrays and JSON, and back. Nothing is pickled."""
+"""A saved step as arrays and JSON, and back. Nothing is pickled."""
 
 from __future__ import annotations
 
-import itertools
+import collections
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import paddle
 
-from hapi_probe.bridge import layers, rerun, tensors
+from hapi_probe.bridge import amp, layers, nested, tensors
 from hapi_probe.bridge.rng import RngState
 from hapi_probe.errors import OptionError, UnsupportedError
-from hapi_probe.nonfinite.saved_step import SavedCall, SavedStep, as_tensor
+from hapi_probe.nonfinite.saved_step import SavedCall, SavedStep
 from hapi_probe.record import Bundle
 from hapi_probe.text import listing, printable
 
 BUNDLE = "replay"
 _WEIGHTS = "weights/"
-_AMP_OPTIONS = ("level", "dtype", "custom_white_list", "custom_black_list")
 
 
 def to_bundle(saved: SavedStep, facts: dict[str, Any]) -> Bundle:
-    state = rerun.named_state(saved.network)
+    state = layers.named_state(saved.network)
     arrays = {_WEIGHTS + name: tensors.to_numpy(tensor) for name, tensor in state.items()}
     named = layers.named_layers(saved.network)
     names = {id(layer): name for name, layer in named.items()}
@@ -46,7 +46,7 @@ def weights_of(bundle: Bundle) -> dict[str, np.ndarray]:
     return {key.removeprefix(_WEIGHTS): a for key, a in found if key.startswith(_WEIGHTS)}
 
 
-def from_bundle(bundle: Bundle, network: Any, loss: Any) -> SavedStep:
+def from_bundle(bundle: Bundle, network: paddle.nn.Layer, loss: Any) -> SavedStep:
     facts, named = bundle.attributes, layers.named_layers(network)
     calls = []
     for number, call in enumerate(facts["calls"]):
@@ -58,16 +58,16 @@ def from_bundle(bundle: Bundle, network: Any, loss: Any) -> SavedStep:
         prefix = f"random/{number}/"
         drawn = {k.removeprefix(prefix): a for k, a in bundle.arrays.items() if prefix in k}
         args, kwargs = _decoded(call["given"], bundle.arrays)
-        amp = {key: value for key, value in (call["amp"] or {}).items() if key in _AMP_OPTIONS}
+        cast = {key: value for key, value in (call["amp"] or {}).items() if key in amp.OPTIONS}
         rng = RngState.from_arrays(drawn)
-        calls.append(SavedCall(named[call["layer"]], tuple(args), kwargs, rng, amp or None))
+        calls.append(SavedCall(named[call["layer"]], tuple(args), kwargs, rng, cast or None))
     labels = _decoded(facts["labels"], bundle.arrays)
     return SavedStep(network, calls, labels, loss, facts["batch_size"], facts["indices"])
 
 
-def fitted_weights(bundle: Bundle, network: Any) -> list[tuple[Any, Any]]:
+def fitted_weights(bundle: Bundle, network: paddle.nn.Layer) -> list[tuple[Any, Any]]:
     """Each of the network's tensors with its saved values."""
-    saved, state = weights_of(bundle), rerun.named_state(network)
+    saved, state = weights_of(bundle), layers.named_state(network)
     unfit = [
         f"'{name}' {list(parameter.shape)}"
         for name, parameter in layers.named_parameters(network).items()
@@ -80,7 +80,7 @@ def fitted_weights(bundle: Bundle, network: Any) -> list[tuple[Any, Any]]:
             "Build the network as it was in training."
         )
     return [
-        (tensor, as_tensor(saved[name], tensors.dtype_name(tensor)))
+        (tensor, tensors.as_tensor(saved[name], tensors.dtype_name(tensor)))
         for name, tensor in state.items()
         if name in saved
     ]
@@ -99,14 +99,23 @@ def _encoded(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
         return value
     if isinstance(value, float):
         return {"is": "float", "text": repr(value)}  # JSON has no NaN
-    kind, numbers = type(value).__name__, itertools.count()
-    if isinstance(value, Mapping):
-        kind, value = "dict", list(value.items())
-    elif isinstance(value, list | tuple):
-        kind = "list" if isinstance(value, list) else "tuple"
-    else:
-        return {"is": "object", "class": kind}
-    return {"is": kind, "items": [_encoded(v, f"{path}/{next(numbers)}", arrays) for v in value]}
+    if (inner := nested.items(value)) is None:
+        return {"is": "object", "class": type(value).__name__}
+    kind, listed = "list" if isinstance(value, list) else "tuple", list(inner.values())
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        kind, listed = "named", list(zip(value._fields, value, strict=True))
+    elif not isinstance(value, list | tuple):
+        kind, listed = "dict" if type(value) is dict else "record", list(inner.items())
+    return {"is": kind, "items": [_encoded(v, f"{path}/{n}", arrays) for n, v in enumerate(listed)]}
+
+
+class _Record(dict[Any, Any]):
+    """Stands in for a dataclass or a mapping of the user's: its items are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
 
 
 def _decoded(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
@@ -118,7 +127,7 @@ def _decoded(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             values = np.empty(value["shape"], tensors.numpy_dtype(value["dtype"]))
         else:
             values = np.array(arrays[value["at"]])
-        return values if kind == "array" else as_tensor(values, value["dtype"])
+        return values if kind == "array" else tensors.as_tensor(values, value["dtype"])
     if kind == "float":
         return float(value["text"])
     if kind == "object":
@@ -127,4 +136,6 @@ def _decoded(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             "without pickling. Pass tensors, numbers and strings, or lists and dicts of them."
         )
     items = [_decoded(item, arrays) for item in value["items"]]
-    return dict(items) if kind == "dict" else tuple(items) if kind == "tuple" else items
+    if kind == "named":
+        return collections.namedtuple("Saved", dict(items), rename=True)(*dict(items).values())
+    return {"dict": dict, "record": _Record, "tuple": tuple, "list": list}[kind](items)

@@ -2,41 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import paddle
 
-from hapi_probe.bridge import layers, rerun, tensors
-from hapi_probe.bridge.backward import gradient_of
-from hapi_probe.bridge.rng import RngState
+from hapi_probe.bridge import layers, tensors
+from hapi_probe.bridge.gradients import gradient_of
+from hapi_probe.bridge.loader.recent import arrays_of
+from hapi_probe.bridge.state import isolated_run
+from hapi_probe.errors import best_effort, format_error
 from hapi_probe.nonfinite import bundles, messages, origin
 from hapi_probe.nonfinite.origin import Origin
 from hapi_probe.nonfinite.saved_step import SavedCall, SavedStep, has_nonfinite
-from hapi_probe.nonfinite.traced_pass import TracedPass
+from hapi_probe.nonfinite.traced_pass import TracedPass, attempt
 from hapi_probe.record import Bundle, Finding
-from hapi_probe.step import Call, Reporter, Step, TrainingSetup
-from hapi_probe.text import printable
+from hapi_probe.step import Call, LoadedBatch, Reporter, Step, TrainingSetup
 
 CODE = "non-finite"
-AFTER_UPDATE = (
-    "This was traced after the update, which may itself have spoiled the weights: "
-    'health="stop" traces before it.'
-)
-
-
-class Calls(list[Call]):
-    """A plain step's calls, which notes what each of them starts from."""
-
-    def __init__(self, rng: Callable[[], RngState]) -> None:
-        self._rng = rng
-        self.noted: list[SavedCall] = []
-
-    def append(self, call: Call) -> None:
-        self.noted.append(SavedCall(*call, self._rng(), rerun.current_amp()))
-        super().append(call)
 
 
 @dataclass(slots=True)
@@ -44,9 +26,11 @@ class StepState:
     """What is kept of a running step, in case it goes wrong."""
 
     step: Step
-    rng: RngState | None  # under hapi; a plain loop's are in its `Calls`
-    statistics: list[tuple[Any, Any]]  # as the step found them
-    losses: list[Any] = field(default_factory=list)  # not yet looked at
+    checks_ahead: bool  # of the update, which on a device makes the host wait
+    calls: dict[Call, SavedCall] = field(default_factory=dict)
+    # Running statistics, with their values as the step found them.
+    statistics: list[tuple[paddle.Tensor, paddle.Tensor]] = field(default_factory=list)
+    losses: list[paddle.Tensor] = field(default_factory=list)  # not yet checked
     loss: float | None = None
     updated: bool = False
     diagnosis: Diagnosis | None = None
@@ -54,6 +38,8 @@ class StepState:
 
 @dataclass
 class Diagnosis:
+    """The finding for a non-finite value, with the kind of its `Origin` and the step to replay."""
+
     finding: Finding
     kind: str
     bundle: Bundle | None = None
@@ -66,24 +52,41 @@ def untraced(mode: str, number: int, loss: float | None, reason: str) -> Diagnos
 
 
 def investigate(
-    setup: TrainingSetup, state: StepState, reporter: Reporter, *, of_gradient: bool, late: bool
+    setup: TrainingSetup,
+    state: StepState,
+    reporter: Reporter,
+    *,
+    of_gradient: bool = False,
+    late: bool = False,
 ) -> Diagnosis:
-    """Trace the step. This never raises, and leaves training as it finds it."""
+    """Trace the step, and leave training as it was found."""
     step = state.step
     lines = [messages.headline(step.mode, step.number, state.loss, of_gradient)]
-    remarks = [AFTER_UPDATE] if late else []
+    remarks = [messages.AFTER_UPDATE] if late else []
     found, samples, bundle = Origin("unknown"), [], None
-    try:
-        saved = _saved_step(setup, state)
-        pause = contextlib.nullcontext() if step.loader is None else step.loader.paused()
-        with pause, rerun.unobserved(saved.network):
-            rerun.put(state.statistics)
-            bundle = _bundle(saved, setup, step, of_gradient, remarks, reporter)
+    if not state.calls:
+        lines.append("It could not be traced: the step made no call of the form `network(x)`.")
+    else:
+        with (
+            best_effort("tracing a non-finite value", expected=True) as tracing,
+            isolated_run(setup.network, setup.loss, user_hooks=True),
+        ):
+            tensors.put(state.statistics)
+            saved = _saved_step(setup, state, of_gradient)
+            facts = {
+                "mode": step.mode,
+                "step": step.number,
+                "of_gradient": of_gradient,
+                "labels_known": setup.model is not None or bool(saved.labels),
+                "remarks": remarks,
+            }
+            with best_effort("saving the step to replay", reporter.fault, expected=(MemoryError,)):
+                bundle = bundles.to_bundle(saved, facts)
             found = _origin(saved, of_gradient)
-        samples = saved.samples(found.rows)
-        lines += messages.explanation(found, saved)
-    except Exception as error:
-        lines.append(f"It could not be traced: {type(error).__name__}: {printable(error)[:300]}")
+            samples = saved.samples(found.rows)
+            lines += messages.explanation(found, saved)
+        if tracing.error is not None:
+            lines.append(f"It could not be traced: {format_error(tracing.error)}")
     # Gradients and weights are shared, so every rank sees them go bad.
     elsewhere = reporter.rank is not None and (
         (of_gradient and found.kind == "unknown") or (found.kind == "weight" and reporter.rank > 0)
@@ -105,51 +108,48 @@ def _origin(saved: SavedStep, of_gradient: bool) -> Origin:
     return origin.of_gradient(TracedPass(saved, backward=True).run(), seen)
 
 
-def _saved_step(setup: TrainingSetup, state: StepState) -> SavedStep:
+def _saved_step(setup: TrainingSetup, state: StepState, of_gradient: bool) -> SavedStep:
+    """Of a step with several batches, the calls on the one that fails, or else on the latest."""
     step, network = state.step, layers.unwrapped(setup.network)
-    if state.rng is not None:
-        amp = rerun.model_amp(setup.model) if step.mode == "train" else None
-        inputs = tuple(paddle.to_tensor(given) for given in step.inputs)
-        calls = [SavedCall(network, inputs, {}, state.rng, amp)]
-        labels = [paddle.to_tensor(given) for given in step.labels]
-    else:
-        calls = step.calls.noted if isinstance(step.calls, Calls) else []
-        if not calls:
-            raise LookupError("the step made no call of the form `network(x)`.")
-        labels = _watched_labels(step, calls[0])
-    known = step.indices is not None and len(step.indices) == step.batch_size
-    indices = step.indices.tolist() if known and step.indices is not None else None
-    return SavedStep(network, calls, labels, setup.loss, step.batch_size, indices)
+    step.trace_calls()
+    if setup.model is not None:  # the network's own arguments may have been changed in place
+        inputs, labels = (
+            [paddle.to_tensor(x) for x in given] for given in (step.inputs, step.labels)
+        )
+        first = next(iter(state.calls.values()))._replace(args=tuple(inputs))
+        return SavedStep(
+            network, [first], labels, setup.loss, step.batch_size, _indices(step.batch)
+        )
+    groups: dict[LoadedBatch | None, list[Call]] = {}
+    for call in state.calls:
+        groups.setdefault(call.batch, []).append(call)
+    candidates = [
+        SavedStep(
+            network,
+            [state.calls[c] for c in calls],
+            _labels(calls[0]),
+            None,
+            calls[0].size,
+            _indices(batch),
+        )
+        for batch, calls in groups.items()
+    ]
+    for saved in candidates[:-1]:
+        traced = attempt(saved, backward=of_gradient)
+        if (traced is not None and traced.fails) or has_nonfinite(saved.labels):
+            return saved
+    return candidates[-1]
 
 
-def _watched_labels(step: Step, call: SavedCall) -> list[Any]:
-    """The fields of the watched batch that the network was not given."""
-    batch = None if step.loader is None else step.loader.latest.batch
-    fields = [tensor for _, tensor in tensors.parts(batch)]
+def _indices(batch: LoadedBatch | None) -> list[int] | None:
+    return None if batch is None or batch.indices is None else batch.indices.tolist()
+
+
+def _labels(call: Call) -> list[paddle.Tensor]:
+    """The fields of the call's batch that the network was not given."""
+    fields = [] if call.batch is None else arrays_of(call.batch)
     given = {id(tensor) for _, tensor in tensors.parts([call.args, call.kwargs])}
     rest = [tensor for tensor in fields if id(tensor) not in given]
     # If the loop changed the inputs on their way, they are taken to be the first fields.
     rest = rest if len(rest) < len(fields) else fields[len(given) :]
     return [paddle.to_tensor(tensor) for tensor in rest]
-
-
-def _bundle(
-    saved: SavedStep,
-    setup: TrainingSetup,
-    step: Step,
-    of_gradient: bool,
-    remarks: list[str],
-    reporter: Reporter,
-) -> Bundle | None:
-    facts = {
-        "mode": step.mode,
-        "step": step.number,
-        "of_gradient": of_gradient,
-        "labels_known": setup.model is not None or bool(saved.labels),
-        "remarks": remarks,
-    }
-    try:
-        return bundles.to_bundle(saved, facts)
-    except Exception as error:
-        reporter.fault("saving the step to replay", error)
-        return None

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 from hapi_probe.bridge import layers
-from hapi_probe.capture.selection import ROOT_NAME
 from hapi_probe.nonfinite.origin import Origin
 from hapi_probe.nonfinite.saved_step import SavedStep
 from hapi_probe.nonfinite.traced_pass import NonFiniteValue
+from hapi_probe.record import Finding
 from hapi_probe.text import counted, listing, printable
 
+AFTER_UPDATE = (
+    "This was traced after the update, which may itself have spoiled the weights: "
+    'health="stop" traces before it.'
+)
+STATIC = (
+    "In static mode only the logged loss is known. Run the network in dynamic mode to find the "
+    "layer and the samples."
+)
+BATCH_IS_GONE = (
+    "The loss stayed on the device until after the update, and its batch is gone: "
+    'health="stop" finds the layer and the samples.'
+)
 _OPERATIONS = "a log, a root or a division at zero or below, or an exp that overflows"
 _FIXES = {
     "input": "repair or drop these samples, or fill their gaps in the dataset.",
@@ -30,11 +42,20 @@ def headline(mode: str, step: int, loss: float | None, of_gradient: bool) -> str
     return f"The loss became non-finite ({value}) at {mode} step {step}."
 
 
+def of_weight(code: str, name: str, step: int) -> Finding:
+    lines = [
+        f"The weight '{printable(name)}' became non-finite (NaN or Inf) at or before train step {step}.",
+        "The loss did not show it, as happens when a ReLU follows a NaN in the input.",
+        'Fix: run again with health="stop", which finds the step, the layer and the samples.',
+    ]
+    return Finding(code, joined(lines), name, step)
+
+
 def layer_of(origin: Origin) -> str | None:
     """What `Finding.layer` holds."""
     if origin.kind in ("input", "label", "loss"):
         return origin.kind
-    return ROOT_NAME if origin.name == "" else origin.name
+    return layers.ROOT_NAME if origin.name == "" else origin.name
 
 
 def explanation(origin: Origin, saved: SavedStep) -> list[str]:

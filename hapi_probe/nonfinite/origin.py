@@ -1,12 +1,11 @@
 """Find where a non-finite value was born, and which rows of the batch gave rise to it.
 
-Not every such value does harm: an attention mask is full of -inf. So a pass that heals each one
+Not every such value does harm: an attention mask is full of -inf. So a pass that replaces each one
 as it appears lists the sources, and then each source in turn is left alone to see if it suffices.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,20 +13,22 @@ from typing import Any
 import numpy as np
 import paddle
 
-from hapi_probe.bridge import layers, rerun
-from hapi_probe.nonfinite.saved_step import SavedStep, as_list, has_nonfinite, mapped
+from hapi_probe.bridge import layers, tensors
+from hapi_probe.bridge.nested import as_list
+from hapi_probe.bridge.state import isolated_run
+from hapi_probe.errors import best_effort
+from hapi_probe.guilty_rows import find_failing_rows
+from hapi_probe.nonfinite.saved_step import SavedStep, has_nonfinite
 from hapi_probe.nonfinite.traced_pass import NonFiniteValue, Site, TracedPass, attempt
 
-# Bounds on the extra passes of one search.
-_MOST_SOURCES = 32
-_MOST_ROW_PASSES = 64
+_MOST_SOURCES = 32  # each takes another pass
 
 
 @dataclass
 class Origin:
-    """`kind` is "input", "label", "weight", "layer", "loss", "gradient" or "unknown"."""
+    """Where a non-finite value was born."""
 
-    kind: str
+    kind: str  # "input", "label", "weight", "layer", "loss", "gradient" or "unknown"
     name: str | None = None  # of the layer or the parameter; "" is the network itself
     rows: list[int] = field(default_factory=list)
     every_row: bool = False
@@ -37,7 +38,7 @@ class Origin:
 
 
 def of_loss(first: TracedPass) -> Origin:
-    """The origin of a non-finite loss, given a plain pass through its saved."""
+    """The origin of a non-finite loss, given a plain pass through its step."""
     saved = first.saved
     if not first.fails:
         return _outside_the_network(first) if saved.loss is None else Origin("unknown")
@@ -79,7 +80,7 @@ def _replace_all(nonfinite: NonFiniteValue) -> np.ndarray:
 def _replace_own(
     sources: dict[Site, NonFiniteValue], spared: Site, nonfinite: NonFiniteValue
 ) -> np.ndarray | None:
-    """Heal what the other sources make by themselves, and nothing that has spread to them."""
+    """Replace what the other sources make by themselves, and nothing that has spread to them."""
     own = sources.get(nonfinite.site)
     if own is None or nonfinite.site == spared or nonfinite.inherited:
         return None
@@ -127,7 +128,7 @@ def _nonfinite_weights(saved: SavedStep, nonfinite: NonFiniteValue) -> list[str]
     layer = layers.named_layers(saved.network)[nonfinite.owner]
     # A layer that called none of its sublayers, as an LSTM, has used their weights itself.
     whole = nonfinite.site.side == "out" and nonfinite.after is None
-    used = {id(p) for p in (layer.parameters() if whole else rerun.own_parameters(layer))}
+    used = {id(p) for p in (layer.parameters() if whole else layers.own_parameters(layer))}
     named = layers.named_parameters(saved.network)
     return [name for name, p in named.items() if id(p) in used and has_nonfinite(p)]
 
@@ -136,12 +137,12 @@ def _nearest_to_loss(first: TracedPass, names: list[str]) -> str | None:
     """A NaN flows backwards to all earlier parameters, so the last one to be used is its own."""
     order = {layer: n for n, layer in enumerate(first.entered)}
 
-    def place(name: str) -> int:
+    def position(name: str) -> int:
         while name and name not in order:
             name = name.rpartition(".")[0]
         return order.get(name, -1)
 
-    return max(names, key=place, default=None)
+    return max(names, key=position, default=None)
 
 
 def _guilty_rows(nonfinite: NonFiniteValue | None, first: TracedPass) -> list[int]:
@@ -152,22 +153,12 @@ def _guilty_rows(nonfinite: NonFiniteValue | None, first: TracedPass) -> list[in
     if len(everything) < 2 or (rows is not None and rows != everything):
         return everything if rows is None else rows
 
-    def fails(subset: list[int]) -> bool:
-        traced = attempt(saved.of_rows(subset), backward=first.backward)
+    def fails(order: np.ndarray) -> bool:
+        traced = attempt(saved.of_rows(order), backward=first.backward)
         return traced is not None and traced.fails
 
-    if all(fails([row]) for row in everything[:: max(len(everything) // 4, 1)]):
-        return everything
-    guilty, suspects, passes = [], [everything], 0
-    while suspects and passes < _MOST_ROW_PASSES:
-        subset = suspects.pop()
-        if len(subset) == 1:
-            guilty += subset
-        else:
-            halves = subset[len(subset) // 2 :], subset[: len(subset) // 2]
-            suspects += filter(fails, halves)
-            passes += 2
-    return guilty
+    guilty = find_failing_rows(saved.batch_size, fails)
+    return everything if guilty is None else guilty
 
 
 def _rows_with_bad_loss(first: TracedPass) -> list[int]:
@@ -177,9 +168,16 @@ def _rows_with_bad_loss(first: TracedPass) -> list[int]:
         return tensor[row : row + 1] if list(tensor.shape[:1]) == [saved.batch_size] else tensor
 
     given = [*as_list(first.outputs[-1]), *saved.labels]
-    with contextlib.suppress(Exception), rerun.unobserved(saved.network), paddle.no_grad():
+    assert saved.loss is not None
+    with (
+        best_effort("calling the loss on one row", expected=True),
+        isolated_run(saved.loss),
+        paddle.no_grad(),
+    ):
         for row in range(saved.batch_size):
-            if has_nonfinite(saved.loss(*mapped(given, functools.partial(one_row, row)))):
+            if has_nonfinite(
+                saved.loss(*tensors.map_tensors(functools.partial(one_row, row), given))
+            ):
                 rows.append(row)
         return rows
     return _guilty_rows(None, first)  # the loss takes whole batches only

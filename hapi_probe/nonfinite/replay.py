@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import paddle
 
-from hapi_probe.bridge import hapi, layers, rerun, tensors
+from hapi_probe.bridge import hapi, layers, tensors
+from hapi_probe.bridge.nested import as_list
+from hapi_probe.bridge.state import isolated_run
 from hapi_probe.errors import OptionError, StoreError, UnknownNameError, UnsupportedError
 from hapi_probe.nonfinite import bundles, messages, origin
-from hapi_probe.nonfinite.saved_step import SavedStep, as_list, mapped
+from hapi_probe.nonfinite.saved_step import SavedStep
 from hapi_probe.nonfinite.traced_pass import TracedPass, attempt
 from hapi_probe.record import Bundle
 from hapi_probe.store.run import Run, open_run
@@ -76,15 +78,15 @@ def replay(
     if labels is not None:
         saved.labels = [paddle.to_tensor(label) for label in as_list(labels)]
     weights = bundles.fitted_weights(bundle, network)
-    own = rerun.copies(tensor for tensor, _ in weights)
+    own = tensors.copies(tensor for tensor, _ in weights)
     try:
-        with rerun.unobserved(network):
-            rerun.put(weights)
+        with isolated_run(network, user_hooks=True):
+            tensors.put(weights)
             for name, layer in layers.named_layers(network).items():
                 layer.training = name not in bundle.attributes["in_eval_mode"]
             return _replayed(saved, bundle, labels is not None)
     finally:
-        rerun.put(own)
+        tensors.put(own)
 
 
 def _first_bundle(run: Run) -> Bundle:
@@ -136,4 +138,4 @@ def _replayed(saved: SavedStep, bundle: Bundle, labels_given: bool) -> Replay:
 
 
 def _arrays(value: Any) -> list[np.ndarray]:
-    return [array for _, array in tensors.parts(mapped(value, tensors.to_numpy))]
+    return [array for _, array in tensors.parts(tensors.map_tensors(tensors.to_numpy, value))]

@@ -17,7 +17,7 @@ from hapi_probe.bridge.rng import RngState
 class SavedCall(NamedTuple):
     """A call of the network, or of one of several."""
 
-    layer: Any
+    layer: paddle.nn.Layer
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     rng: RngState
@@ -26,12 +26,15 @@ class SavedCall(NamedTuple):
 
 @dataclass
 class SavedStep:
-    """`loss` takes the last call's outputs and then the labels; a plain loop's is not known."""
+    """The calls of one step, with its labels and loss.
 
-    network: Any
+    `loss` takes the last call's outputs and then the labels; a plain loop's is not known.
+    """
+
+    network: paddle.nn.Layer
     calls: list[SavedCall]
     labels: list[Any]
-    loss: Any
+    loss: Callable[..., Any] | None
     batch_size: int
     indices: list[int] | None = None
 
@@ -40,58 +43,22 @@ class SavedStep:
         known = self.indices or []
         return sorted({known[row] for row in rows if row < len(known) and known[row] >= 0})
 
-    def of_rows(self, rows: list[int]) -> SavedStep:
-        """The batch filled with these rows over and over, so that every shape stays the same."""
-        order = np.resize(rows, self.batch_size)
+    def of_rows(self, order: np.ndarray) -> SavedStep:
+        """The step with its batch made of these rows."""
 
         def pick(tensor: Any) -> Any:
             if list(tensor.shape[:1]) != [self.batch_size]:
                 return tensor
-            return like(tensor, tensors.to_numpy(tensor)[order])
+            return tensors.like(tensor, tensors.to_numpy(tensor)[order])
 
         calls = [
-            call._replace(args=mapped(call.args, pick), kwargs=mapped(call.kwargs, pick))
+            call._replace(
+                args=tensors.map_tensors(pick, call.args),
+                kwargs=tensors.map_tensors(pick, call.kwargs),
+            )
             for call in self.calls
         ]
-        return dataclasses.replace(self, calls=calls, labels=mapped(self.labels, pick))
-
-
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A nested value with `change` applied to each tensor; the same object if none changed."""
-    if tensors.is_tensor(value):
-        return change(value)
-    if isinstance(value, dict):
-        old = dict(value)
-    elif isinstance(value, list | tuple):
-        old = dict(enumerate(value))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        old = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
-    else:
-        return value
-    new = {key: mapped(item, change) for key, item in old.items()}
-    if all(new[key] is item for key, item in old.items()):
-        return value
-    if isinstance(value, dict):
-        return new
-    if isinstance(value, list | tuple):
-        return getattr(type(value), "_make", type(value))(new.values())
-    return dataclasses.replace(value, **new)
-
-
-def like(tensor: Any, values: np.ndarray) -> Any:
-    """The values in the tensor's kind and type."""
-    if isinstance(tensor, np.ndarray):
-        return values.astype(tensor.dtype)
-    return as_tensor(values, tensors.dtype_name(tensor))
-
-
-def as_tensor(values: np.ndarray, dtype: str) -> Any:
-    tensor = paddle.to_tensor(values)
-    return tensor if tensors.dtype_name(tensor) == dtype else tensor.astype(dtype)
-
-
-def as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
+        return dataclasses.replace(self, calls=calls, labels=tensors.map_tensors(pick, self.labels))
 
 
 def nonfinite_values(tensor: Any) -> np.ndarray | None:

@@ -1,9 +1,8 @@
-"""One more pass through a saved, which sees every value that enters or leaves a layer."""
+"""One more pass through a saved step, which sees every value that enters or leaves a layer."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import itertools
 import threading
@@ -14,24 +13,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from hapi_probe.bridge import layers, rerun, tensors
+from hapi_probe.bridge import amp, layers, tensors
+from hapi_probe.bridge.gradients import gradients_for
 from hapi_probe.bridge.hapi import named_losses
+from hapi_probe.bridge.nested import as_list
 from hapi_probe.bridge.patch import Patches
-from hapi_probe.nonfinite.saved_step import (
-    SavedStep,
-    as_list,
-    has_nonfinite,
-    like,
-    mapped,
-    nonfinite_values,
-)
+from hapi_probe.bridge.state import isolated_run, rewind
+from hapi_probe.errors import best_effort
+from hapi_probe.nonfinite.saved_step import SavedStep, has_nonfinite, nonfinite_values
 
 # What a replaced infinity becomes: as good as infinite to a softmax, and within float16's range.
 _LARGE = 1e4
 
 
 class Site(NamedTuple):
-    """A place that a tensor passes: the same in every pass through one saved."""
+    """A place that a tensor passes: the same in every pass through one step."""
 
     side: str  # "input", "label", or "in" or "out" of a layer
     layer: str
@@ -60,18 +56,20 @@ class NonFiniteValue:
 
 @dataclass
 class _Frame:
+    """A running call of a layer."""
+
     name: str
     given_nonfinite: bool = False
     after: str | None = None
 
 
-# Of a nonfinite's positions, those to replace by finite values before the pass goes on.
+# Of a value's non-finite positions, those to replace by finite values before the pass goes on.
 Replacer = Callable[[NonFiniteValue], np.ndarray | None]
 
 
 @dataclass
 class TracedPass:
-    """`run` fills it in. With `backward`, the gradients are computed too."""
+    """A pass that notes each non-finite value, once it is `run`. With `backward`, in gradients too."""
 
     saved: SavedStep
     replace: Replacer | None = None
@@ -98,13 +96,18 @@ class TracedPass:
         self._stack: list[_Frame] = []
         self._followed: dict[int, tuple[Any, Site]] = {}
         self._thread = threading.get_ident()
-        with rerun.unobserved(network), paddle.set_grad_enabled(self.backward):
+        with (
+            isolated_run(network, self.saved.loss, user_hooks=True),
+            paddle.set_grad_enabled(self.backward),
+        ):
             for layer in network.sublayers():
                 if isinstance(layer, paddle.nn.SyncBatchNorm):
-                    layer.eval()  # in training it would wait for ranks that are not tracing
+                    layer.training = (
+                        False  # in training it would wait for ranks that are not tracing
+                    )
             self._forward()
             self.outputs_nonfinite = has_nonfinite(self.outputs)
-            with paddle.amp.auto_cast(enable=False):
+            with amp.switched_off():
                 terms = self._loss_terms()
                 if self.backward:
                     self._backward(terms)
@@ -117,9 +120,9 @@ class TracedPass:
         try:
             for call in self.saved.calls:
                 # Copies, since the network may work in place.
-                args, kwargs = mapped((call.args, call.kwargs), _copy)
-                with paddle.amp.auto_cast(**(call.amp or {"enable": False})):
-                    call.rng.restore()
+                args, kwargs = tensors.map_tensors(tensors.snapshot, (call.args, call.kwargs))
+                with amp.cast_as(call.amp):
+                    rewind(call.rng)
                     self.outputs.append(call.layer(*args, **kwargs))
         finally:
             patches.remove()
@@ -161,7 +164,7 @@ class TracedPass:
                 self._follow(tensor, site, frame)
             return tensor
 
-        return mapped(value, see)
+        return tensors.map_tensors(see, value)
 
     def _follow(self, tensor: Any, site: Site, frame: _Frame) -> None:
         if tensor.is_leaf:
@@ -179,11 +182,10 @@ class TracedPass:
     def _loss_terms(self) -> list[Any]:
         if self.saved.loss is None:
             return []
-        labels = mapped(self.saved.labels, _copy)
+        labels = tensors.map_tensors(tensors.snapshot, self.saved.labels)
         labels = self._see(labels, Site("label", "", 1, 0), _Frame(""))
         terms = as_list(self.saved.loss(*as_list(self.outputs[-1]), *labels))
-        with np.errstate(all="ignore"):
-            self.loss = named_losses([float(tensors.to_numpy(t).mean()) for t in terms])["loss"]
+        self.loss = named_losses([tensors.mean_of(term) for term in terms])["loss"]
         return terms
 
     def _backward(self, terms: list[Any]) -> None:
@@ -194,7 +196,7 @@ class TracedPass:
         named = layers.named_parameters(self.saved.network)
         trained = {name: p for name, p in named.items() if not p.stop_gradient}
         if terms and trained:
-            found = rerun.gradients_aside(paddle.add_n(terms), list(trained.values()))
+            found = gradients_for(paddle.add_n(terms), list(trained.values()))
             pairs = zip(trained, found, strict=True)
             self.nonfinite_gradients = [name for name, g in pairs if has_nonfinite(g)]
 
@@ -203,13 +205,9 @@ def attempt(
     saved: SavedStep, replace: Replacer | None = None, backward: bool = False
 ) -> TracedPass | None:
     """A pass with changed values, which the user's code is free to refuse."""
-    with contextlib.suppress(Exception):
+    with best_effort("tracing a changed step", expected=True):
         return TracedPass(saved, replace, backward).run()
     return None
-
-
-def _copy(tensor: Any) -> Any:
-    return tensor if 0 in tensor.shape else tensors.snapshot(tensor)  # 2.6 cannot clone nothing
 
 
 def _located(site: Site, values: np.ndarray, owner: str, after: str | None) -> NonFiniteValue:
@@ -223,4 +221,4 @@ def _replaced(tensor: Any, values: np.ndarray, positions: np.ndarray) -> Any:
     finite = np.asarray(np.nan_to_num(values, nan=0, posinf=_LARGE, neginf=-_LARGE))
     if isinstance(tensor, np.ndarray):
         return np.where(chosen, finite, values)
-    return paddle.where(paddle.to_tensor(chosen), like(tensor, finite), tensor)
+    return paddle.where(paddle.to_tensor(chosen), tensors.like(tensor, finite), tensor)

@@ -1,31 +1,57 @@
-"""Run a generator in a forked child, where what it changes is lost and a hang can be ended."""
+"""Run a generator in a forked child, where what it changes in memory is lost."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import faulthandler
+import gc
+import logging
+import math
 import mmap
 import multiprocessing
 import os
 import pickle
 import random
 import signal
+import stat
 import sys
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, TypeVar
 
-from hapi_probe.datacheck.problem import format_error
-from hapi_probe.sandbox import isolation
+import paddle
 
+from hapi_probe.bridge.loader.iterators import readers_paused
+from hapi_probe.errors import format_error
+from hapi_probe.sandbox.progress import Progress
+
+T = TypeVar("T")
+# How long a model may compute without a sign of life. A read has no such limit.
+MODEL_SECONDS = 120.0
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.5
-_BUSY_PATIENCES = 12  # work that computes is given this many times longer than work that waits
+_PR_SET_PDEATHSIG = 1
+_END = object()
+_kept: list[Any] = []  # a replaced stream would flush the parent's text when collected
+_threads_left_behind = False
 
 
 def can_fork() -> bool:
     return sys.platform == "linux"
+
+
+def can_fork_with(network: paddle.nn.Layer) -> bool:
+    """Whether the network can run in a fork, which cannot use its parent's device."""
+    on_cpu = all(parameter.place.is_cpu_place() for parameter in network.parameters()[:1])
+    return can_fork() and paddle.get_device() == "cpu" and on_cpu
+
+
+class CannotIsolate(BaseException):
+    """The work cannot be done apart from training. Not an Exception, so no dataset swallows it."""
 
 
 class ChildFailed(Exception):
@@ -37,41 +63,53 @@ class ChildFailed(Exception):
 
 
 class Heartbeat:
-    """Shared with the child: a sign of life, and the sample that it is at."""
+    """Memory shared with the child: its signs of life, its sample, and whether it is to stop."""
 
     def __init__(self) -> None:
-        self.cells = memoryview(mmap.mmap(-1, 16)).cast("q")
+        self.cells = memoryview(mmap.mmap(-1, 24)).cast("q")
         self.cells[1] = -1
 
     def beat(self, index: int | None = None) -> None:
         self.cells[0] += 1
         self.cells[1] = -1 if index is None else index
 
+    @property
+    def is_stopped(self) -> bool:
+        return bool(self.cells[2])
+
 
 Work = Callable[[Heartbeat], Generator[Any, None, None]]
 
 
+def call_forked(function: Callable[[], T], limit: float = MODEL_SECONDS) -> T:
+    """The function's result, computed in a fork. Raises ChildFailed if there is none."""
+    with ForkedGenerator(lambda heartbeat: (f() for f in [function]), limit) as child:
+        return next(child)
+
+
 class ForkedGenerator:
-    """Each `ask` makes the child compute one more item, and `answer` waits for it.
+    """A generator that runs in a child process, one item for each `ask` or `next`.
 
     `work` is called in the child's main thread; with `threaded`, its items are computed in another.
-    Without `fork`, a thread of this process does it all.
+    Without `fork`, a thread of this process does it all. The child is waited for unless it is
+    stuck, or gives no sign of life for `limit` seconds. `waiting` is called meanwhile.
     """
 
     def __init__(
         self,
         work: Work,
-        patience: float,
+        limit: float = math.inf,
         *,
         threaded: bool = False,
         fork: bool = True,
         waiting: Callable[[], None] = lambda: None,
     ) -> None:
-        self._patience, self._waiting = patience, waiting
+        self._limit, self._waiting = limit, waiting
         self._heartbeat = Heartbeat()
-        self._asked = False
+        self._asked = self._given_up = False
         self._pid: int | None = None
         self._thread: threading.Thread | None = None
+        self._had_threads = _threads_left_behind or threading.active_count() > 1
         self._pipe, theirs = multiprocessing.Pipe()
         if not fork:
             self._thread = threading.Thread(
@@ -80,18 +118,20 @@ class ForkedGenerator:
             self._thread.start()
             return
         try:
-            self._pid = _fork(lambda: work(self._heartbeat), theirs, threaded)
-        except OSError as error:
-            self._pipe.close()
-            raise ChildFailed(f"no process could be started ({format_error(error)})") from None
+            self._fork(lambda: work(self._heartbeat), theirs, threaded)
+        except BaseException as error:
+            self.close(at_once=True)
+            if isinstance(error, OSError):
+                raise ChildFailed(f"no process could be started ({format_error(error)})") from None
+            raise
         finally:
             theirs.close()
 
     def __enter__(self) -> ForkedGenerator:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.close(at_once=isinstance(error, KeyboardInterrupt | SystemExit))
 
     def __iter__(self) -> ForkedGenerator:
         return self
@@ -104,86 +144,84 @@ class ForkedGenerator:
 
     def __next__(self) -> Any:
         self.ask()
-        self._wait()
+        self._wait(lambda: self._pipe.poll(_POLL_SECONDS))
         self._asked = False
         try:
             kind, item = pickle.loads(self._pipe.recv_bytes())
         except (EOFError, OSError):
             index = self._heartbeat.cells[1]
-            code = self._reap(_GRACE_SECONDS)
+            code = self.close(at_once=True)
             raise ChildFailed(
                 "its process died", code or 0, index if index >= 0 else None
             ) from None
-        if kind == "end":
-            raise StopIteration
-        if kind == "lost":
-            raise ChildFailed(item)
-        return item
+        if kind == "item":
+            return item
+        raise {"end": StopIteration, "failed": ChildFailed, "bug": RuntimeError}[kind](item)
 
-    def _wait(self) -> None:
-        beat, ticks = self._heartbeat.cells[0], -1
-        beaten = computed = time.monotonic()
-        while not self._pipe.poll(_POLL_SECONDS):
+    def close(self, at_once: bool = False) -> int | None:
+        """End the child, and return its exit code. It may be writing a cache, so it finishes."""
+        try:
+            self._heartbeat.cells[2] = 1
+            self._pipe.close()
+            deadline = time.monotonic() + (_GRACE_SECONDS if at_once else math.inf)
+            with contextlib.suppress(ChildFailed, ChildProcessError):
+                self._wait(
+                    lambda: self._given_up or self._has_ended() or time.monotonic() > deadline
+                )
+        finally:
+            code = self._reap()
+        return code
+
+    def _wait(self, is_done: Callable[[], bool]) -> None:
+        beat, beaten = self._heartbeat.cells[0], time.monotonic()
+        progress = None if self._pid is None else Progress(self._pid, self._had_threads)
+        while not is_done():
             self._waiting()
             now = time.monotonic()
-            if beat != (beat := self._heartbeat.cells[0]):
-                beaten = computed = now
-            if ticks != (ticks := _cpu_ticks(self._pid)):
-                computed = now
-            if now - computed > self._patience or now - beaten > _BUSY_PATIENCES * self._patience:
-                raise ChildFailed(f"it made no progress for {now - beaten:.0f} s")
+            if self._heartbeat.cells[0] != beat:
+                beat, beaten = self._heartbeat.cells[0], now
+            why = None if progress is None else progress.why_stuck(since=beaten)
+            if why is not None or now - beaten > self._limit:
+                self._given_up = True
+                raise ChildFailed(f"it made no progress for {now - beaten:.0f} s{why or ''}")
 
-    def close(self) -> None:
-        self._pipe.close()
-        self._reap(_GRACE_SECONDS)
-        if self._thread is not None:
-            self._thread.join(_GRACE_SECONDS)
+    def _has_ended(self) -> bool:
+        time.sleep(0.001)
+        if self._pid is None:
+            return self._thread is None or not self._thread.is_alive()
+        return os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
-    def _reap(self, grace: float) -> int | None:
-        pid, self._pid = self._pid, None
-        if pid is None:
+    def _reap(self) -> int | None:
+        if (pid := self._pid) is None:
             return None
-        deadline = time.monotonic() + grace
-        try:
-            # Time to finish the sample: the dataset may be half-way through writing a cache.
-            with contextlib.suppress(ChildProcessError):
-                while time.monotonic() < deadline and not _has_exited(pid):
-                    time.sleep(0.002)
-        finally:
-            for kill in (os.killpg, os.kill):
-                with contextlib.suppress(OSError):
-                    kill(pid, signal.SIGKILL)
+        for kill in (os.killpg, os.kill):
+            with contextlib.suppress(OSError):
+                kill(pid, signal.SIGKILL)
+        self._pid = None
         try:
             return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         except ChildProcessError:  # the program ignores SIGCHLD
             return None
 
-
-def _has_exited(pid: int) -> bool:
-    return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
-
-
-def _cpu_ticks(pid: int | None) -> int:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as stat:
-            return sum(map(int, stat.read().rpartition(b")")[2].split()[11:13])) // 5
-    except (OSError, ValueError):
-        return 0
-
-
-def _fork(start: Callable[[], Generator[Any, None, None]], pipe: Any, threaded: bool) -> int:
-    state = random.getstate()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of threads; a hang is timed out
-        pid = os.fork()
-    if pid:
-        return pid
-    try:
-        random.setstate(state)  # Python reseeds in a child
-        isolation.detach_from_parent(keep=pipe.fileno())
-        _serve(start, pipe, threaded)
-    finally:
-        os._exit(0)
+    def _fork(
+        self, start: Callable[[], Generator[Any, None, None]], pipe: Any, threaded: bool
+    ) -> None:
+        global _threads_left_behind
+        parent = os.getpid()
+        try:
+            # A reader thread could be holding one of Paddle's locks, which the child would inherit.
+            with readers_paused(), warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)  # of threads
+                state = random.getstate()
+                self._pid = os.fork()
+            if not self._pid:
+                _threads_left_behind = self._had_threads
+                random.setstate(state)  # Python reseeds in a child
+                detach_from_parent(keep=pipe.fileno())
+                _serve(start, pipe, threaded)
+        finally:
+            if os.getpid() != parent:
+                os._exit(0)
 
 
 def _serve(
@@ -203,13 +241,15 @@ def _serve(
                     answer = ("end", None) if item is _END else ("item", item)
                     pipe.send_bytes(pickle.dumps(answer, pickle.HIGHEST_PROTOCOL))
         except BaseException as error:
-            own = isinstance(error, (ChildFailed, isolation.CannotIsolate))
-            pipe.send_bytes(pickle.dumps(("lost", str(error) if own else format_error(error))))
+            if isinstance(error, ChildFailed | CannotIsolate):
+                answer = "failed", str(error)
+            elif isinstance(error, Exception):
+                answer = "bug", f"{format_error(error)}\n{traceback.format_exc()}"
+            else:
+                answer = "failed", format_error(error)
+            pipe.send_bytes(pickle.dumps(answer))
             while _asked(pipe):  # closing on an unread request would discard the answer
                 pass
-
-
-_END = object()
 
 
 def _asked(pipe: Any) -> bool:
@@ -218,6 +258,45 @@ def _asked(pipe: Any) -> bool:
     except (EOFError, OSError):
         return False
     return True
+
+
+def detach_from_parent(keep: int) -> None:
+    """In a fresh fork: be silent, die with the parent, and move none of its read offsets."""
+    import resource
+
+    os.setpgid(0, 0)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    gc.freeze()  # the parent's garbage has finalizers that delete files and end processes
+    faulthandler.disable()
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGCHLD, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    for name in os.listdir("/proc/self/fd"):
+        if int(name) != keep:
+            with contextlib.suppress(OSError):
+                _detach_file(int(name))
+    _kept.extend((sys.stdout, sys.stderr))
+    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    logging.disable()
+    warnings.simplefilter("ignore")
+
+
+def _detach_file(fd: int) -> None:
+    import fcntl
+
+    mode, flags = os.fstat(fd).st_mode, fcntl.fcntl(fd, fcntl.F_GETFL)
+    if fd in (1, 2):
+        own = os.open(os.devnull, os.O_WRONLY)
+    elif stat.S_ISREG(mode) and flags & os.O_ACCMODE != os.O_WRONLY:
+        own = os.open(f"/proc/self/fd/{fd}", flags & (os.O_ACCMODE | os.O_APPEND))
+        os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+    elif fd == 0 or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+        own = os.open(os.devnull, os.O_PATH)  # what is read from these is used up; any use fails
+    else:
+        return
+    os.dup2(own, fd)
+    os.close(own)
 
 
 def how_it_died(exit_code: int) -> str:

@@ -5,33 +5,41 @@ from __future__ import annotations
 import contextlib
 import math
 import shlex
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from hapi_probe import text
 from hapi_probe.errors import StoreError
-from hapi_probe.record import FINGERPRINTS, MODES, STEP_COLUMNS, TIMES, StepRecord
+from hapi_probe.record import (
+    FINGERPRINTS,
+    MODES,
+    RESERVED_COLUMNS,
+    TIMES,
+    StepRecord,
+    is_learning_rate,
+)
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.store.run import Run
 
-# Above this share of an epoch spent waiting for batches, the slowest transform is looked for.
+# Above this share of an epoch spent waiting for batches, the slowest transform is named.
 WAITING_SHARE = 0.2
 _SUMMARY_BYTES = 700
-_PREFIX = "hapi-probe: "
 
 
-@dataclass
-class Plan:
-    """What a call is expected to run: for each mode, its passes and the batches in each."""
+# What a call is expected to run: for each mode, its passes and the batches in each.
+Plan = dict[str, tuple[int, int]]
 
-    passes: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+def _say(lines: Sequence[str]) -> None:
+    text.SafeStream(sys.stdout).write("".join(f"hapi-probe: {line}\n" for line in lines))
 
 
 class Console:
+    """Prints a line after the first step, and each epoch's figures when the run is closed."""
+
     def __init__(self, recorder: Recorder, plan: Plan) -> None:
         self._recorder, self._plan = recorder, plan
         self._first_epochs: dict[str, int] = {}
@@ -40,14 +48,16 @@ class Console:
     def step_ended(self, record: StepRecord, chosen: Sequence[str]) -> None:
         if record.mode not in self._first_epochs:
             if not self._first_epochs:  # only now are the tensors' sizes known
-                print(_PREFIX + self._opening(record, chosen), flush=True)
+                _say([self._opening(record, chosen)])
             self._first_epochs[record.mode] = record.epoch
 
-    def pass_ended(self, mode: str, waiting_share: float, loader: Any) -> None:
+    def pass_ended(
+        self, mode: str, waiting_share: float, slowest: tuple[str, float] | None
+    ) -> None:
         # An evaluation is cheap and so waits by nature; it counts only where nothing trains.
         matters = mode == next(iter(self._first_epochs), None)
         if matters and waiting_share > WAITING_SHARE and mode not in self._slowest:
-            self._slowest[mode] = loader.slowest_transform()
+            self._slowest[mode] = slowest
 
     def closing(self) -> None:
         folder, root = self._recorder.folder, self._recorder.root
@@ -57,7 +67,7 @@ class Console:
             run = Run(folder, run_id=root["id"])
             lines = [line for mode in self._first_epochs for line in self._epoch_lines(run, mode)]
             lines += _written(run, self._recorder.options.dashboard)
-            print("\n".join(_PREFIX + line for line in lines), flush=True)
+            _say(lines)
 
     def _opening(self, record: StepRecord, chosen: Sequence[str]) -> str:
         options = self._recorder.options
@@ -86,8 +96,8 @@ class Console:
     def _recorded_steps(self) -> int:
         """How many steps the plan records; 0 where that cannot be known ahead."""
         options, total = self._recorder.options, 0
-        for mode, (passes, batches) in self._plan.passes.items():
-            default = options.every if "train" in self._plan.passes else 1
+        for mode, (passes, batches) in self._plan.items():
+            default = options.every if "train" in self._plan else 1
             every = options.every if mode == "train" else options.eval_every or default
             if callable(every) or not batches:
                 return 0
@@ -99,13 +109,12 @@ class Console:
 
     def _epoch_lines(self, run: Run, mode: str) -> list[str]:
         table, lines = run.epochs(mode), []
-        hidden = {*STEP_COLUMNS, *TIMES, "seconds", "samples_per_second"}
         for row in np.flatnonzero(table["epoch"] >= self._first_epochs[mode]):
             values = {name: column[row] for name, column in table.items()}
             facts = [
                 f"{text.printable(name)} {value:.4g}"
                 for name, value in values.items()
-                if name not in hidden and name.partition("_")[0] != "lr"
+                if name not in RESERVED_COLUMNS and not is_learning_rate(name)
             ]
             if values["batch_size"]:
                 facts.append(f"{values['samples_per_second']:,.0f} samples/s")

@@ -4,28 +4,41 @@ from __future__ import annotations
 
 import errno
 import platform
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 
 from hapi_probe._version import __version__
 from hapi_probe.bridge import ranks
-from hapi_probe.errors import ProbeWarning, RecordingError, RecordingWarning, StoreError
+from hapi_probe.errors import (
+    ProbeWarning,
+    RecordingError,
+    RecordingWarning,
+    StoreError,
+    format_error,
+    warn,
+)
 from hapi_probe.health.monitor import HealthMonitor
 from hapi_probe.options import Options
-from hapi_probe.record import MODES, Event, Note
+from hapi_probe.record import MODES, Event, Finding, Note
+from hapi_probe.session import writer_thread
 from hapi_probe.session.writer_thread import WriterThread
+from hapi_probe.step import Capture, Step, StepListener
 from hapi_probe.store import claim
 from hapi_probe.store.folder import Folder
 from hapi_probe.store.location import folder_at
 
 DEFAULT_PARENT = "runs"
+_MOST_FAULTS = 100
 
 
 class Recorder:
-    """The `Reporter` of the parts on Paddle's side."""
+    """The run of one Probe, and the `Reporter` of everything on Paddle's side.
+
+    While a name in `layers` is still unknown it `is_waiting`: it takes no folder, so that a typing
+    error moves no earlier run, and keeps the events until `take_folder`.
+    """
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -35,11 +48,16 @@ class Recorder:
         self.root: dict[str, Any] | None = None
         self.next_step = dict.fromkeys(MODES, 0)
         self.next_epoch = dict.fromkeys(MODES, 0)
+        self.findings: list[Finding] = []
+        self.is_waiting = self._is_claiming = False
+        self._early: list[Event] = []  # emitted while there was no writer yet
+        self._layer_classes: dict[str, str] = {}
         self._monitor: HealthMonitor | None = None
         self._writer: WriterThread | None = None
-        self._has_room = True  # until the run passes max_bytes
-        self._users = 0
-        self._has_warned = False
+        self._under_max_bytes = True
+        self._sessions: set[object] = set()
+        self._faults: set[tuple[str, type]] = set()
+        self._warned: set[bool] = set()  # of a fault that made the run incomplete, and of another
         self._strict_fault: RecordingError | None = None
 
     @property
@@ -49,51 +67,65 @@ class Recorder:
 
     @property
     def is_open(self) -> bool:
-        return self._users > 0
+        return bool(self._sessions)
 
     @property
     def is_writing(self) -> bool:
-        return self._writer is not None and not self._writer.broken
+        return self.is_waiting or (self._writer is not None and not self._writer.broken)
 
     @property
     def keeps_tensors(self) -> bool:
-        return self._writer is not None and self._writer.keeps_tensors
+        return self.is_waiting or (self._writer is not None and self._writer.keeps_tensors)
 
-    def open(self, check: Callable[[], None], layer_classes: dict[str, str]) -> None:
+    @property
+    def room(self) -> int:
+        return writer_thread.QUEUE_BYTES - (
+            0 if self._writer is None else self._writer.queued_bytes
+        )
+
+    def open(self, session: object, check: Callable[[], None], capture: Capture) -> None:
         """Run `check`, and only then take the folder, so that a refused run leaves none."""
-        if self._users:  # a callback evaluates in the middle of `fit`
+        is_nested = self.is_open  # a callback evaluates in the middle of `fit`
+        self._sessions.add(session)
+        if is_nested:
+            return check()
+        self._layer_classes, self.is_waiting = capture.layer_classes, True
+        if self.root is not None:
             check()
-        elif self.root is not None:
-            check()
-            if not self._resume():
-                self._begin(lambda: None, layer_classes)
-        else:
-            self._begin(check, layer_classes)
-        self._users += 1
+            if self._resume():
+                return self.deliver()
+            check, self.root = lambda: None, None
+            self.findings = [event for event in self._early if isinstance(event, Finding)]
+        self.next_step, self.next_epoch = dict.fromkeys(MODES, 0), dict.fromkeys(MODES, 0)
+        self._begin(check, wait=capture.has_unknown_names and self.options.if_exists != "append")
+
+    def take_folder(self, together: bool) -> None:
+        """Stop waiting. Several ranks do so only at a moment that they all reach `together`."""
+        if together or self.rank is None:
+            self._begin(lambda: None, wait=False)
 
     def emit(self, event: Event) -> None:
         if self._writer is not None:
             self._writer.submit(event)
+        elif self.is_waiting:
+            self._early.append(event)
+
+    def report(self, finding: Finding, warning: ProbeWarning | None) -> None:
+        if finding not in self.findings:
+            self.findings.append(finding)
+            self.emit(finding)
+        if warning is not None:
+            warn(warning)
 
     def wake_writer(self) -> None:
         if self._writer is not None:
-            self._writer.wake_writer()
+            self._writer.wake()
 
     def fault(self, doing: str, error: BaseException) -> None:
-        message = f"Recording failed while {doing}: {type(error).__name__}: {error}".rstrip(".\n")
-        if not self._has_warned:
-            self.emit(Note(message, marks_incomplete=True))
-        if self.options.strict:
-            # Raised by `deliver`: here we may be inside a hook, or Paddle's backward pass.
-            if not self._has_warned:
-                self._strict_fault = RecordingError(f"{message}.")
-                self._strict_fault.__cause__ = error
-        elif not self._has_warned:
-            advice = (
-                'Training goes on, and the run is marked "incomplete"; strict=True would raise.'
-            )
-            warnings.warn(RecordingWarning(f"{message}. {advice}"), stacklevel=2)
-        self._has_warned = True
+        self._fault(f"Recording failed while {doing}", error, incomplete=True)
+
+    def check_fault(self, doing: str, error: BaseException) -> None:
+        self._fault(f"hapi-probe failed while {doing}", error, incomplete=False)
 
     def deliver(self) -> None:
         """Pass on, in the user's thread, what the writer thread has to say."""
@@ -101,31 +133,77 @@ class Recorder:
         while writer is not None and writer.inbox:
             message = writer.inbox.popleft()
             if isinstance(message, ProbeWarning):
-                warnings.warn(message, stacklevel=2)
+                warn(message)
             else:
-                self.fault(f"writing {self.folder}", message)
+                (self.fault if message.incomplete else self.check_fault)(
+                    message.doing, message.error
+                )
         if self._strict_fault is not None:
             fault, self._strict_fault = self._strict_fault, None
             raise fault
 
-    def close(self, failed: bool) -> None:
+    def close(self, session: object, failed: bool) -> None:
         """Close the run, unless an outer call is still using it."""
-        self._users -= 1
-        if self._users:
+        self._sessions.discard(session)
+        if self._sessions:
             return
+        if self.is_waiting:  # it was refused, or interrupted
+            if self._is_claiming and self.folder is not None and self._writer is None:
+                claim.release(self.folder, self.rank or 0)
+            self.findings = [finding for finding in self.findings if finding not in self._early]
+            self.is_waiting, self._is_claiming, self._early = False, False, []
+        if self._writer is not None:
+            self._writer.close("failed" if failed else "finished")
+            self._under_max_bytes = self._writer.keeps_tensors
         try:
-            if self._writer is not None:
-                self._writer.close("failed" if failed else "finished")
-                self._has_room = self._writer.keeps_tensors
             self.deliver()
         except RecordingError:
             if not failed:  # else the user's own exception is on its way
                 raise
         finally:
             self._writer = None
-            self._has_warned &= not self.options.strict
+            if self.options.strict:
+                self._warned.clear()
 
-    def _begin(self, check: Callable[[], None], layer_classes: dict[str, str]) -> None:
+    def _fault(self, what: str, error: BaseException, incomplete: bool) -> None:
+        """Each distinct fault gets a note, and the first of each sort a warning."""
+        message = f"{what}: {format_error(error)}".rstrip(".")
+        if (what, type(error)) not in self._faults and len(self._faults) < _MOST_FAULTS:
+            self._faults.add((what, type(error)))
+            self.emit(Note(message, marks_incomplete=incomplete))
+        if incomplete in self._warned:
+            return
+        self._warned.add(incomplete)
+        if self.options.strict:
+            # Raised by `deliver`: here we may be inside a hook, or Paddle's backward pass.
+            self._strict_fault = RecordingError(f"{message}.")
+            self._strict_fault.__cause__ = error
+        else:
+            rest = ', and the run is marked "incomplete"' if incomplete else " without it"
+            warn(RecordingWarning(f"{message}. Training goes on{rest}; strict=True would raise."))
+
+    def _begin(self, check: Callable[[], None], wait: bool) -> None:
+        def decide(count: int) -> tuple[str | None, dict[str, Any] | None]:
+            return (None, None) if wait else self._claim(count)
+
+        try:
+            if self.rank is None:
+                check()
+                where, root = decide(1)
+            else:
+                where, root = ranks.Rendezvous().agree(check, decide)
+            if root is not None:
+                self._join(where, root)
+        except StoreError as error:
+            self._is_claiming = False
+            if getattr(error.__cause__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self.is_waiting = False
+            self.fault("making the run's folder", error)
+            self.deliver()
+
+    def _claim(self, count: int) -> tuple[str | None, dict[str, Any]]:
+        self._is_claiming = True
         facts = {
             "options": self.options.described(),
             "versions": {
@@ -134,59 +212,70 @@ class Recorder:
                 "paddle": paddle.__version__,
             },
             "device": paddle.get_device(),
-            "layers": layer_classes,
+            "layers": self._layer_classes,
         }
-        try:
-            if self.rank is None:
-                check()
-                where, root = self._claim(facts, 1)
-            else:
-                where, root = ranks.Rendezvous().agree(check, lambda n: self._claim(facts, n))
-        except StoreError as error:
-            if getattr(error.__cause__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            self.fault("making the run's folder", error)
-            self.deliver()
-            return
+        if self.options.out is None:
+            self.folder, root = claim.claim_dated(DEFAULT_PARENT, facts, count)
+            return str(self.folder.location), root
+        assert self.folder is not None
+        return None, claim.claim(self.folder, self.options.if_exists, facts, count)
+
+    def _join(self, where: str | None, root: dict[str, Any]) -> None:
         if where is not None:
             self.folder = folder_at(where)
+        assert self.folder is not None
         segment, rank = root["segments"][-1], self.rank or 0
-        self.root, self._has_warned, self._has_room = root, False, True
-        self.next_step, self.next_epoch = dict(segment["first_step"]), dict(segment["first_epoch"])
+        self.root, self._under_max_bytes = root, True
+        self._faults, self._warned = set(), set()
+        for mode in MODES:  # a run that has waited began at 0, and may have taken steps since
+            self.next_step[mode] += segment["first_step"][mode]
+            self.next_epoch[mode] += segment["first_epoch"][mode]
         self._monitor = None
         if self.options.health and rank == 0:
             self._monitor = HealthMonitor(ignore=self.options.ignore)
         if rank >= segment["ranks"]:
-            self.fault("joining the run", TimeoutError(f"rank 0 began without rank {rank}"))
-            return
-        assert self.folder is not None
+            self.is_waiting = False
+            return self.fault("joining the run", TimeoutError(f"rank 0 began without rank {rank}"))
         if rank:
             claim.open_rank(self.folder, root, rank)
         self._start_writer()
-
-    def _claim(self, facts: dict[str, Any], count: int) -> tuple[str | None, dict[str, Any]]:
-        if self.options.out is None:
-            folder, root = claim.claim_dated(DEFAULT_PARENT, facts, count)
-            return str(folder.path), root
-        assert self.folder is not None
-        return None, claim.claim(self.folder, self.options.if_exists, facts, count)
 
     def _resume(self) -> bool:
         """False if the run is no longer in its folder, so that a new one has to begin."""
         assert self.folder is not None and self.root is not None
         try:
+            self._is_claiming = True
             if not claim.reclaim(self.folder, self.root, self.rank or 0):
                 return False
             self._start_writer()
         except (StoreError, OSError) as error:
+            self.is_waiting = False
             self.fault("opening the run again", error)
-            self.deliver()
         return True
 
     def _start_writer(self) -> None:
         assert self.folder is not None and self.root is not None
         self.folder.outlast_outages()
-        rank = self.rank or 0
         self._writer = WriterThread(
-            self.folder, self.root, rank, self.options, self._monitor, self._has_room
+            self.folder,
+            self.root,
+            self.rank or 0,
+            self.options,
+            self._monitor,
+            self._under_max_bytes,
         )
+        self._writer.start()
+        self._is_claiming = False
+        early, self._early, self.is_waiting = self._early, [], False
+        for event in early:
+            self._writer.submit(event)
+
+
+class WriterWaker(StepListener):
+    """Wakes the writer thread just before `backward()`, which releases the GIL."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def on_before_backward(self, step: Step | None, losses: Sequence[paddle.Tensor]) -> None:
+        self._recorder.wake_writer()

@@ -2,194 +2,246 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import time
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from hapi_probe import globs, nonfinite
-from hapi_probe.bridge import ranks, tensors
-from hapi_probe.bridge.backward import before_backward, learning_rates
+import paddle
+
+from hapi_probe.bridge import compat, ranks
+from hapi_probe.bridge.gradients import learning_rates
+from hapi_probe.bridge.loader.watched import WatchedLoader
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.transfer import Transfer
-from hapi_probe.datacheck import WARNING_CODES, DataGuard
-from hapi_probe.errors import HealthError, OptionError, RecordingWarning
-from hapi_probe.record import FINGERPRINTS, MODES, Note, PassEnd, StepRecord
+from hapi_probe.datacheck.guard import DataGuard
+from hapi_probe.errors import (
+    OUTSIDE_ERRORS,
+    HealthError,
+    OptionError,
+    ProbeError,
+    RecordingWarning,
+    best_effort,
+    warn,
+)
+from hapi_probe.interrupts import finish_all
+from hapi_probe.nonfinite.detector import NonFiniteDetector
+from hapi_probe.nonfinite.investigate import CODE
+from hapi_probe.options import Schedule, check_choice
+from hapi_probe.record import MODES, Note, PassEnd, StepRecord
 from hapi_probe.session import shutdown
-from hapi_probe.session.clock import Clock
+from hapi_probe.session.batches import BatchTracker
 from hapi_probe.session.console import Console, Plan
-from hapi_probe.session.passes import Pass
-from hapi_probe.session.recorder import Recorder
-from hapi_probe.step import Backend, Observer, Step, TrainingSetup
-from hapi_probe.text import listing
+from hapi_probe.session.dispatch import Dispatcher
+from hapi_probe.session.profiling import Profiling
+from hapi_probe.session.recorder import Recorder, WriterWaker
+from hapi_probe.step import Capture, Clock, Step, StepListener, TrainingSetup
 
 # Steps whose metrics are still on a device wait for the next recorded step, but no more than this.
 _MOST_HELD_STEPS = 1000
 
 
+@dataclass
+class Pass:
+    """An epoch of one mode."""
+
+    schedule: Schedule
+    loader: WatchedLoader | None
+    epoch: int | None = None  # given with its first step
+    steps: int = 0
+    recorded: bool = False  # one of its steps has been
+    waited: float = 0.0
+    seconds: float = 0.0
+
+
 class Session:
+    """Turns a loop's marks into numbered steps, tells the listeners, and hands over the records.
+
+    A loop puts its own wrappers in `patches`, which are removed when the session closes.
+    """
+
     def __init__(
-        self, recorder: Recorder, setup: TrainingSetup, backend: Backend, plan: Plan, verbose: bool
+        self,
+        recorder: Recorder,
+        setup: TrainingSetup,
+        capture: Capture,
+        verbose: bool,
+        plan: Plan | None = None,
     ) -> None:
-        self.recorder, self.setup, self.backend = recorder, setup, backend
+        compat.warn_if_untested(paddle.__version__)
+        self.recorder, self.setup, self.capture = recorder, setup, capture
         self.options = options = recorder.options
-        self.clock = Clock()
-        self.step: Step | None = None
+        self.clock, self.patches = Clock(), Patches()
         self.is_open = False
+        # Whether nothing will close it any more, so that it makes way for this recorder's run.
+        self.is_abandoned: Callable[[Recorder], bool] = lambda successor: False
+        self.if_no_steps: str | None = None  # advice
         verbose = verbose and not recorder.rank
-        job = None if recorder.rank is None else ranks.rank_and_count()
-        ignore = [code for code in options.ignore if code in WARNING_CODES]
+        detects = options.health == "stop" or bool(options.health and CODE not in options.ignore)
         self.guard = DataGuard(
-            options.check, setup.model, ignore=ignore, verbose=verbose, ranks=job
+            options.check,
+            setup.model,
+            ignore=options.ignore,
+            verbose=verbose,
+            ranks=None if recorder.rank is None else ranks.rank_and_count(),
+            reporter=recorder,
+            names_nan=setup.static or not detects,
         )
-        self._console = Console(recorder, plan) if verbose else None
+        self._tracker = BatchTracker(recorder)
+        listeners: list[StepListener] = [self._tracker, capture, self.guard]
+        if options.profile is not None:
+            listeners.append(Profiling(options.profile, recorder))
+        if detects:
+            listeners.append(NonFiniteDetector(setup, options.health == "stop", recorder))
+        self._events = Dispatcher([*listeners, WriterWaker(recorder)], setup, self.clock, recorder)
+        self._console = Console(recorder, plan or {}) if verbose else None
         self._passes: dict[str, Pass] = {}
-        self._observers: Sequence[Observer] = ()
-        self._patches = Patches()
+        self._watched: dict[tuple[int, str], WatchedLoader] = {}
         self._held: list[StepRecord] = []
-        self._reduced: set[str] = set()
-        self._any_recorded = False
+        self._late: Step | None = None
         self._last_mode = ""
+        self._any_recorded = self._is_closed = False
 
-    def open(self, loaders: Mapping[str, Any]) -> None:
+    @property
+    def step(self) -> Step | None:
+        """The running step."""
+        return self._events.step
+
+    def open(self, loaders: Mapping[str, Iterable[Any]]) -> None:
         """Check the data, then take the run's folder."""
-        check = functools.partial(self.guard.check_before, dict(loaders))
-        self._observers = nonfinite.observers_for(
-            self.setup, self.options, self.recorder, self.clock
-        )
         try:
-            self.recorder.open(check if loaders else lambda: None, self.backend.layer_classes())
+            shutdown.close_abandoned(self.recorder)
+            self.is_open = True
+            shutdown.register(self)
+            check = functools.partial(self.guard.check_before, loaders)
+            self.recorder.open(self, check, self.capture)
+            self._events.open()
+            self.clock.lap()
         except BaseException:
-            self._close_observers()
+            self.close(failed=True, announce=False)
             raise
-        self.is_open = True
-        shutdown.register(self.close)
-        before_backward(self._patches, self.recorder.wake_writer)
-        self.clock.lap()
 
-    def begin_pass(self, mode: str, loader: Any = None, *, validation: bool = False) -> Pass:
+    def watch(self, loader: Iterable[Any], mode: str, *, check: bool = False) -> WatchedLoader:
+        """The loader's stand-in. With `check`, its data is checked when it is first seen."""
+        if (key := (id(loader), mode)) not in self._watched:
+            started = time.perf_counter()
+            if check:
+                self.guard.check_before({mode: loader})
+            watched = self._watched[key] = self.guard.watch(loader, mode)
+            watched.clock = self.clock
+            watched.on_batch = functools.partial(self._events.between, "on_batch")
+            self.clock.lap_start += time.perf_counter() - started  # it belongs to no step
+        return self._watched[key]
+
+    def begin_pass(
+        self, mode: str, loader: WatchedLoader | None = None, *, validation: bool = False
+    ) -> Pass:
         """Begin an epoch; `validation` marks one inside `fit`, which records as rarely as it."""
-        interleaved_with = self._passes.get(mode)
         self.end_pass(mode)
         schedule = self.options.every
         if mode != "train":
             schedule = self.options.eval_every or (schedule if validation else 1)
-        self._passes[mode] = Pass(
-            schedule, loader, interleaved_with=interleaved_with, on_batch=self._batch_arrived
-        )
+        self._passes[mode] = Pass(schedule, loader)
         return self._passes[mode]
 
     def end_pass(self, mode: str, only: Pass | None = None) -> None:
         """End the mode's pass; with `only`, unless another has taken that one's place."""
         if only is not None and self._passes.get(mode) is not only:
             return
-        ended = self._passes.pop(mode, None)
-        if ended is not None and ended.epoch is not None:
-            self._release_held()
-            # The time after the last step is the epoch's only while its loader was running.
-            seconds = self.clock.lap() if ended.loader is not None else (0.0, 0.0, 0.0)
-            self.recorder.emit(PassEnd(mode, ended.epoch, seconds))
-            if self._console is not None and ended.loader is not None and self.is_open:
-                self._console.pass_ended(mode, ended.waited / ended.seconds, ended.loader)
+        if (ended := self._passes.pop(mode, None)) is None or ended.epoch is None:
+            return
+        self._release_held()
+        # The time after the last step is the epoch's only while its loader was running.
+        seconds = self.clock.lap() if ended.loader is not None else (0.0, 0.0, 0.0)
+        self.recorder.emit(PassEnd(mode, ended.epoch, seconds))
+        self._events.send("on_pass_end", mode)
+        if self._console is not None and ended.loader is not None and ended.seconds:
+            slowest = self.guard.slowest_parts.get(mode)
+            self._console.pass_ended(mode, ended.waited / ended.seconds, slowest)
 
-    def begin_step(self, mode: str, inputs: Sequence[Any] = (), labels: Sequence[Any] = ()) -> Step:
-        started = time.perf_counter()
+    def run_step(self, step_of: Callable[[Step], Any], mode: str, **known: Any) -> Any:
+        """Make a step of a call of `step_of`, and return what that returns."""
+        step = self.begin_step(mode, **known)
+        try:
+            returned = step_of(step)
+        except BaseException as error:
+            self.end_step(error)
+            raise
+        self.end_step()
+        return returned
+
+    def begin_step(
+        self, mode: str, inputs: Sequence[Any] = (), labels: Sequence[Any] = (), batch_size: int = 0
+    ) -> Step:
+        clock = self.clock
         if mode not in MODES:
-            raise OptionError(f"`mode` is one of {listing(map(repr, MODES))}, not {mode!r}.")
+            check_choice("mode", mode, MODES)
         if self.step is not None:
             raise OptionError("A step cannot begin inside another. Close the first one before.")
         this_pass = self._pass_for(mode)
         if this_pass.loader is None:  # between the steps of an unwatched loop, data is fetched
-            self.clock.data = started - self.clock.lap_start - self.clock.probe
-        number, schedule = self.recorder.next_step[mode], this_pass.schedule
-        count = number if mode == "train" else this_pass.steps
-        due = bool(schedule(count)) if callable(schedule) else count % schedule == 0
-        step = Step(mode, number, due and self.recorder.is_writing, not this_pass.recorded)
-        step.inputs, step.labels = inputs, labels
-        this_pass.give_batch(step)
-        step.batch_size = tensors.first_length(inputs) or step.batch_size
-        if mode == "train":
-            step.metrics = learning_rates(self.setup.optimizers)
-        self.step = step
-        try:
-            for observer in self._observers:
-                observer.begin(step)
-            if step.recorded:
-                this_pass.recorded = True
-                self._guarded(step, "preparing a step", self.backend.begin)
-        except BaseException:
-            self.abort_step()
-            raise
-        self.clock.probe += time.perf_counter() - started
+            clock.data = time.perf_counter() - clock.lap_start - clock.probe
+        with clock:
+            if self._late is not None:
+                self._release_held()
+            number, schedule = self.recorder.next_step[mode], this_pass.schedule
+            count = number if mode == "train" else this_pass.steps
+            due = bool(schedule(count)) if callable(schedule) else count % schedule == 0
+            recorded = due and self.recorder.is_writing
+            step = Step(
+                mode, number, recorded, not this_pass.recorded, clock, inputs, labels, batch_size
+            )
+            this_pass.recorded |= recorded
+            if mode == "train":
+                step.metrics = learning_rates(self.setup.optimizers)
+            if recorded:
+                step.held_metrics = [held.metrics for held in self._held]
+            try:
+                self._events.begin_step(step)
+            except BaseException as error:
+                self.end_step(error)
+                raise
         return step
 
     def end_step(self, error: BaseException | None = None) -> None:
         """Hand the step over. After an error it is dropped, unless a health check stopped it."""
-        started, step = time.perf_counter(), self.step
-        assert step is not None
-        if error is not None and not isinstance(error, HealthError):
-            return self.abort_step()
-        this_pass = self._pass_for(step.mode)
-        if this_pass.epoch is None:
-            this_pass.epoch = self.recorder.next_epoch[step.mode]
-            self.recorder.next_epoch[step.mode] += 1
-        padded = 0 if step.padding is None else int(step.padding.sum())
-        trained = self.recorder.next_step["train"]
-        record = StepRecord(
-            step.mode, step.number, this_pass.epoch, trained, step.batch_size - padded, step.metrics
-        )
-        try:
-            if step.recorded:
-                step.held_metrics = [held.metrics for held in self._held]
-                taken = self._guarded(step, "finishing a step", self.backend.finish)
-                record.entries, record.samples = taken or ([], None)
+        if (step := self.step) is None:
+            return
+        with self.clock:
+            self._events.leave_step()
+            if error is not None and not isinstance(error, HealthError):
+                return self._events.send_to_all("on_step_error", step, error)
+            try:
+                self._events.send("on_step_end", step)
+            except (ProbeError, Warning):
+                self._store(step)
+                raise
+            except BaseException as interrupt:
+                self._events.send_to_all("on_step_error", step, interrupt)
+                raise
+            self._store(step)
             if error is None:
-                for observer in self._observers:
-                    observer.end(step)
-        finally:
-            self.abort_step()
-            this_pass.steps += 1
-            self.recorder.next_step[step.mode] += 1
-            now = time.perf_counter()
-            self.clock.probe += now - started + step.hook_seconds
-            record.seconds = self.clock.lap()
-            this_pass.waited += record.seconds[0]
-            this_pass.seconds += sum(record.seconds)
-            self._submit(record, step.recorded)
-            self.clock.probe += time.perf_counter() - self.clock.lap_start
-        if error is None:
-            if step.recorded:
-                self.backend.confirm()
-            self.recorder.deliver()
-
-    def abort_step(self) -> None:
-        step, self.step = self.step, None
-        if step is not None and step.recorded:
-            self.backend.release()
+                self.recorder.deliver()
 
     def close(self, failed: bool, announce: bool = True) -> None:
-        if not self.is_open:
+        """Leave nothing behind. If it is interrupted, another call goes on with it."""
+        if self._is_closed:
             return
         self.is_open = False
-        shutdown.unregister(self.close)
-        missing_outputs: list[str] = []
-        try:
-            self.abort_step()
-            self._patches.remove()
-            self._close_observers()
-            for mode in list(self._passes):
-                self.end_pass(mode)
-            if self._any_recorded:
-                missing_outputs = [*self.backend.missing_outputs(), *self._unused_reducers()]
-            for line in missing_outputs:
-                self.recorder.emit(Note(line))
-        finally:
-            self.recorder.close(failed)
-        if not failed and not self.recorder.rank:
-            for line in missing_outputs:
-                warnings.warn(RecordingWarning(line), stacklevel=2)
+        missing: list[str] = []
+        finish_all(
+            self.patches.remove,
+            *(watched.close for watched in self._watched.values()),
+            self._events.close,
+            *(functools.partial(self.end_pass, mode) for mode in self._passes),
+            lambda: missing.extend(self._note_missing(failed)),
+            lambda: self.recorder.close(self, failed),
+            lambda: shutdown.unregister(self),
+            lambda: setattr(self, "_is_closed", True),
+        )
+        for line in missing if not (failed or self.recorder.rank) else ():
+            warn(RecordingWarning(line))
         if announce:
             self.announce()
 
@@ -198,12 +250,6 @@ class Session:
         console, self._console = self._console, None
         if console is not None and not self.recorder.is_open:
             console.closing()
-
-    def _batch_arrived(self, this_pass: Pass) -> None:
-        """A batch that is fetched inside a step is that step's, unless the network has run."""
-        step = self.step
-        if step is not None and self._passes.get(step.mode) is this_pass and not step.calls:
-            this_pass.give_batch(step)
 
     def _pass_for(self, mode: str) -> Pass:
         """The running pass. Without a watched loader, training in between begins a new one."""
@@ -214,49 +260,56 @@ class Session:
             return self.begin_pass(mode)
         return current
 
-    def _guarded(self, step: Step, doing: str, action: Callable[[Step], Any]) -> Any:
-        try:
-            return action(step)
-        except Exception as error:
-            self.backend.release()
-            step.recorded = False
-            self.recorder.fault(doing, error)
-            return None
-
-    def _submit(self, record: StepRecord, recorded: bool) -> None:
-        if recorded:
-            self._any_recorded = True
-            if isinstance(self.options.reduce, Mapping):
-                self._reduced.update(e.name for e in record.entries if e.kind != FINGERPRINTS)
-        if self._console is not None:
-            self._console.step_ended(record, self.backend.chosen)
+    def _store(self, step: Step) -> None:
+        recorder, mode, this_pass = self.recorder, step.mode, self._pass_for(step.mode)
+        if this_pass.epoch is None:
+            this_pass.epoch = recorder.next_epoch[mode]
+            recorder.next_epoch[mode] += 1
+        padded = sum(b.size - len(rows) for b in step.batches if (rows := b.real_rows) is not None)
+        trained, size = recorder.next_step["train"], step.batch_size - padded
+        record = StepRecord(mode, step.number, this_pass.epoch, trained, size, step.metrics)
+        record.entries, record.samples, record.seconds = (
+            step.entries,
+            step.samples,
+            self.clock.lap(),
+        )
+        recorder.next_step[mode] += 1
+        this_pass.steps += 1
+        this_pass.waited += record.seconds[0]
+        this_pass.seconds += sum(record.seconds)
+        self._any_recorded |= step.recorded
+        self._late = step if step.metrics_come_late else None
+        step.calls, step.trace_calls = [], lambda: None  # they hold tensors, in a cycle
+        if recorder.is_waiting and not self.capture.has_unknown_names:
+            recorder.take_folder(together=step.recorded)
+        if self._console is not None and not recorder.is_waiting:
+            self._console.step_ended(record, self.capture.chosen)
         on_device = any(type(value) is not float for value in record.metrics.values())
-        if not (on_device or self._held):
-            return self.recorder.emit(record)
+        if not (on_device or self._held or self._late):
+            return recorder.emit(record)
         self._held.append(record)
-        if recorded or len(self._held) >= _MOST_HELD_STEPS:
+        if self._late is None and (step.recorded or len(self._held) >= _MOST_HELD_STEPS):
             self._release_held()
 
     def _release_held(self) -> None:
+        if self._late is not None:
+            self._late.metrics_come_late, self._late = False, None
         held, self._held = self._held, []
-        transfer = Transfer()
+        with best_effort("reading the logged values", self.recorder.fault, expected=OUTSIDE_ERRORS):
+            transfer = Transfer()
+            for record in held:
+                transfer.add_metrics(record.metrics)
+            transfer.run()
         for record in held:
-            transfer.add_metrics(record.metrics)
-        transfer.run()
-        for record in held:
+            record.metrics = {n: v for n, v in record.metrics.items() if type(v) is float}
             self.recorder.emit(record)
 
-    def _unused_reducers(self) -> list[str]:
-        if not isinstance(self.options.reduce, Mapping):
-            return []
-        return [
-            f"{pattern!r} in `reduce` matches nothing that was recorded."
-            for pattern in self.options.reduce
-            if not any(globs.matches_series(pattern, name) for name in self._reduced)
-        ]
-
-    def _close_observers(self) -> None:
-        observers, self._observers = self._observers, ()
-        with contextlib.ExitStack() as stack:
-            for observer in observers:
-                stack.callback(observer.close)
+    def _note_missing(self, failed: bool) -> list[str]:
+        lines = self.capture.missing_outputs() if self._any_recorded else []
+        if not (self._last_mode or failed) and self.if_no_steps is not None:
+            lines.append(f"Nothing was recorded, because the loop had no steps. {self.if_no_steps}")
+        for line in lines:
+            self.recorder.emit(Note(line))
+        if self.recorder.is_waiting and not failed:
+            self.recorder.take_folder(together=True)
+        return lines

@@ -1,4 +1,4 @@
-"""Close the runs that a script leaves open, so that one which just ends loses nothing."""
+"""Close the sessions that are left open: when the script ends, or when another takes over."""
 
 from __future__ import annotations
 
@@ -8,25 +8,43 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from typing import Protocol
 
-Close = Callable[[bool], None]
-_owners: dict[Close, tuple[int, threading.Thread]] = {}
-
-
-def register(close: Close) -> None:
-    """Have `close(failed)` called at exit."""
-    _owners[close] = os.getpid(), threading.current_thread()
+from hapi_probe.session.recorder import Recorder
 
 
-def unregister(close: Close) -> None:
-    _owners.pop(close, None)
+class OpenSession(Protocol):
+    """What is needed of a session to close it."""
+
+    is_abandoned: Callable[[Recorder], bool]
+    if_no_steps: str | None  # set for an attached loop
+
+    def close(self, failed: bool) -> None: ...
+
+
+_owners: dict[OpenSession, tuple[int, threading.Thread]] = {}
+
+
+def register(session: OpenSession) -> None:
+    _owners[session] = os.getpid(), threading.current_thread()
+
+
+def unregister(session: OpenSession) -> None:
+    _owners.pop(session, None)
+
+
+def close_abandoned(successor: Recorder) -> None:
+    """Close what an earlier run of a notebook cell left attached, or a `fit` that Ctrl-C ended."""
+    for session, owner in reversed(list(_owners.items())):
+        if owner == (os.getpid(), threading.current_thread()) and session.is_abandoned(successor):
+            session.close(failed=session.if_no_steps is None)
 
 
 def _close_all(only_of_main_thread: bool) -> None:
     ended_by_exception = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    for close, (pid, thread) in reversed(list(_owners.items())):
+    for session, (pid, thread) in reversed(list(_owners.items())):
         if pid == os.getpid() and (thread is threading.main_thread() or not only_of_main_thread):
-            close(ended_by_exception)
+            session.close(ended_by_exception)
 
 
 atexit.register(_close_all, False)

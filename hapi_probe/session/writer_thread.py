@@ -7,13 +7,21 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hapi_probe import text
 from hapi_probe.dashboard.live import LiveDashboard
-from hapi_probe.errors import HealthWarning, ProbeWarning, RecordingWarning
+from hapi_probe.errors import (
+    OUTSIDE_ERRORS,
+    HealthWarning,
+    ProbeWarning,
+    RecordingWarning,
+    best_effort,
+    format_error,
+    logger,
+)
 from hapi_probe.health.monitor import HealthMonitor
 from hapi_probe.options import Options
 from hapi_probe.record import FINGERPRINTS, Bundle, Event, Note, StepRecord, Trace
@@ -30,6 +38,15 @@ _LIGHT_BYTES = 2048
 # While the thread is busy for more than this share of the time, it compresses faster and less well.
 _HURRY_SHARE = 0.25
 _NAP_SECONDS = 0.25
+_DRAWING = "drawing the dashboard, which `hapi-probe board` can rebuild"
+
+
+class WriterFault(NamedTuple):
+    """An exception in the writer thread, for the training thread to warn of."""
+
+    doing: str
+    error: BaseException
+    incomplete: bool
 
 
 class WriterThread:
@@ -44,7 +61,7 @@ class WriterThread:
         monitor: HealthMonitor | None,
         keeps_tensors: bool,
     ) -> None:
-        self.inbox: collections.deque[ProbeWarning | BaseException] = collections.deque()
+        self.inbox: collections.deque[ProbeWarning | WriterFault] = collections.deque()
         self.keeps_tensors = keeps_tensors
         self.broken = False
         self._folder, self._monitor = folder, monitor
@@ -53,10 +70,8 @@ class WriterThread:
         self._max_bytes = self._byte_limit(options.max_bytes)
         self._dashboard: LiveDashboard | None = None
         if options.dashboard and rank == 0 and isinstance(folder, LocalFolder):
-            try:
+            with best_effort(_DRAWING, self._drop_dashboard, expected=OUTSIDE_ERRORS):
                 self._dashboard = LiveDashboard(folder, root)
-            except Exception as error:
-                self._drop_dashboard(error)
         self._queue: collections.deque[tuple[Event, int]] = collections.deque()
         # Each counter has one thread that writes it, so an ordinary step takes no lock.
         self._bytes_in = self._bytes_out = 0
@@ -64,20 +79,28 @@ class WriterThread:
         self._awaits_backward = False
         self._last_done = 0.0
         self._final_state: str | None = None
+        # Whoever takes the gate does the writing. A `join` that was interrupted cannot be repeated.
+        self._start_gate, self._done = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="hapi-probe-writer", daemon=True)
+
+    @property
+    def queued_bytes(self) -> int:
+        return self._bytes_in - self._bytes_out
+
+    def start(self) -> None:
         self._thread.start()
 
     def submit(self, event: Event) -> None:
         """Queue an event; this waits while the queue is full."""
         size = _LIGHT_BYTES + _array_bytes(event)
-        while 0 < self._bytes_in - self._bytes_out > QUEUE_BYTES - size and not self.broken:
+        while self.queued_bytes and self.queued_bytes + size > QUEUE_BYTES and not self.broken:
             self._wake.set()
             self._room.wait(0.05)
             self._room.clear()
         if self.broken:
             return
-        self._bytes_in += size
         self._queue.append((event, size))
+        self._bytes_in += size
         if size > _LIGHT_BYTES:
             if self._awaits_backward or not (
                 isinstance(event, StepRecord) and event.mode == "train"
@@ -85,11 +108,8 @@ class WriterThread:
                 self._wake.set()
             self._awaits_backward = True
 
-    def wake_writer(self) -> None:
-        """Training is about to leave the GIL for a while, as it does for a backward pass.
-
-        A recorded step waits for this, or for the next one, so that the two threads seldom meet.
-        """
+    def wake(self) -> None:
+        """Start on the recorded step that is waiting. Until now it would have competed for the GIL."""
         if self._awaits_backward:
             self._awaits_backward = False
             self._wake.set()
@@ -98,16 +118,28 @@ class WriterThread:
         """Write all that is queued, and mark how the training ended."""
         self._final_state = self._final_state or state
         self._wake.set()
-        self._thread.join()
+        if self._thread.ident is None and self._start_gate.acquire(blocking=False):
+            self._write_or_give_up()  # Ctrl-C fell before the thread began
+        else:
+            self._done.wait()
+            if self._thread.is_alive():
+                self._thread.join()
 
     def _run(self) -> None:
+        if self._start_gate.acquire(blocking=False):
+            self._write_or_give_up()
+
+    def _write_or_give_up(self) -> None:
         try:
             self._write_until_closed()
         except BaseException as error:
             self.broken = True
             self._queue.clear()
-            self.inbox.append(error)
-            self._say_incomplete(f"Recording stopped early: {type(error).__name__}: {error}")
+            logger.debug("The writer thread failed", exc_info=error)
+            self.inbox.append(WriterFault(f"writing {self._folder}", error, True))
+            self._say_incomplete(f"Recording stopped early: {format_error(error)}")
+        finally:
+            self._done.set()
 
     def _write_until_closed(self) -> None:
         committed = time.monotonic()
@@ -134,7 +166,7 @@ class WriterThread:
         if isinstance(event, StepRecord) and event.entries:
             self._summarise(event)
             if self._monitor is not None:
-                for finding in self._monitor.observe(event):
+                for finding in self._monitor.observe(event, self._check_failed):
                     events.append(finding)
                     self.inbox.append(HealthWarning(finding.message, code=finding.code))
         for each in events:
@@ -155,8 +187,10 @@ class WriterThread:
                     for row, array in entry.unread:
                         entry.kept[row] = fingerprint(array)
             if entry.whole is not None:
-                activation = entry.layer_class if entry.kind == "outputs" else ""
-                entry.digest, entry.whole = digest(entry.whole, activation, entry.unit_axis), None
+                entry.digest, entry.whole = (
+                    digest(entry.whole, entry.activation, entry.unit_axis),
+                    None,
+                )
         incoming = sum(entry.kept.nbytes for entry in entries if entry.kept is not None)
         room = self._max_bytes - self._store.tree.stored_bytes if incoming else 0
         if self.keeps_tensors and incoming > room:
@@ -194,15 +228,17 @@ class WriterThread:
     def _draw(self, action: Callable[[LiveDashboard], None]) -> None:
         """A fault of the dashboard ends the dashboard alone."""
         if self._dashboard is not None:
-            try:
+            with best_effort(_DRAWING, self._drop_dashboard, expected=OUTSIDE_ERRORS):
                 action(self._dashboard)
-            except Exception as error:
-                self._drop_dashboard(error)
 
-    def _drop_dashboard(self, error: Exception) -> None:
+    def _drop_dashboard(self, doing: str, error: Exception) -> None:
         self._dashboard = None
-        self._store.add(Note(f"The dashboard stopped early: {error}", marks_incomplete=True))
-        self.inbox.append(error)
+        self._check_failed(doing, error)
+
+    def _check_failed(self, doing: str, error: Exception) -> None:
+        # Noted here as well, since the training thread may hear of it only after the last commit.
+        self._store.add(Note(f"hapi-probe failed while {doing}: {format_error(error)}".rstrip(".")))
+        self.inbox.append(WriterFault(doing, error, False))
 
 
 def _array_bytes(event: Event) -> int:

@@ -85,6 +85,15 @@ def open_rank(folder: Folder, root: dict[str, Any], rank: int) -> None:
             unmarked_failures.discard((root["id"], rank))
 
 
+def release(folder: Folder, rank: int) -> None:
+    """Give up a claim of this process that was interrupted before its writer began."""
+    with contextlib.suppress(OSError, StoreError):
+        marker = read_marker(folder, layout.read_root(folder)["id"], rank)
+        if marker is not None and (marker.state, marker.writer) == ("running", this_writer()):
+            marker.state = "failed"
+            folder.write({marker_key(rank): marker.encode()}, retry=False)
+
+
 def create_root(folder: Folder, root: dict[str, Any]) -> None:
     folder.create(layout.METADATA, layout.group_metadata(root))
     create_dashboard(folder)

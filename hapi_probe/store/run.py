@@ -106,12 +106,12 @@ class Run:
 
     @property
     def findings(self) -> list[Finding]:
-        """What went wrong, in the order of steps."""
+        """What went wrong, in the order of steps, and then what belongs to no step."""
         snapshot = self._source.snapshot()
         found = [from_fields(Finding, f) for m in snapshot.viewed.values() for f in m.findings]
-        found.sort(key=lambda f: (MODES.index(f.mode), f.step or 0, not f.samples))
+        found.sort(key=lambda f: (f.step is None, MODES.index(f.mode), f.step or 0, not f.samples))
         if len(snapshot.ranks) > 1:  # every rank sees a fault that has spread
-            found = list({(f.code, f.layer): f for f in reversed(found)}.values())[::-1]
+            found = list({(f.code, f.layer, f.mode if f.step is None else ""): f for f in reversed(found)}.values())[::-1]
         return found + [Finding("missing-rank", text) for text in _missing_parts(snapshot).values()]
 
     def names(self, kind: str = "outputs", mode: str = "train") -> list[str]:

@@ -144,9 +144,10 @@ class RunWriter:
         cells = row[0]
         cells[layout.STEP], cells[layout.EPOCH] = record.step, record.epoch
         cells[layout.NDIM : layout.SHAPE + len(shape)] = (len(shape), *shape)
-        cells[layout.SAMPLE_OFFSET] = sample_offset
+        if sample_offset >= 0 and entry.first_sample >= 0:
+            cells[layout.SAMPLE_OFFSET] = sample_offset + entry.first_sample
         # One step whose rows are not the samples shows that the others only had the same length.
-        series["batch_first"] &= entry.batch_first or record.samples is None
+        series["batch_first"] &= entry.batch_first or cells[layout.SAMPLE_OFFSET].item() < 0
         if entry.kept is not None:
             cells[layout.ARRAY], cells[layout.OFFSET] = self._add_tensor(series, entry.kept)
         if entry.digest is not None:

@@ -17,7 +17,7 @@ from paddle.io import BatchSampler, DataLoader, DistributedBatchSampler, get_wor
 from paddle.io.dataloader.collate import default_collate_fn
 from paddle.vision.transforms import Compose
 
-from hapi_probe.datacheck import DataGuard
+from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.errors import DataError, DataWarning
 from tests.datacheck.parts import (
     Computed,
@@ -85,10 +85,10 @@ def test_indices_are_those_of_the_rows(name):
     loader = DataLoader(rows(35), **LOADERS[name])
     watched = watch(loader)
     for _ in range(2):
-        seen = [(watched.indices.tolist(), indices_in(x)) for x, _ in watched]
+        seen = [(watched.latest.indices.tolist(), indices_in(x)) for x, _ in watched]
         assert len(seen) >= 4
         assert all(told == true for told, true in seen)
-        assert watched.padding is None
+        assert watched.latest.padding is None
     watched.close()
     end_workers(loader)
 
@@ -114,7 +114,7 @@ def test_a_watched_loader_behaves_as_its_loader_does():
     watched = watch(watch(loader))
     assert len(watched) == 3
     assert watched.dataset is loader.dataset
-    assert [watched.indices[0] for _ in watched()] == [0, 8, 16]
+    assert [watched.latest.indices[0] for _ in watched()] == [0, 8, 16]
     watched.close()
     watched.close()
     assert vars(loader) == before
@@ -132,7 +132,7 @@ def test_a_subclass_keeps_its_own_iteration():
     watched, seen = watch(loader), []
     with pytest.raises(DataError) as raised, nothing_left():
         for x, y in watched:
-            assert watched.indices.tolist() == indices_in(x)
+            assert watched.latest.indices.tolist() == indices_in(x)
             seen += y.tolist()
     assert (raised.value.index, loader.passes) == (30, 1)
     assert seen == [2 * (i % 3) for i in range(24)]
@@ -146,7 +146,7 @@ def test_rows_are_followed_through_a_collate_fn_that_sorts():
 
     data = Listed((np.full(1 + i * 7 % 5, i), 0) for i in range(100))
     watched = watch(DataLoader(data, batch_size=6, shuffle=True, collate_fn=longest_first))
-    assert all(watched.indices.tolist() == ids[:, 0].tolist() for ids in watched)
+    assert all(watched.latest.indices.tolist() == ids[:, 0].tolist() for ids in watched)
 
 
 def test_indices_are_unknown_where_samples_are_dropped_or_streamed():
@@ -156,10 +156,10 @@ def test_indices_are_unknown_where_samples_are_dropped_or_streamed():
     watched = watch(
         DataLoader(rows(24, {9: lambda x, y: None}), batch_size=8, collate_fn=skip_none)
     )
-    assert [watched.indices is None for _ in watched] == [False, True, False]
+    assert [watched.latest.indices is None for _ in watched] == [False, True, False]
     for loader in (DataLoader(Streamed(lambda: rows(9).samples), batch_size=4), [[1], [2], [3]]):
         watched = watch(loader)
-        assert [watched.indices for _ in watched] == [None] * 3
+        assert [watched.latest.indices for _ in watched] == [None] * 3
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_without_padding_the_ranks_hold_each_sample_once(size, ranks, shuffle):
         kept = []
         for watched in watches:
             for x, _ in watched:
-                real = slice(None) if watched.padding is None else ~watched.padding
+                real = slice(None) if watched.latest.padding is None else ~watched.latest.padding
                 kept += np.array(indices_in(x))[real].tolist()
         assert sorted(kept) == list(range(size))
 

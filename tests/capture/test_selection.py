@@ -6,7 +6,6 @@ from paddle import nn
 import hapi_probe
 from hapi_probe import OptionError, UnknownNameError, layer_outputs
 from hapi_probe import tap as keep
-from hapi_probe.capture.tap_survey import survey
 
 IMAGE = np.ones((1, 1, 28, 28), "float32")
 LENET = paddle.vision.LeNet()
@@ -80,13 +79,19 @@ class Numbered(nn.Layer):
         return [keep(f"head{n}", x + n) for n in range(2)]
 
 
-def test_tap_names_are_read_from_the_code():
-    fixed = survey([Fixed()])
-    assert (fixed.names, fixed.computed) == ({"near", "deep"}, False)
-    assert survey([Numbered()]).computed
-    assert survey([lambda x, n: keep("a" + n, x)]).computed
-    assert survey([lambda x, n: keep("a{}".format(n), x)]).computed  # noqa: UP032
-    assert not survey([LENET]).names
+class Helped(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.helper = type("Helper", (), {"weigh": lambda _, x: keep("weighed", 2 * x)})()
+
+    def forward(self, x):
+        return self.helper.weigh(x)
+
+
+def test_a_tap_is_found_wherever_it_is_and_however_its_name_is_made():
+    assert list(layer_outputs(Fixed(), IMAGE, layers=["near", "deep"])) == ["near", "deep"]
+    assert list(layer_outputs(Numbered(), IMAGE, layers="head*")) == ["head0", "head1"]
+    assert layer_outputs(Helped(), IMAGE, layers="weighed")["weighed"].max() == 2
 
 
 @pytest.mark.parametrize(("network", "name"), [(Fixed(), "deep"), (Numbered(), "head1")])

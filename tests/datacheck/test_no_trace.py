@@ -15,8 +15,7 @@ from paddle.io import BatchSampler, DataLoader, TensorDataset, WeightedRandomSam
 from paddle.io.dataloader.collate import default_collate_fn
 
 from hapi_probe import check_data
-from hapi_probe.bridge.feed import ModelInputs
-from hapi_probe.datacheck import checker, guard
+from hapi_probe.datacheck import checker
 from hapi_probe.sandbox import process
 from tests.datacheck.parts import (
     Calls,
@@ -203,7 +202,7 @@ def test_training_is_unchanged(name):
 def elsewhere(request, monkeypatch):
     """The routes that a GPU, and Windows or macOS, take."""
     if request.param == "a device":
-        monkeypatch.setattr(ModelInputs, "on_the_cpu", False)
+        monkeypatch.setattr(process, "can_fork_with", lambda network: False)
     else:
         monkeypatch.setattr(process, "can_fork", lambda: False)
 
@@ -252,7 +251,7 @@ def test_a_read_that_never_returns_ends_the_trial(monkeypatch):
 
 
 def test_a_quick_check_of_slow_or_huge_data_reads_both_ends_and_little_else(monkeypatch):
-    monkeypatch.setattr(guard, "_QUICK_SECONDS", 0.45)
+    monkeypatch.setattr(checker, "QUICK_SECONDS", 0.45)
 
     def read(i):
         with open("reads", "a") as log:

@@ -15,7 +15,9 @@ from PIL import Image
 from sklearn import datasets
 
 from hapi_probe import DataWarning, OptionError, check_data
-from hapi_probe.datacheck import WARNING_CODES, DataGuard, guard
+from hapi_probe.datacheck import checker
+from hapi_probe.datacheck.guard import DataGuard
+from hapi_probe.datacheck.rules import WARNING_CODES
 from tests.datacheck.parts import (
     Calls,
     Computed,
@@ -174,8 +176,8 @@ def test_a_warning_is_silenced_by_its_code():
 
 @pytest.mark.parametrize(("network", "check"), [(dense, False), (relu, "quick")])
 def test_nan_that_the_check_missed_is_named_when_it_is_met(network, check, monkeypatch):
-    monkeypatch.setattr(guard, "_QUICK_SECONDS", 0)
-    monkeypatch.setattr(guard, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(checker, "QUICK_SECONDS", 0)
+    monkeypatch.setattr(checker, "LEAST_SECONDS", 0)
     outcome = fit(with_value("nan"), prepared(network()), check=check, shuffle=False)
     assert outcome.codes == ["nonfinite-data"]
     assert "train sample 17, field 0 holds NaN at [2]" in str(outcome.warnings[0])

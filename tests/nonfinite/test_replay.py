@@ -51,7 +51,7 @@ def test_saved_generators_draw_the_same_numbers():
         return paddle.rand([400]).tolist(), np.random.rand(700).tolist(), random.random()
 
     draw()
-    arrays, expected = RngState.now(False).to_arrays(), draw()
+    arrays, expected = RngState.now().to_arrays(), draw()
     paddle.seed(5)
     saved = RngState.from_arrays(arrays)
     for _ in range(2):

@@ -8,7 +8,7 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional as F
 
 from hapi_probe import HealthWarning, Probe
-from hapi_probe.bridge.updates import mean_of
+from hapi_probe.bridge.tensors import mean_of
 from tests.nonfinite.parts import (
     BAD,
     STEP,

@@ -14,6 +14,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,6 +37,25 @@ _InWorkers = dataloader_iter._DataLoaderIterMultiProcess
 
 _POLL_SECONDS = 0.2
 _EXIT_SECONDS = 1.0
+# A reader that finishes no sample in this time is waiting, perhaps for the training loop.
+_PAUSE_PATIENCE_SECONDS = 5.0
+_channels_of_threads: weakref.WeakSet[ReaderChannel] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def readers_paused() -> Iterator[None]:
+    """Keep every watched reader thread out of the sampler, the dataset and `collate_fn`."""
+    with contextlib.ExitStack() as stack:
+        for channel in list(_channels_of_threads):
+            if channel.hold():
+                stack.callback(channel.reading.release)
+        yield
+
+
+def has_unwatched_reader() -> bool:
+    """Whether a DataLoader is reading in a thread that `readers_paused` cannot stop."""
+    owners = (getattr(getattr(t, "_target", None), "__self__", None) for t in threading.enumerate())
+    return any(type(owner) is _InThread for owner in owners)
 
 
 class ReaderChannel:
@@ -75,6 +95,17 @@ class ReaderChannel:
             self.drawn.append((kept, next(padding, None)))
             yield sampler_keys
 
+    def hold(self) -> bool:
+        """Take the reader's lock, waiting for as long as the reader gets on with its batch."""
+        before = None
+        while not self.reading.acquire(timeout=_PAUSE_PATIENCE_SECONDS):
+            samples = [] if self.fetcher is None else self.fetcher.samples
+            progress = id(samples), len(samples)
+            if not samples or progress == before:
+                return False
+            before = progress
+        return True
+
     def fail(self, stage: str, error: BaseException) -> None:
         if self.fault is None:
             self.fault = LoaderFault(self.explainer.explain(ReadFailure(stage, error)), error)
@@ -93,13 +124,22 @@ class ReaderChannel:
 
 
 class ThreadIterator(_InThread):  # type: ignore[valid-type,misc]
+    """Paddle's iterator for `num_workers=0`, which reads in a thread."""
+
     _dataset_fetcher: Any
     _shutdown = True  # until Paddle has made something to shut down
 
     def __init__(self, loader: Any, channel: ReaderChannel) -> None:
         self._channel = channel
-        super().__init__(loader)
-        self._shutdown = False
+        _channels_of_threads.add(channel)
+        try:
+            super().__init__(loader)
+            self._shutdown = False
+        except BaseException:
+            if getattr(self, "_thread", None) is not None:  # Ctrl-C fell as the thread began
+                self._shutdown = False
+                self.finish()
+            raise
 
     @property
     def _index_sampler(self) -> Any:
@@ -128,6 +168,7 @@ class ThreadIterator(_InThread):  # type: ignore[valid-type,misc]
             self._thread.join(5 * _EXIT_SECONDS)
 
     def finish(self) -> None:
+        _channels_of_threads.discard(self._channel)
         self._try_shutdown_all()
         _drop_reader(self)
         if getattr(dataloader_iter, "_loader", None) is self:
@@ -150,7 +191,7 @@ def _free_shared_memory(pid: int) -> None:
 
 
 class _WorkerReader:
-    """In a worker: sends a info along with each batch, as long as the loader is watched."""
+    """In a worker: sends a note along with each batch, as long as the loader is watched."""
 
     def __init__(
         self, channel: ReaderChannel, number: int, shared: memoryview, start: Any, drop: bool
@@ -200,7 +241,7 @@ def _install_in_worker(channel: ReaderChannel, shared: memoryview) -> Any:
 
 
 class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
-    """Between passes, a persistent loader's iterator is of Paddle's own class again."""
+    """Paddle's iterator for a loader with workers. Between passes it has Paddle's class again."""
 
     _channel: Any
     _loader: Any
@@ -349,6 +390,8 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
 
     def finish(self) -> None:
         loader, self._loader = self._loader, None
+        if loader is None:
+            return
         whole = self._channel.fault is None and self._batches_outstanding < len(self._places)
         if not (self._persistent_workers and whole):
             # After half a pass, Paddle's reset would hand out that pass's leftovers.

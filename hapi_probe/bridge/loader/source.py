@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import numbers
 import pickle
 import random
+import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from operator import getitem
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,8 +20,18 @@ from paddle.io import DataLoader, IterableDataset
 from paddle.io.dataloader import worker as paddle_worker
 from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 
-from hapi_probe.bridge.batches import require_deliverable, require_stackable
+from hapi_probe.bridge import nested
+from hapi_probe.bridge.compat import StaticTensor
 from hapi_probe.bridge.loader.rows import RowOrder, as_indices
+from hapi_probe.errors import best_effort
+
+_TENSOR_DTYPES = frozenset(
+    np.dtype(name)
+    for name in (
+        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+)
 
 
 @dataclasses.dataclass
@@ -62,12 +76,36 @@ class Source:
             return samples[0]
         if self.batched:
             if self.collate_fn is None:
-                require_stackable(samples)
+                _require_stackable(samples)
             batch = (self.collate_fn or default_collate_fn)(samples)
         else:
             batch = (self.collate_fn or default_convert_fn)(samples[0])
-        require_deliverable(batch, between_processes=self.workers > 0)
+        _require_deliverable(batch, between_processes=self.workers > 0)
         return batch
+
+
+def _require_deliverable(batch: Any, *, between_processes: bool) -> None:
+    """Raise here what would kill a worker, or leave the loader waiting for a lost batch."""
+    for _, value in nested.fields(batch):
+        if isinstance(value, np.ndarray):
+            if value.dtype not in _TENSOR_DTYPES:
+                StaticTensor().set(value, paddle.CPUPlace())
+        elif between_processes and not isinstance(value, paddle.Tensor | numbers.Number | str):
+            pickle.dumps(value)
+
+
+def _require_stackable(samples: Sequence[Any]) -> None:
+    """Paddle 2.6 crashes the process if a field is a tensor in the first sample and not in all."""
+    first = samples[0] if samples else None
+    if isinstance(first, paddle.Tensor):
+        for other in samples:
+            if not isinstance(other, paddle.Tensor):
+                raise TypeError(f"a Tensor cannot be stacked with a {type(other).__name__}")
+    for key, item in (nested.items(first, like_loader=True) or {}).items():
+        if isinstance(item, paddle.Tensor) or nested.items(item, like_loader=True):
+            # Samples that lack the field are left for Paddle to refuse.
+            with contextlib.suppress(LookupError):
+                _require_stackable([sample[key] for sample in samples])
 
 
 @dataclasses.dataclass
@@ -100,14 +138,24 @@ class LoaderFault:
 
 @dataclasses.dataclass
 class BatchInfo:
-    """Travels with a batch. Paddle passes it along because it is no sequence or mapping."""
+    """What the reader knows of a batch. Paddle passes it along, as it is no sequence or mapping."""
 
     order: np.ndarray | None = None
     stream_start: int | None = None
     worker: int = 0
     marks: Any = None
-    suspect: bool = False
+    has_nonfinite: bool = False
+    seconds: dict[str, float] | None = None  # for a sample, in each part of reading, if timed
     fault: LoaderFault | None = None
+
+
+class ReadTimer(Protocol):
+    """Times the parts of reading, for a reader's first few samples."""
+
+    def read(self, function: Callable[[], Any]) -> Any: ...
+
+    def finish_batch(self, samples: int, collating: float) -> dict[str, float] | None:
+        """Seconds for each part, once enough samples have been timed."""
 
 
 class ReaderListener(Protocol):
@@ -117,7 +165,9 @@ class ReaderListener(Protocol):
 
     def mark(self, samples: list[Any], batches_read: int) -> Any: ...
 
-    def suspects(self, batch: Any) -> bool: ...
+    def has_nonfinite(self, batch: Any) -> bool: ...
+
+    def timer(self) -> ReadTimer | None: ...
 
 
 class BatchReader:
@@ -135,11 +185,11 @@ class BatchReader:
         self.source, self.explainer, self.stream = source, explainer, stream
         self.worker, self.position = worker, position
         self.samples: list[Any] = []
-        self._order = RowOrder()
+        self._order, self._timer = RowOrder(), explainer.timer()
         self._batches = self._streamed = 0
 
     def fetch(self, sampler_keys: Any, stopped: Callable[[], bool] = bool) -> tuple[Any, BatchInfo]:
-        """A batch and its info, or None and a info with the fault. StopIteration ends a stream."""
+        """A batch and its note, or None and a note with the fault. StopIteration ends a stream."""
         source, start = self.source, self._streamed
         samples: list[Any] = []
         self.samples = samples
@@ -155,6 +205,7 @@ class BatchReader:
                 return None, BatchInfo()
             stage = "collate"
             marks = None if self.worker is None else self.explainer.mark(samples, self._batches)
+            began = time.perf_counter()
             batch = source.collate(list(samples))
         except BaseException as error:
             if stage == "read" and self.stream is not None and isinstance(error, StopIteration):
@@ -165,29 +216,36 @@ class BatchReader:
         if batch is None:
             return None, self.failed(ReadFailure("none", None, keys, samples))
         self._batches += 1
+        collating = time.perf_counter() - began
+        seconds = self._timer.finish_batch(len(samples), collating) if self._timer else None
+        self._timer = None if seconds else self._timer
         order = row_order(source, self._order, samples, batch)
-        place = None if self.stream is None else start
-        return batch, BatchInfo(
-            order, place, self.worker or 0, marks, self.explainer.suspects(batch)
-        )
+        position = None if self.stream is None else start
+        nonfinite = self.explainer.has_nonfinite(batch)
+        return batch, BatchInfo(order, position, self.worker or 0, marks, nonfinite, seconds)
 
     def _read(self, keys: list[Any], stopped: Callable[[], bool]) -> None:
-        dataset, keep, position = self.source.dataset, self.samples.append, self.position
-        indices = None if position is None else as_indices(keys)
-        if indices is None:
-            for key in keys:
-                if stopped():
-                    return
-                keep(dataset[key])
-            return
-        for key, position[0] in zip(keys, indices.tolist(), strict=True):
-            keep(dataset[key])
-        position[0] = -1
+        dataset, keep, timer = self.source.dataset, self.samples.append, self._timer
+        indices = None if self.position is None else as_indices(keys)
+        for number, key in enumerate(keys):
+            if indices is not None:
+                self.position[0] = int(indices[number])
+            elif stopped():
+                return
+            keep(
+                dataset[key]
+                if timer is None
+                else timer.read(functools.partial(getitem, dataset, key))
+            )
+        if indices is not None:
+            self.position[0] = -1
 
     def _draw(self, stream: Iterator[Any], wanted: int, stopped: Callable[[], bool]) -> None:
         with contextlib.suppress(StopIteration):
             while len(self.samples) < wanted and not stopped():
-                self.samples.append(next(stream))
+                self.samples.append(
+                    self._timer.read(stream.__next__) if self._timer else next(stream)
+                )
         self._streamed += len(self.samples)
         if not self.samples or (self.source.drop_last and len(self.samples) < wanted):
             raise StopIteration
@@ -199,22 +257,28 @@ class BatchReader:
         return BatchInfo(fault=LoaderFault(self.explainer.explain(failure), error, self.worker))
 
 
+def length_of(sized: Any) -> int | None:
+    """The length of a dataset, a sampler or a loader; None for a stream."""
+    with best_effort("asking for a length", expected=True):
+        return len(sized)
+    return None
+
+
 def row_order(source: Source, order: RowOrder, samples: list[Any], batch: Any) -> np.ndarray | None:
     """Each row's position among the samples, where that can be known."""
     if source.collate_fn is None or not source.batched:
         return np.arange(len(samples))
-    try:
+    # Samples are the user's objects, and need not behave like arrays.
+    with best_effort("following samples through collate_fn", expected=(TypeError, ValueError)):
         return order.find(samples, batch)
-    except Exception:  # samples are the user's objects, and need not behave like arrays
-        return None
+    return None
 
 
 def portable(error: BaseException) -> BaseException:
-    """A copy of the error that survives pickling, with its traceback as a info."""
-    try:
+    """A copy of the error that survives pickling, with its traceback as a note."""
+    twin: BaseException = RuntimeError(f"{type(error).__name__}: {error}")
+    with best_effort("pickling the user's exception", expected=True):
         twin = pickle.loads(pickle.dumps(error))
-    except Exception:
-        twin = RuntimeError(f"{type(error).__name__}: {error}")
     if error.__traceback__ is not None:
         twin.add_note("Raised at:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
     return twin

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from hapi_probe.bridge import tensors
+from hapi_probe.bridge import nested, tensors
 from hapi_probe.bridge.static import ir
 from hapi_probe.errors import UnsupportedError
 from hapi_probe.text import listing
@@ -86,7 +86,7 @@ def scheduled_rate(program: Any) -> float | None:
     return None if scheduler is None else float(scheduler())
 
 
-def as_array(value: Any, dtype: str = "") -> np.ndarray | None:
+def _copied(value: Any, dtype: str = "") -> np.ndarray | None:
     """A copy of what is fed or fetched for a variable of this type; None if it holds nothing."""
     if isinstance(value, paddle.Tensor):
         return tensors.to_numpy(value)
@@ -118,8 +118,7 @@ class ExtraFetches:
                 "Two Probes cannot fetch from a program that works in place or was loaded for "
                 "inference. Name all that you need in one Probe."
             )
-        given = call.arguments.get("fetch_list")
-        given = [] if given is None else given if isinstance(given, list | tuple) else [given]
+        given = nested.as_list(call.arguments.get("fetch_list"))
         own = _flat(given)
         variables = [self.graph.variables[mark.key] for mark in wanted]
         # As arrays, Paddle would refuse the sequence tensors among the added fetches.
@@ -138,7 +137,7 @@ class ExtraFetches:
         fetched = run(**arguments)
         returned, added = fetched[: -len(wanted)], fetched[-len(wanted) :]
         for mark, variable, value in zip(wanted, variables, added, strict=True):
-            found[mark] = as_array(value, variable.dtype)
+            found[mark] = _copied(value, variable.dtype)
         if call.arguments.get("return_numpy", True):
             returned = paddle.base.executor.as_numpy(returned, copy=True)
         return returned, found
@@ -151,11 +150,11 @@ class ExtraFetches:
         for mark in marks:
             variable = self.graph.variables[mark.key]
             if variable.role is ir.Role.FED and variable.name in call.feed and not mark.writes:
-                found[mark] = as_array(call.feed[variable.name], variable.dtype)
+                found[mark] = _copied(call.feed[variable.name], variable.dtype)
             elif variable.role is ir.Role.STORED and mark.writes == 0 and variable.writes:
                 scope = call.arguments.get("scope") or paddle.static.global_scope()
                 held = scope.find_var(variable.name)
-                found[mark] = None if held is None else as_array(held.get_tensor(), variable.dtype)
+                found[mark] = None if held is None else _copied(held.get_tensor(), variable.dtype)
         return found
 
     def _refuse_pruned(self, call: RunCall, own: list[Any], added: list[ir.Variable]) -> None:

@@ -6,6 +6,8 @@ import collections
 import weakref
 from typing import Any
 
+from paddle.base.dygraph.base import in_to_static_mode
+
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.static import ir
 
@@ -16,7 +18,9 @@ _CALLS = weakref.WeakKeyDictionary()
 
 
 def remember(name: str, value: Any) -> None:
-    if parts := list(tensors.parts(value, leaf=ir.is_variable)):
+    if in_to_static_mode():  # a recorded step runs that code again, uncompiled
+        return
+    if parts := tensors.parts(value, leaf=ir.is_variable):
         marks = [(part, ir.mark(variable)) for part, variable in parts]
         _CALLS.setdefault(ir.home_of(parts[0][1]), []).append((name, marks))
 

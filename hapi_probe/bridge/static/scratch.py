@@ -15,7 +15,9 @@ from typing import Any
 
 import paddle
 
-from hapi_probe.bridge.state import untouched
+from hapi_probe.bridge.layers import set_training
+from hapi_probe.bridge.nested import as_list
+from hapi_probe.bridge.state import isolated_run
 from hapi_probe.bridge.static import ir
 from hapi_probe.errors import OptionError
 
@@ -58,12 +60,12 @@ class Scratch:
     def __init__(self, model: Any, program: Any) -> None:
         self._model, self._program = model, program
         self._known = len(ir.Graph.of(program).ops)
-        self._inputs = [spec._create_feed_layer() for spec in _as_list(model._inputs)]
-        self._labels = [spec._create_feed_layer() for spec in _as_list(model._labels)]
+        self._inputs = [spec._create_feed_layer() for spec in as_list(model._inputs)]
+        self._labels = [spec._create_feed_layer() for spec in as_list(model._labels)]
         self._outputs: list[Any] = []
 
     def forward(self) -> None:
-        self._outputs = _as_list(self._model.network(*self._inputs))
+        self._outputs = as_list(self._model.network(*self._inputs))
 
     def loss(self) -> None:
         if self._model._loss:
@@ -94,14 +96,12 @@ def scratch(model: Any, *, hooks: bool, training: bool | None) -> Iterator[Scrat
         warnings.simplefilter("ignore")  # `prepare` has given them already
         stack.enter_context(paddle.static.program_guard(program, paddle.static.Program()))
         stack.enter_context(paddle.utils.unique_name.guard("scratch_"))
-        stack.enter_context(untouched(network, hooks=hooks))
-        if isinstance(model._loss, paddle.nn.Layer):
-            stack.enter_context(untouched(model._loss, hooks=hooks))
+        stack.enter_context(isolated_run(network, model._loss, user_hooks=hooks))
         # hapi calls `forward` itself, so the hooks of the outermost layer are not in its programs.
         network._forward_pre_hooks.clear()
         network._forward_post_hooks.clear()
-        for layer in network.sublayers(include_self=True) if training is not None else ():
-            layer.training = training
+        if training is not None:
+            set_training(network, training)
         yield Scratch(model, program)
 
 
@@ -158,7 +158,3 @@ def _routes(built: Built, routes: dict[tuple[Any, ...], int]) -> tuple[list[int]
 
 def _keys(variables: Sequence[Any]) -> list[str]:
     return [ir.key_of(variable) for variable in variables if ir.is_variable(variable)]
-
-
-def _as_list(given: Any) -> list[Any]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

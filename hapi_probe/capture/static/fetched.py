@@ -1,17 +1,17 @@
-"""What the static back ends share: turning the fetches of a step into entries."""
+"""What the static captures share: turning the fetches of a step into entries."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hapi_probe.bridge.static import ir
-from hapi_probe.capture.collector import Collector
+from hapi_probe.capture.collector import Collector, unused_reducers
 from hapi_probe.errors import UnsupportedError
 from hapi_probe.options import Options
-from hapi_probe.record import Entry, Samples
+from hapi_probe.record import Entry
 from hapi_probe.step import Reporter, Step
 from hapi_probe.text import listing
 
@@ -35,7 +35,10 @@ def unfetchable(name: str, reason: str) -> UnsupportedError:
 
 
 class FetchCollector:
-    """What was chosen must be fetched, or it is an error; a bare Probe takes what it can get."""
+    """Turns fetched values into entries.
+
+    What was chosen must be fetched, or it is an error; a bare Probe takes what it can get.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class FetchCollector:
             )
         self._options, self._reporter, self._unit_axis = options, reporter, unit_axis
         self._skipped: dict[str, str] = {}
-        self._empty: list[str] = []
+        self._recorded: set[str] = set()
         self._not_batched: set[str] = set()
 
     def fetchable(self, graph: ir.Graph, targets: Iterable[Target]) -> list[Target]:
@@ -65,53 +68,51 @@ class FetchCollector:
     def refuse(self, name: str, reason: str) -> None:
         if self._options.layers is not None:
             raise unfetchable(name, reason)
-        self.skip(name, reason)
-
-    def skip(self, name: str, reason: str) -> None:
         self._skipped[name] = reason
 
-    def entries(
+    def collect(
         self,
         step: Step,
         graph: ir.Graph,
         targets: Sequence[Target],
         values: Values,
         fed: Mapping[str, Sequence[ir.Mark]],
-    ) -> tuple[list[Entry], Samples | None]:
-        """`fed` holds the variables of each fingerprint."""
-        collector = Collector(self._options, step, self._reporter, self._unit_axis)
-        for name, marks in fed.items():
-            collector.add_fingerprints(name, (values.get(mark) for mark in marks))
+    ) -> None:
+        """Fill in the step's entries. `fed` holds the variables of each fingerprint."""
         fed_shapes = [graph.variables[mark.key].shape for mark in fed["batch"]]
         batch_varies = any(shape[:1] == (-1,) for shape in fed_shapes)
-        for name, mark, layer_class in targets:
-            if (array := values[mark]) is None:
-                self.skip(name, NO_VALUE)
-                self._empty += [] if self._options.layers is None else [name]
-                continue
-            variable = graph.variables[mark.key]
-            entry = collector.add(name, "outputs", array, layer_class)
-            if variable.dtype == "bfloat16":
-                entry.dtype = variable.dtype
+        declared = {name: graph.variables[mark.key] for name, mark, _ in targets}
+
+        def first_axes(entry: Entry, array: Any, kept: Any, rows: int) -> tuple[bool, bool]:
             # A declared length cannot be that of a batch which varies, even if they are equal.
-            fixed = batch_varies and variable.shape[:1] != (-1,)
-            if fixed or array.shape[:1] != (step.batch_size,):
-                self._not_batched.add(name)
+            fixed = batch_varies and declared[entry.name].shape[:1] != (-1,)
+            if fixed or entry.shape[:1] != (rows,):
+                self._not_batched.add(entry.name)
+            whole, shape = (
+                entry.name not in self._not_batched,
+                (array if kept is None else kept).shape,
+            )
+            moved = shape[:1] != entry.shape[:1]  # by `reduce`
+            return whole, shape[:1] == (rows,) and (whole or moved)
 
-        def batch_axes(entry: Entry, kept: tuple[int, ...]) -> tuple[bool, bool]:
-            whole = entry.name not in self._not_batched
-            moved = kept[:1] != entry.shape[:1]  # by `reduce`
-            return whole, kept[:1] == (step.batch_size,) and (whole or moved)
-
-        return collector.finish(batch_axes)
-
-    def confirm(self) -> None:
-        empty, self._empty = self._empty, []
-        if empty:
+        collector = Collector(self._options, step, self._reporter, first_axes, self._unit_axis)
+        for name, marks in fed.items():
+            collector.add_fingerprints(name, (values.get(mark) for mark in marks))
+        empty = [name for name, mark, _ in targets if values[mark] is None]
+        for name, mark, layer_class in targets:
+            if name not in empty:
+                entry = collector.add(name, "outputs", values[mark], layer_class)
+                entry.dtype = "bfloat16" if declared[name].dtype == "bfloat16" else entry.dtype
+                self._recorded.add(name)
+        collector.finish()
+        for name in empty:
+            self._skipped[name] = NO_VALUE
+        if empty and self._options.layers is not None:
             raise unfetchable(empty[0], NO_VALUE)
 
     def missing_outputs(self) -> list[str]:
         by_reason: dict[str, list[str]] = {}
         for name, reason in self._skipped.items():
             by_reason.setdefault(reason, []).append(repr(name))
-        return [f"Not recorded: {listing(names, 20)}; {why}." for why, names in by_reason.items()]
+        lines = [f"Not recorded: {listing(names, 20)}; {why}." for why, names in by_reason.items()]
+        return lines + unused_reducers(self._options, self._recorded)

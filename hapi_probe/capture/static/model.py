@@ -1,4 +1,4 @@
-"""The back end for a `paddle.Model` in static mode."""
+"""Capture for a `paddle.Model` in static mode."""
 
 from __future__ import annotations
 
@@ -6,37 +6,32 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hapi_probe.bridge import tensors
+from hapi_probe.bridge.layers import unit_axis_finder
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.static import ir, scratch
 from hapi_probe.bridge.static.fetch import ExtraFetches, RunCall
-from hapi_probe.capture import samples
-from hapi_probe.capture.axes import unit_axis_finder
+from hapi_probe.capture.samples import SampleOutcomes
 from hapi_probe.capture.selection import Selection
 from hapi_probe.capture.static.fetched import FetchCollector, Target, Values
 from hapi_probe.capture.tracer import Tracer
-from hapi_probe.errors import UnsupportedError
+from hapi_probe.errors import UnsupportedError, best_effort
 from hapi_probe.options import Options
-from hapi_probe.record import Entry, Samples
-from hapi_probe.step import Reporter, Step, TrainingSetup
+from hapi_probe.step import Capture, Reporter, Step, TrainingSetup
 
 # (the user's hooks fire, `training`). A hook may change an output, and the network may have been
 # switched to eval since `prepare`; but most hooks only watch, and should not see the trace.
 _ATTEMPTS = ((False, None), (True, None), (False, True), (True, True))
 
 
-class ModelBackend:
-    def __init__(
-        self,
-        setup: TrainingSetup,
-        options: Options,
-        reporter: Reporter,
-        tapping: Iterable[Any] = (),
-    ) -> None:
+class ModelCapture(Capture):
+    """Adds the chosen layers' variables to the fetches of hapi's programs on recorded steps."""
+
+    def __init__(self, setup: TrainingSetup, options: Options, reporter: Reporter) -> None:
         self._model = setup.model
-        self._selection = Selection(options.layers, setup.network, tapping)
+        self._selection = selection = Selection(options.layers, setup.network)
+        self.chosen, self.layer_classes = selection.labels, selection.layer_classes
         self._fetched = FetchCollector(
-            options, reporter, unit_axis_finder(self._selection.named.values())
+            options, reporter, unit_axis_finder(selection.named.values())
         )
         self._programs = scratch.programs_of(self._model)
         self._fetchers = {mode: ExtraFetches(built.graph) for mode, built in self._programs.items()}
@@ -44,36 +39,29 @@ class ModelBackend:
         if self._selection.labels:
             self._targets = self._locate()
             self._selection.confirm_taps()
-        self._sample_loss = samples.unreduced(setup.loss)
+        self._outcomes = SampleOutcomes(setup.loss, bool(options.check), reporter)
         self._patches = Patches()
         self._values: Values = {}
 
-    @property
-    def chosen(self) -> Sequence[str]:
-        return self._selection.labels
+    def on_step_begin(self, step: Step) -> None:
+        if step.recorded:
+            executor = scratch.executor_of(self._model)
+            self._patches.wrap(executor, "run", functools.partial(self._run, step.mode))
 
-    def layer_classes(self) -> dict[str, str]:
-        return {name: type(layer).__name__ for name, layer in self._selection.named.items()}
+    def on_step_error(self, step: Step, error: BaseException) -> None:
+        self.close()
 
-    def begin(self, step: Step) -> None:
-        executor = scratch.executor_of(self._model)
-        self._patches.wrap(executor, "run", functools.partial(self._run, step.mode))
-
-    def finish(self, step: Step) -> tuple[list[Entry], Samples | None]:
+    def on_step_end(self, step: Step) -> None:
         built, values = self._programs[step.mode], self._values
-        self.release()
+        self.close()
         fed = {"batch": _marks(built.inputs), "labels": _marks(built.labels)}
-        if step.mode != "predict":
-            step.outputs = [values.get(mark) for mark in _marks(built.outputs)]
-            step.labels = [values.get(mark) for mark in fed["labels"]]
-            with tensors.no_grad_eager():
-                step.per_sample = samples.per_sample(step, self._sample_loss)
-        return self._fetched.entries(step, built.graph, self._targets[step.mode], values, fed)
+        if step.keeps_outputs:
+            outputs = [values.get(mark) for mark in _marks(built.outputs)]
+            self._outcomes.add(step, outputs, [values.get(mark) for mark in fed["labels"]])
+        if step.recorded:
+            self._fetched.collect(step, built.graph, self._targets[step.mode], values, fed)
 
-    def confirm(self) -> None:
-        self._fetched.confirm()
-
-    def release(self) -> None:
+    def close(self) -> None:
         self._patches.remove()
         self._values = {}
 
@@ -96,10 +84,10 @@ class ModelBackend:
     def _locate(self) -> dict[str, list[Target]]:
         failure = None
         for hooks, training in _ATTEMPTS:
-            try:
+            with best_effort("tracing the network", expected=True) as attempt:
                 traced, targets, before_loss = self._trace(hooks, training)
-            except Exception as error:
-                failure = error
+            if attempt.error is not None:
+                failure = attempt.error
                 continue
             keys = {mode: scratch.match(traced, real) for mode, real in self._programs.items()}
             if all(keys.values()):

@@ -1,27 +1,27 @@
-"""The back end for a static program that the user runs with an Executor."""
+"""Capture for a static program that the user runs with an Executor."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from hapi_probe.bridge import tensors
+from hapi_probe.bridge.layers import unit_axis_finder
 from hapi_probe.bridge.static import fetch, ir
 from hapi_probe.bridge.static.fetch import ExtraFetches, RunCall
-from hapi_probe.capture.axes import unit_axis_finder
 from hapi_probe.capture.static.choices import Choices
 from hapi_probe.capture.static.fetched import NO_VALUE, FetchCollector, Values, unfetchable
 from hapi_probe.errors import OptionError
 from hapi_probe.options import Options
-from hapi_probe.record import STEP_COLUMNS, TIMES, Entry, Samples
-from hapi_probe.step import Reporter, Step
-
-_RESERVED = {*STEP_COLUMNS, *TIMES, "seconds", "samples_per_second"}
+from hapi_probe.record import RESERVED_COLUMNS
+from hapi_probe.step import Capture, Reporter, Step
 
 
-class ProgramBackend:
+class ProgramCapture(Capture):
+    """Adds the chosen variables and the metrics to the fetches of the user's runs of a program."""
+
     def __init__(
         self, program: Any, metrics: Mapping[str, Any], options: Options, reporter: Reporter
     ) -> None:
@@ -38,13 +38,8 @@ class ProgramBackend:
         self._sized = sorted(self._fed, key=lambda variable: variable.shape[:1] != (-1,))
         self._fetcher = ExtraFetches(graph)
         self._values: Values = {}
-
-    @property
-    def chosen(self) -> Sequence[str]:
-        return [target.name for target in self._targets]
-
-    def layer_classes(self) -> dict[str, str]:
-        return {target.name: target.layer_class for target in self._targets}
+        self.chosen = [target.name for target in self._targets]
+        self.layer_classes = {target.name: target.layer_class for target in self._targets}
 
     def batch_size(self, call: RunCall) -> int:
         """0 where nothing is fed."""
@@ -73,24 +68,17 @@ class ProgramBackend:
             self._values = values
         return returned
 
-    def begin(self, step: Step) -> None:
-        """Nothing to set up: `run` adds the fetches."""
-
-    def finish(self, step: Step) -> tuple[list[Entry], Samples | None]:
-        fed = {"batch": [ir.Mark(variable.key) for variable in self._fed]}
-        return self._fetched.entries(step, self._graph, self._targets, self._values, fed)
-
-    def confirm(self) -> None:
-        self._fetched.confirm()
-
-    def release(self) -> None:
-        self._values = {}
+    def on_step_end(self, step: Step) -> None:
+        values, self._values = self._values, {}
+        if step.recorded:
+            fed = {"batch": [ir.Mark(variable.key) for variable in self._fed]}
+            self._fetched.collect(step, self._graph, self._targets, values, fed)
 
     def missing_outputs(self) -> list[str]:
         return self._fetched.missing_outputs()
 
     def _metric(self, name: str, item: Any, choices: Choices) -> ir.Mark:
-        if not isinstance(name, str) or name in _RESERVED:
+        if not isinstance(name, str) or name in RESERVED_COLUMNS:
             raise OptionError(f"{name!r} cannot name a metric. Give it another name in `metrics`.")
         target = choices.one(item, "metrics")
         if reason := self._graph.obstacle(target.mark):

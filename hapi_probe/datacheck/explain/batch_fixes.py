@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hapi_probe.datacheck.model_trial import Batch
+from hapi_probe.datacheck.batch import Batch
 from hapi_probe.datacheck.problem import field_name
 
 _USUAL_SIZES = (28, 32, 64, 96, 112, 128, 224, 227, 256, 299)
 
 
 class BatchFix(NamedTuple):
+    """A changed batch, and the advice that would make the user's data like it."""
+
     advice: str
     batch: Batch
     position: int | None = None  # of the field that was wrong

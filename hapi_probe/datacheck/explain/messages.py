@@ -8,12 +8,14 @@ import numpy as np
 import paddle
 
 from hapi_probe import text
-from hapi_probe.bridge.batches import leaves
-from hapi_probe.bridge.feed import vocabulary
+from hapi_probe.bridge import nested, tensors
+from hapi_probe.bridge.layers import vocabulary
 from hapi_probe.datacheck import datasets
-from hapi_probe.datacheck.fields import Kind, kind_of, tensor_dtype
-from hapi_probe.datacheck.model_trial import Batch, ModelTrial, TrialResult
-from hapi_probe.datacheck.problem import field_name, format_error
+from hapi_probe.datacheck.batch import Batch
+from hapi_probe.datacheck.fields import Kind, kind_of
+from hapi_probe.datacheck.model_trial import ModelTrial, TrialResult
+from hapi_probe.datacheck.problem import field_name
+from hapi_probe.errors import format_error
 
 
 def feeding(trial: ModelTrial, batch: Batch) -> list[str]:
@@ -29,7 +31,7 @@ def where(trial: ModelTrial, result: TrialResult) -> str:
     assert error is not None
     if result.stage == "network" and (failing := trial.failing_layer(error)):
         name, layer, given = failing
-        got = ", ".join(str(_kind(value)) for _, value in leaves(given))
+        got = ", ".join(str(_kind(value)) for _, value in nested.fields(given))
         return f"Layer {name} ({_layer(layer)}) got {got}: {format_error(error)}"
     if result.stage in ("feed", "network"):
         return f"The network ({_layer(feed.network)}) failed: {format_error(error)}"
@@ -42,7 +44,7 @@ def where(trial: ModelTrial, result: TrialResult) -> str:
 
 def _kind(value: Any) -> Kind:
     if isinstance(value, paddle.Tensor):
-        return Kind("ndarray", tensor_dtype(value), tuple(value.shape))
+        return Kind("ndarray", tensors.dtype_name(value), tuple(value.shape))
     return kind_of(value)
 
 
@@ -63,7 +65,7 @@ def _layer(layer: Any) -> str:
         needs = f" for {text.counted(weight.shape[1], 'channel')}"
     elif vocabulary(layer) is not None:
         return f"{name} for int64 ids below {weight.shape[0]}"
-    return f"{name}{needs}, with {tensor_dtype(weight)} weights"
+    return f"{name}{needs}, with {tensors.dtype_name(weight)} weights"
 
 
 def values(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Retell a model's error in the data's terms, if experiments show that the data is to blame."""
+"""Explain a model's error in the data's terms, if experiments show that the data is to blame."""
 
 from __future__ import annotations
 
@@ -13,39 +13,22 @@ import numpy as np
 import paddle
 
 from hapi_probe import text
+from hapi_probe.bridge.ranges import OutOfRange
 from hapi_probe.datacheck import datasets
+from hapi_probe.datacheck.batch import Batch, Opaque, TrialRead
 from hapi_probe.datacheck.explain import messages
 from hapi_probe.datacheck.explain.batch_fixes import BatchFix, batch_fixes, split_lists
 from hapi_probe.datacheck.explain.read_errors import ReadErrorExplainer
 from hapi_probe.datacheck.fields import kind_of, row_kind
-from hapi_probe.datacheck.model_trial import Batch, ModelTrial, OutOfRange, TrialResult
+from hapi_probe.datacheck.model_trial import ModelTrial, TrialResult
 from hapi_probe.datacheck.problem import Problem, cause_of
-from hapi_probe.datacheck.reader import Opaque, TrialRead
-
-_SEARCH_SECONDS = 4.0
-_ROWS_TO_CALL_IT_ALL = 8
+from hapi_probe.errors import best_effort
+from hapi_probe.guilty_rows import SEARCH_SECONDS, find_failing_rows
 
 
 def guilty_rows(batch: Batch, fails: Callable[[Batch], bool]) -> list[int]:
-    """The rows that fail by themselves, provided that some others pass.
-
-    Rows are repeated up to the batch's size, on which the network may depend.
-    """
-    deadline = time.monotonic() + _SEARCH_SECONDS
-    guilty: list[int] = []
-    passed = False
-    parts = np.array_split(np.arange(batch.rows), 2)[::-1] if batch.rows > 1 else []
-    while parts and not (guilty and time.monotonic() > deadline):
-        rows = parts.pop()
-        if not fails(batch.taking(np.resize(rows, batch.rows))):
-            passed = True
-        elif len(rows) > 1:
-            parts += np.array_split(rows, 2)[::-1]
-        else:
-            guilty.append(int(rows[0]))
-            if not passed and len(guilty) >= _ROWS_TO_CALL_IT_ALL:
-                break
-    return guilty if passed else []
+    """The rows that fail by themselves, provided that some others pass."""
+    return find_failing_rows(batch.rows, lambda rows: fails(batch.taking(rows))) or []
 
 
 def about_row(
@@ -60,7 +43,7 @@ def about_row(
 
 
 class ModelErrorExplainer:
-    """One failed batch. `good` is a batch that the same model takes; `read` has the samples."""
+    """Experiments on one failed batch. `good` is one that the model takes; `read` has the samples."""
 
     def __init__(
         self,
@@ -105,33 +88,36 @@ class ModelErrorExplainer:
 
     def _out_of_range(self) -> list[Problem]:
         error, batch = self.error, self.batch
-        layer = error.layer if isinstance(error, OutOfRange) else None
+        table = error.table if isinstance(error, OutOfRange) else None
         size = error.size if isinstance(error, OutOfRange) else self._classes()
-        if not size or (layer is None and self.result.stage == "network"):
+        in_network = self.result.stage == "network"
+        if not size or (table is None and in_network and not getattr(error, "are_labels", False)):
             return []
         for position, value in batch.arrays("i"):
-            if (position < batch.inputs) != (layer is not None) or not batch.has_rows(value):
+            if (position < batch.inputs) != in_network or not batch.has_rows(value):
                 continue
-            ignored = getattr(self.trial.feed.loss, "ignore_index", -100) if layer is None else 0
+            ignored = getattr(self.trial.feed.loss, "ignore_index", -100) if table is None else 0
             bad = ((value < 0) | (value >= size)) & (value != ignored)
             if isinstance(error, OutOfRange):
                 bad &= np.isin(value, error.values)
             if not bad.any():
                 continue
             after = self.trial.run(batch.with_field(position, np.where(bad, 0, value))).error
-            elsewhere = isinstance(after, OutOfRange) and after.layer is not layer
+            elsewhere = isinstance(after, OutOfRange) and after.table is not table
             if after is None or elsewhere:
-                return list(self._range_problems(position, bad, size, layer))
+                return list(self._range_problems(position, bad, size, table))
         return []
 
-    def _range_problems(self, position: int, bad: Any, size: int, layer: Any) -> Iterator[Problem]:
+    def _range_problems(self, position: int, bad: Any, size: int, table: Any) -> Iterator[Problem]:
         value, path = self.batch.values[position], self.batch.paths[position]
-        if layer is None:
+        if table is None:
             noun, limit = "label", f"the network gives {text.counted(size, 'class', 'classes')}"
             other = "give the network more outputs, or pass it to the loss as ignore_index"
         else:
-            name = self.trial.names.get(id(layer), "the network")
-            noun, limit = "id", f"layer {name} (Embedding) has {size} rows"
+            named = self.trial.feed.network.named_sublayers()
+            name = next((n for n, layer in named if getattr(layer, "weight", None) is table), None)
+            owner = "an embedding" if name is None else f"layer {name} (Embedding)"
+            noun, limit = "id", f"{owner} has {size} rows"
             other = "map it to an id for unknown tokens, or enlarge the embedding"
         lines = [f"Fix: correct the {noun}, {other}."]
         from_one = value.min() >= 1 and value.max() == size
@@ -237,10 +223,12 @@ class ModelErrorExplainer:
 
     def _batch(self) -> list[Problem]:
         batch, good = self.batch, self.good
+        if not self.trial.is_like_the_step and self.result.stage != "network":
+            return []  # the first step will show it
         self.whole_batch = True
         if short := self._short_batch():
             return short
-        deadline = time.monotonic() + _SEARCH_SECONDS
+        deadline = time.monotonic() + SEARCH_SECONDS
         repair = None
         for candidate in batch_fixes(batch, good, self._classes()):
             if self._works(candidate.batch):
@@ -287,7 +275,7 @@ class ModelErrorExplainer:
         """Whether the data itself was refused, and not something that the model made of it."""
         result, feed, batch = self.result, self.trial.feed, self.batch
         if result.stage == "network":
-            if not _takes(feed.network, len(batch.values[: batch.inputs])):
+            if feed.call is None and not _takes(feed.network, len(batch.values[: batch.inputs])):
                 return True
             if isinstance(self.error, OutOfRange):
                 return not result.past_a_weight or self._shorter_works()
@@ -298,7 +286,7 @@ class ModelErrorExplainer:
             plain = type(layer).__module__.startswith("paddle.nn")
             plain = plain or ("(InvalidArgument)" in str(self.error) and not own)
             return plain and _from_paddle(self.error) and not result.past_a_weight
-        if result.stage != "loss" or len(result.outputs) != 1:
+        if result.stage != "loss" or len(result.outputs) != 1 or feed.call is not None:
             return False
         if not _takes(feed.loss, 1 + len(result.labels)):
             return True
@@ -341,11 +329,10 @@ def _advice(repair: BatchFix | None) -> list[str]:
 
 
 def _is_tensor(value: Any, first: bool) -> bool:
-    try:
+    with best_effort("making a tensor of a field", expected=True):
         paddle.to_tensor(value)
         return not first or len(value.shape) > 0
-    except Exception:
-        return False
+    return False
 
 
 def _takes(function: Any, count: int) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import copy
 import dataclasses
 import os
@@ -13,12 +12,15 @@ from typing import Any
 import numpy as np
 
 from hapi_probe import text
-from hapi_probe.bridge.batches import Path, leaves
+from hapi_probe.bridge import nested
 from hapi_probe.bridge.loader.source import ReadFailure, Source
-from hapi_probe.datacheck import datasets
+from hapi_probe.bridge.nested import Path
+from hapi_probe.datacheck import datasets, plan
 from hapi_probe.datacheck.explain.transform_fixes import TransformFixes, conversion
 from hapi_probe.datacheck.fields import Kind, described, kind_of, layout_of, value_at
-from hapi_probe.datacheck.problem import Problem, cause_of, format_error, index_of
+from hapi_probe.datacheck.problem import Problem, cause_of, index_of
+from hapi_probe.errors import best_effort, format_error
+from hapi_probe.sandbox import process
 
 _PEERS = 7
 
@@ -31,10 +33,17 @@ class ReadErrorExplainer:
         self._advice: dict[str, list[str]] = {}  # fixes are tried once for each cause
 
     def explain(self, failure: ReadFailure) -> list[Problem]:
-        try:
-            problems = getattr(self, f"_{failure.stage}")(failure)
-        except Exception:  # the user's objects can fail in any way while they are examined
-            problems = []
+        explainers = {
+            "start": self._start,
+            "sampler": self._sampler,
+            "read": self._read,
+            "none": self._none,
+            "collate": self._collate,
+        }
+        problems = []
+        # The user's objects can fail in any way while they are examined.
+        with best_effort("explaining a failed read", expected=True):
+            problems = explainers.get(failure.stage, self._worker)(failure)
         return problems or self._worker(failure)
 
     def about(self, key: Any, what: str, **details: Any) -> Problem:
@@ -48,12 +57,12 @@ class ReadErrorExplainer:
 
     def _worker(self, failure: ReadFailure) -> list[Problem]:
         error = failure.error or RuntimeError("collate_fn returned None")
-        return [Problem(f"could not be loaded: {format_error(error)}", _place(error))]
+        return [Problem(f"could not be loaded: {format_error(error)}", _users_line(error))]
 
     def _start(self, failure: ReadFailure) -> list[Problem]:
         assert failure.error is not None
         what = f"could not start a pass: {format_error(failure.error)}"
-        return [Problem(what, [*_place(failure.error), *_hints(self.source, failure.error)])]
+        return [Problem(what, [*_users_line(failure.error), *_hints(self.source, failure.error)])]
 
     def _sampler(self, failure: ReadFailure) -> list[Problem]:
         assert failure.error is not None
@@ -64,7 +73,7 @@ class ReadErrorExplainer:
             fix = f"Fix: give {name} a __len__ that returns the number of samples as an int."
             return [Problem(f"has no length: {format_error(error)}", [fix])]
         what = f"could not be sampled: {type(self.source.sampler).__name__} raised"
-        lines = _place(failure.error)
+        lines = _users_line(failure.error)
         if "not iterable" in str(failure.error):
             lines.append(
                 "Fix: a batch_sampler yields lists of indices; see paddle.io.BatchSampler."
@@ -75,7 +84,7 @@ class ReadErrorExplainer:
         error, key, source = failure.error, failure.keys[len(failure.samples)], self.source
         assert error is not None
         if isinstance(error, StopIteration):
-            lines = [*_place(error), "Fix: give next() a default, or leave this sample out."]
+            lines = [*_users_line(error), "Fix: give next() a default, or leave this sample out."]
             what = "raised StopIteration, which ends the epoch there without an error."
             if source.workers:
                 what = "could not be read: it raised StopIteration."
@@ -94,7 +103,7 @@ class ReadErrorExplainer:
                 ) or fixes.training_transform(self.split, None)
         if not self._advice.get(cause):
             self._advice[cause] = _hints(source, error, key) or [_last_resort(source, key)]
-        lines += [*_place(error), *self._advice[cause]]
+        lines += [*_users_line(error), *self._advice[cause]]
         return [
             self.about(key, f"could not be read: {format_error(error)}", lines=lines, cause=cause)
         ]
@@ -126,26 +135,23 @@ class ReadErrorExplainer:
         if problems:
             return problems
         what = f"could not be batched (samples {text.listing(keys)}): {format_error(failure.error)}"
-        return [Problem(what, _place(failure.error), cause=cause_of(failure.error))]
+        return [Problem(what, _users_line(failure.error), cause=cause_of(failure.error))]
 
     def _batches(self, *samples: Any) -> bool:
         copies = list(samples)
         if self.source.collate_fn is not None:
-            with contextlib.suppress(Exception):
+            with best_effort("copying samples", expected=True):
                 copies = [copy.deepcopy(sample) for sample in samples]
-        try:
+        with best_effort("collating samples", expected=True):
             return self.source.collate(copies) is not None
-        except Exception:
-            return False
+        return False
 
     def _usual(self, samples: list[Any]) -> Any:
         """A sample of the commonest layout that can be batched. The odd one may come first."""
         crowd = list(samples)
-        if not self.source.stream:
-            with contextlib.suppress(Exception):
-                for key in _peer_keys(self.source):
-                    with contextlib.suppress(Exception):
-                        crowd.append(self.source.dataset[key])
+        for key in _peer_keys(self.source):
+            with best_effort("reading another sample", expected=True):
+                crowd.append(self.source.dataset[key])
         layouts = [layout_of(sample) for sample in crowd]
         for layout, _ in collections.Counter(layouts).most_common():
             for sample, its in zip(crowd, layouts, strict=True):
@@ -160,7 +166,7 @@ class ReadErrorExplainer:
         if sample is None:
             lines = ["Fix: end __getitem__ with a return statement."]
             return self.about(key, "is None, which cannot be batched.", lines=lines, cause="None")
-        parts = leaves(sample, whole_lists=True)
+        parts = nested.fields(sample, whole_lists=True)
         path, value = next((p for p in parts if not self._batches([p[1]], [p[1]])), parts[0])
         kind = kind_of(value)
         cause = f"{path} {kind.type} {kind.dtype}"
@@ -181,7 +187,7 @@ class ReadErrorExplainer:
         name = datasets.name_of(self.source.collate_fn)
         what = f"is {described(sample)}, on which collate_fn ({name}) fails: {format_error(error)}"
         fix = "Fix: have collate_fn take such samples, and return arrays of numbers."
-        return self.about(key, what, lines=[*_place(error), fix], cause=cause_of(error))
+        return self.about(key, what, lines=[*_users_line(error), fix], cause=cause_of(error))
 
     def _odd(self, key: Any, sample: Any, usual: Any, error: BaseException) -> Problem:
         """A sample that cannot be batched with the others."""
@@ -234,9 +240,24 @@ class ReadErrorExplainer:
         )
 
 
+def death(
+    explainer: ReadErrorExplainer, index: int | None, exit_code: int, worker: int | None
+) -> Problem:
+    who = "the process" if worker is None else f"worker {worker}"
+    how = process.how_it_died(exit_code)
+    lines = ["Fix: read it alone, in a script of its own, to see the crash; or leave it out."]
+    if index is None:
+        lines = ["Fix: try num_workers=0 to see the crash."]
+    if exit_code in (-9, -7):
+        lines.insert(0, "The system does that when memory, or /dev/shm, runs out.")
+    if index is None:
+        return Problem(f"could not be loaded: {who} {how}.", lines, cause="death")
+    return explainer.about(index, f"was being read when {who} {how}.", lines=lines, cause="death")
+
+
 def _peer_keys(source: Source) -> list[int]:
-    last = len(source.dataset) - 1
-    return sorted(set(np.linspace(0, last, _PEERS).astype(int).tolist()))
+    size = plan.size_of(source)
+    return sorted(set(np.linspace(0, size - 1, _PEERS).astype(int).tolist())) if size else []
 
 
 def _failed_step(error: BaseException) -> tuple[Any, int, Any] | None:
@@ -252,9 +273,9 @@ def _failed_step(error: BaseException) -> tuple[Any, int, Any] | None:
     return found
 
 
-def _place(error: BaseException) -> list[str]:
+def _users_line(error: BaseException) -> list[str]:
     """The last line of the user's own code on the traceback."""
-    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    ours = os.path.dirname(text.__file__) + os.sep
     library = (ours, os.path.dirname(os.__file__), "<frozen")
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         name = frame.filename
@@ -290,17 +311,13 @@ def _hints(source: Source, error: BaseException, key: Any = None) -> list[str]:
 
 
 def _last_resort(source: Source, key: Any) -> str:
-    if source.stream or index_of(key) is None:
-        return "Fix: repair this sample, or leave it out."
-    with contextlib.suppress(Exception):
-        if not any(_reads(source.dataset, peer) for peer in _peer_keys(source) if peer != key):
-            return "Other samples fail too. Fix: look at __getitem__, its paths and its transform."
+    peers = [] if index_of(key) is None else [peer for peer in _peer_keys(source) if peer != key]
+    if peers and not any(_reads(source.dataset, peer) for peer in peers):
+        return "Other samples fail too. Fix: look at __getitem__, its paths and its transform."
     return "Fix: repair this sample, or leave it out."
 
 
 def _reads(dataset: Any, key: int) -> bool:
-    try:
+    with best_effort("reading another sample", expected=True) as reading:
         dataset[key]
-    except Exception:
-        return False
-    return True
+    return reading.error is None

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from hapi_probe import text
-from hapi_probe.bridge.feed import ModelInputs
+from hapi_probe.bridge import tensors
+from hapi_probe.bridge.hapi import ModelInputs
+from hapi_probe.datacheck.batch import Batch
 from hapi_probe.datacheck.explain.model_errors import about_row
 from hapi_probe.datacheck.explain.read_errors import ReadErrorExplainer
-from hapi_probe.datacheck.fields import kind_of, tensor_dtype
-from hapi_probe.datacheck.model_trial import Batch
+from hapi_probe.datacheck.fields import kind_of
 from hapi_probe.datacheck.problem import Problem
 
 
@@ -22,7 +23,7 @@ def against_specs(feed: ModelInputs, explainer: ReadErrorExplainer, batch: Batch
         what += f" {len(specs)}: {text.listing(spec.name for spec in specs)}."
         return [about_row(explainer, batch, 0, what, cause="specs")]
     for spec, value, path in zip(specs, batch.values, batch.paths, strict=False):
-        dtype, shape = tensor_dtype(spec), [-1 if n is None else n for n in spec.shape]
+        dtype, shape = tensors.dtype_name(spec), [-1 if n is None else n for n in spec.shape]
         if not isinstance(value, np.ndarray):
             fix = "return a NumPy array of numbers here"
         elif not _is_like(value.dtype, dtype):

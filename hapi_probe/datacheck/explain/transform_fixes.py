@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from paddle.vision import transforms
 
-from hapi_probe.bridge.batches import Path, leaves
+from hapi_probe.bridge import nested
 from hapi_probe.bridge.loader.source import Source
+from hapi_probe.bridge.nested import Path
 from hapi_probe.datacheck import datasets
 from hapi_probe.datacheck.datasets import Transform
 from hapi_probe.datacheck.fields import Kind, is_image, kind_of, value_at
+from hapi_probe.errors import best_effort
 
 Change = tuple[str, list[Transform]]
 
@@ -48,12 +50,11 @@ class TransformFixes:
         """What the field becomes under these steps, if the sample can then be batched."""
         if self.source.stream or datasets.transform_slot(self.base) is None:
             return None
-        try:
+        with best_effort("trying another transform", expected=True):
             sample = datasets.read_with(self.source.dataset, self.key, steps)
             self.source.collate([sample, sample if self.peer is None else self.peer])
-            return kind_of(leaves(sample)[0][1] if path is None else value_at(sample, path))
-        except Exception:
-            return None
+            return kind_of(nested.fields(sample)[0][1] if path is None else value_at(sample, path))
+        return None
 
     def first_that_works(self, changes: Iterator[Change], path: Path | None = None) -> list[str]:
         for advice, steps in changes:
@@ -120,7 +121,7 @@ class TransformFixes:
 
     def _other_samples_read(self) -> bool:
         for key in {0, 1, 2} - {self.key}:
-            with contextlib.suppress(Exception):
+            with best_effort("reading another sample", expected=True):
                 datasets.read_with(self.source.dataset, key, self.steps)
                 return True
         return False
@@ -129,7 +130,7 @@ class TransformFixes:
 def conversion(source: Source, value: Any, peer: Any = None) -> list[str]:
     """Advice on a field's value, if some conversion lets it be batched."""
     for advice, convert in _conversions(value, peer):
-        with contextlib.suppress(Exception):
+        with best_effort("trying a conversion", expected=True):
             changed = convert(value)
             source.collate([[changed], [changed if peer is None else peer]])
             return [f"Fix: return {advice} from the dataset; it is then {kind_of(changed)}."]

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
 from hapi_probe.datacheck import datasets
+from hapi_probe.datacheck.batch import Batch
 from hapi_probe.datacheck.explain.model_errors import about_row, guilty_rows
 from hapi_probe.datacheck.explain.read_errors import ReadErrorExplainer
-from hapi_probe.datacheck.model_trial import Batch, ModelTrial, TrialResult
+from hapi_probe.datacheck.model_trial import ModelTrial, TrialResult
 from hapi_probe.datacheck.problem import Problem
+from hapi_probe.errors import best_effort
 
 _ELEMENTWISE = (paddle.nn.MSELoss, paddle.nn.L1Loss, paddle.nn.SmoothL1Loss)
 
 
-def has_nonfinite(batch: Batch) -> bool:
-    return any(not np.isfinite(value).all() for _, value in batch.arrays("f"))
+class TriedBatch(NamedTuple):
+    """A batch that the model took without an error."""
+
+    trial: ModelTrial
+    explainer: ReadErrorExplainer
+    batch: Batch
+    result: TrialResult
+    is_first: bool
 
 
 def nonfinite_values(
@@ -41,13 +49,14 @@ def nonfinite_values(
             yield about_row(explainer, batch, row, f"{what}, which is not finite.", **details)
 
 
-def find_nonfinite_samples(
-    trial: ModelTrial, explainer: ReadErrorExplainer, batch: Batch
-) -> list[Problem]:
-    """The samples to blame for a batch whose loss or gradients are not finite."""
+def find_nonfinite_samples(tried: TriedBatch) -> list[Problem]:
+    """The samples to blame, if the batch's loss or gradients are not finite."""
+    trial, explainer, batch, result, _ = tried
+    if result.finite or not (trial.is_like_the_step or batch.has_nonfinite):
+        return []
 
     def spoils(batch: Batch) -> bool:
-        return not trial.run(batch, gradients=True).finite
+        return not trial.run(batch, check_gradients=True).finite
 
     def cleaned(keep: int | None) -> Batch:
         clean = batch
@@ -59,7 +68,7 @@ def find_nonfinite_samples(
     effect = "It reaches the loss, and one step on it turns the weights into NaN."
     if trial.split != "train":
         effect = "It reaches the loss, which then says nothing about the model."
-    if has_nonfinite(batch) and not spoils(cleaned(None)):
+    if batch.has_nonfinite and not spoils(cleaned(None)):
         # The network may mask NaN in one field, or in some rows, and not in others.
         problems: list[Problem] = []
         for position, value in batch.arrays("f"):
@@ -69,14 +78,13 @@ def find_nonfinite_samples(
     what = "makes the loss non-finite (NaN or infinity), while others in its batch do not."
     lines = ["Fix: look for an extreme value in it, or one outside the range that the loss takes."]
     rows = guilty_rows(batch, spoils)
-    return [
-        about_row(explainer, batch, row, what, lines=lines, code="nonfinite-data") for row in rows
-    ]
+    return [about_row(explainer, batch, row, what, lines=lines) for row in rows]
 
 
-def broadcast_target(trial: ModelTrial, batch: Batch, result: TrialResult) -> list[Problem]:
+def broadcast_target(tried: TriedBatch) -> list[Problem]:
+    trial, _, batch, result, is_first = tried
     loss = trial.feed.loss
-    if not loss or len(result.outputs) != 1 or len(result.labels) != 1:
+    if not (is_first and loss) or len(result.outputs) != 1 or len(result.labels) != 1:
         return []
     prediction, target = result.outputs[0], result.labels[0]
     if not isinstance(prediction, paddle.Tensor) or prediction.shape == target.shape:
@@ -88,7 +96,9 @@ def broadcast_target(trial: ModelTrial, batch: Batch, result: TrialResult) -> li
     same_size = np.prod(prediction.shape) == np.prod(target.shape)
     if same_size and np.prod(joint) == np.prod(target.shape):
         return []
-    if type(loss) not in _ELEMENTWISE and not (same_size and _pairs_all(trial, prediction, target)):
+    if type(loss) not in _ELEMENTWISE and not (
+        same_size and trial.forked and _pairs_all(trial, prediction, target)
+    ):
         return []
     what = f"makes a target of shape {list(target.shape)}"
     what += f", but the prediction has the shape {list(prediction.shape)}."
@@ -97,11 +107,12 @@ def broadcast_target(trial: ModelTrial, batch: Batch, result: TrialResult) -> li
         f"The loss, {datasets.name_of(loss)}, broadcasts them to {joint}, and so {effect}.",
         f"Fix: give each sample's target the shape {list(prediction.shape)[1:]}.",
     ]
-    return [Problem(what, lines, path=batch.paths[batch.inputs], code="broadcast-target")]
+    return [Problem(what, lines, path=batch.paths[batch.inputs])]
 
 
 def _pairs_all(trial: ModelTrial, prediction: paddle.Tensor, target: paddle.Tensor) -> bool:
     """Whether the loss ignores which target goes with which row, until the shapes are equal."""
+    loss: Any = trial.feed.loss
     rows = np.linspace(0.1, 0.9, int(np.prod(prediction.shape)))
     guess = paddle.to_tensor(rows.reshape(prediction.shape)).astype(prediction.dtype)
 
@@ -109,10 +120,10 @@ def _pairs_all(trial: ModelTrial, prediction: paddle.Tensor, target: paddle.Tens
         values = []
         for labels in (rows > 0.5, rows[::-1] > 0.5):
             labels = paddle.to_tensor(labels.reshape(shape)).astype(target.dtype)
-            value = trial.feed.loss(guess, labels)
+            value = loss(guess, labels)
             values.append(float(np.mean(np.array(value[0] if isinstance(value, list) else value))))
         return not np.isclose(values[0], values[1], rtol=1e-4)
 
-    with contextlib.suppress(Exception), paddle.no_grad():
+    with best_effort("trying the loss on other shapes", expected=True), paddle.no_grad():
         return not minds_order(target.shape) and minds_order(prediction.shape)
     return False

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from paddle.vision.transforms import Normalize
 
-from hapi_probe.bridge.batches import Path
+from hapi_probe.bridge.nested import Path
 from hapi_probe.datacheck import datasets
-from hapi_probe.datacheck.model_trial import Batch
+from hapi_probe.datacheck.batch import Batch
 from hapi_probe.datacheck.problem import Problem
 
 _ROWS_KEPT = 512
@@ -21,7 +21,7 @@ _FEWEST_ROWS = 4
 
 @dataclasses.dataclass
 class Scale:
-    """Of one floating-point input: its rows' statistics, and some values of each channel."""
+    """The size of one floating-point input: its rows' statistics, and values of each channel."""
 
     shape: tuple[int, ...]
     rows: np.ndarray  # the minimum, maximum, mean and deviation of each
@@ -45,7 +45,7 @@ class Scale:
 
 @dataclasses.dataclass
 class Scales:
-    """Of one split. `normalize` is None where the transform is not a list of Paddle's steps."""
+    """The sizes of one split's inputs, and the means and deviations of its Normalize steps."""
 
     normalize: list[tuple[Any, Any]] | None = None
     fields: dict[Path, Scale] = dataclasses.field(default_factory=dict)
@@ -94,7 +94,7 @@ def _channels(value: np.ndarray) -> np.ndarray:
     return flat[:, :: flat.shape[1] // _VALUES_KEPT + 1].astype("float64")
 
 
-def own_scaling(scales: Scales) -> Iterator[Problem]:
+def scaled_twice(scales: Scales) -> Iterator[Problem]:
     for path, scale in scales.judged():
         if _scaled_twice(scale):
             lines = [
@@ -102,13 +102,17 @@ def own_scaling(scales: Scales) -> Iterator[Problem]:
                 "Fix: scale once; after ToTensor, Normalize takes a mean and std between 0 and 1.",
             ]
             what = f"only runs {scale.span}: its pixels look scaled twice."
-            yield Problem(what, lines, path=path, code="scaled-twice")
-        elif _normalized_unscaled(scale, scales.normalize):
+            yield Problem(what, lines, path=path)
+
+
+def unscaled_pixels(scales: Scales) -> Iterator[Problem]:
+    for path, scale in scales.judged():
+        if _normalized_unscaled(scale, scales.normalize):
             lines = [
                 "Its Normalize is meant for pixels from 0 to 1, and was given pixels up to 255.",
                 "Fix: divide by 255 first; ToTensor does so only for uint8.",
             ]
-            yield Problem(f"runs {scale.span}.", lines, path=path, code="unscaled-pixels")
+            yield Problem(f"runs {scale.span}.", lines, path=path)
 
 
 def _scaled_twice(scale: Scale) -> bool:
@@ -140,7 +144,16 @@ def _normalized_unscaled(scale: Scale, normalize: list[tuple[Any, Any]] | None) 
     return for_unit_range and scale.median(1) * min(std) > 50
 
 
-def against_training(train: Scales, other: Scales, split: str) -> Iterator[Problem]:
+class TwoSplits(NamedTuple):
+    """The scales of the training data and of another split."""
+
+    train: Scales
+    other: Scales
+    split: str
+
+
+def eval_scale(splits: TwoSplits) -> Iterator[Problem]:
+    train, other, split = splits
     trained = dict(train.judged())
     for path, scale in other.judged():
         usual = trained.get(path)
@@ -152,7 +165,7 @@ def against_training(train: Scales, other: Scales, split: str) -> Iterator[Probl
         if _far_apart(usual, scale) or (normalized_unlike and _shifted(usual, scale)):
             what = f"runs {scale.span}, but in the train data it runs {usual.span}."
             lines = [f"Fix: scale and normalize the {split} data exactly as the train data."]
-            yield Problem(what, lines, path=path, code="eval-scale")
+            yield Problem(what, lines, path=path)
 
 
 def _far_apart(one: Scale, other: Scale) -> bool:

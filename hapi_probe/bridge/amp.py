@@ -1,0 +1,48 @@
+"""The state of automatic mixed precision."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+from paddle.amp.auto_cast import amp_global_state
+
+OPTIONS = ("level", "dtype", "custom_white_list", "custom_black_list", "use_promote")
+_tracer = paddle.base.framework._dygraph_tracer
+_OFF = paddle.base.core.AmpLevel.O0
+
+
+def current() -> dict[str, Any] | None:
+    """The arguments of an `auto_cast` block like the one that we are in, if we are in one."""
+    tracer = _tracer()
+    if tracer._amp_level == _OFF:
+        return None
+    white, black = tracer._get_amp_op_list()
+    lists = sorted(white - black), sorted(black)
+    settings = tracer._amp_level.name, tracer._amp_dtype, *lists, tracer._use_promote
+    return dict(zip(OPTIONS, settings, strict=True))
+
+
+def restorer() -> Callable[[], None]:
+    """Sets back the dtype that `auto_cast` leaves behind, and that `GradScaler` goes by."""
+    state = amp_global_state()
+    return functools.partial(setattr, state, "amp_dtype", state.amp_dtype)
+
+
+@contextlib.contextmanager
+def switched_off() -> Iterator[None]:
+    """Unlike `auto_cast(enable=False)`, this changes nothing else."""
+    tracer = _tracer()
+    level = tracer._amp_level
+    try:
+        tracer._amp_level = _OFF
+        yield
+    finally:
+        tracer._amp_level = level
+
+
+def cast_as(settings: dict[str, Any] | None) -> contextlib.AbstractContextManager[Any]:
+    return paddle.amp.auto_cast(**settings) if settings else switched_off()

@@ -1,0 +1,120 @@
+"""Read gradients, and what optimizers and scalers keep to themselves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.optimizer import Optimizer
+
+from hapi_probe.bridge import tensors
+
+# Of a larger matrix, the cheap check reads the first row and the first column.
+_SMALL_GRADIENT = 65_536
+
+
+def parameters_of(optimizer: Optimizer) -> list[paddle.Tensor]:
+    if isinstance(optimizer, Optimizer):
+        listed = optimizer._parameter_list or []
+    else:  # the user's own class, or a wrapper whose inner optimizer has its own event
+        listed = getattr(optimizer, "_parameter_list", None) or []
+    if listed and type(listed[0]) is dict:
+        return [parameter for group in listed for parameter in group["params"]]
+    return listed
+
+
+def learning_rates(optimizers: Sequence[Optimizer]) -> dict[str, float]:
+    """`lr` for the first optimizer, `lr_1` for the second, and so on."""
+    rates = {}
+    for number, optimizer in enumerate(optimizers):
+        rate = getattr(optimizer, "_learning_rate", None)
+        if isinstance(rate, paddle.optimizer.lr.LRScheduler):
+            rate = rate()
+        if isinstance(rate, float | int):
+            rates[f"lr_{number}" if number else "lr"] = float(rate)
+    return rates
+
+
+def will_skip(optimizer: Optimizer) -> bool:
+    """Whether a scaler has told the optimizer to leave this update out."""
+    found = getattr(optimizer, "_auxiliary_vars", {}).get("found_inf")
+    return found is not None and bool(found)
+
+
+def loss_scale(scaler: paddle.amp.GradScaler) -> paddle.Tensor:
+    return scaler._scale
+
+
+def gradient_of(parameter: paddle.Tensor) -> paddle.Tensor | None:
+    gradient = getattr(parameter, "main_grad", None)
+    gradient = parameter._grad_ivar() if gradient is None else gradient
+    return gradient if tensors.has_values(gradient) else None
+
+
+def gradients_for(loss: paddle.Tensor, parameters: Sequence[paddle.Tensor]) -> list[Any]:
+    """The parameters' gradients of `loss`, None where there is none. `.grad` stays as it is."""
+    # Recompute runs a real backward pass even inside `paddle.grad`, which adds to `.grad`.
+    before = [gradient_of(parameter) for parameter in parameters]
+    saved = tensors.copies(g for g in before if g is not None and g.is_dense())
+    tensors.put((gradient, paddle.zeros_like(gradient)) for gradient, _ in saved)
+    try:
+        found = list(paddle.grad([loss], list(parameters), allow_unused=True))
+        for n, parameter in enumerate(parameters):
+            added = gradient_of(parameter)
+            if not tensors.has_values(found[n]) and added is not None and added.is_dense():
+                found[n] = tensors.snapshot(added)
+        return [gradient if tensors.has_values(gradient) else None for gradient in found]
+    finally:
+        tensors.put(saved)
+        for parameter, gradient in zip(parameters, before, strict=True):
+            if gradient is None:
+                parameter.clear_gradient(False)
+
+
+def first_gradient_is_finite(parameters: Sequence[paddle.Tensor]) -> bool:
+    """A cheap check on the CPU, of the first gradient alone: a NaN flows back as far as that.
+
+    A matrix's gradient is an outer product, so one NaN in either factor fills a whole row or
+    column of it, and crosses the first column or row.
+    """
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is None or not gradient._is_initialized():
+            continue
+        if not gradient.is_dense():
+            values = _stored_values(gradient)
+        elif math.prod(shape := gradient.shape) >= _SMALL_GRADIENT and len(shape) > 1:
+            matrix = tensors.peek(gradient).reshape(shape[0], -1)
+            values = np.append(matrix[0], matrix[:, 0])
+        else:
+            values = tensors.to_numpy(gradient)
+        return _are_finite(values)
+    return True
+
+
+def all_finite(values: Sequence[Any], parameters: Sequence[paddle.Tensor] = ()) -> bool:
+    """An exact check of these values and the parameters' gradients, with one read of a device."""
+    gradients = [g for p in parameters if (g := gradient_of(p)) is not None]
+    flags: list[Any] = []
+    for tensor in (*values, *gradients):
+        if not tensor.is_dense():
+            tensor = _stored_values(tensor)
+        if not tensors.on_host(tensor):
+            wide = "float64" if tensor.dtype == paddle.float64 else "float32"
+            flags.append(paddle.isfinite(tensor.detach().astype(wide)).all())
+        elif not _are_finite(tensors.peek(tensor)):
+            return False
+    return not flags or bool(paddle.stack(flags).all())
+
+
+def _are_finite(values: np.ndarray) -> bool:
+    return b"\0" not in np.isfinite(values).tobytes()  # far quicker than `all`
+
+
+def _stored_values(gradient: Any) -> np.ndarray:
+    if gradient.is_selected_rows():
+        return np.array(gradient.get_selected_rows().get_tensor())
+    return tensors.to_numpy(gradient.values())

@@ -1,0 +1,85 @@
+"""Check ids and labels on the host, because on a GPU one index out of range ends all work."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+
+from hapi_probe.bridge.patch import Patches
+
+
+class OutOfRange(ValueError):
+    """Raised in place of an operation that would index out of bounds."""
+
+    def __init__(self, values: np.ndarray, size: int, table: Any, are_labels: bool) -> None:
+        super().__init__(f"{values[0]} is outside the range 0 to {size - 1}")
+        self.values, self.size, self.are_labels = values, size, are_labels
+        self.table = table  # the embedding's weight, if they are its ids
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ValueError, self.args
+
+
+@contextlib.contextmanager
+def ranges_checked() -> Iterator[None]:
+    """Inside the block, Paddle's indexing operations raise OutOfRange before their kernels run."""
+    patches = Patches()
+    try:
+        for name, check in _CHECKS.items():
+            patches.wrap(paddle._C_ops, name, functools.partial(_checked, check))
+        yield
+    finally:
+        patches.remove()
+
+
+def _checked(check: Callable[..., None], operation: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > 1:
+        check(*args, **kwargs)
+    return operation(*args, **kwargs)
+
+
+def _require(
+    ids: Any, size: int, *, ignored: int | None = None, low: int = 0, table: Any = None
+) -> None:
+    values = ids.numpy() if isinstance(ids, paddle.Tensor) else np.empty(0)
+    if values.dtype.kind == "i":
+        bad = values[((values < low) | (values >= size)) & (values != ignored)]
+        if bad.size:
+            raise OutOfRange(bad, int(size), table, ignored is not None)
+
+
+def _cross_entropy(scores: Any, labels: Any, soft: bool, *rest: Any) -> None:
+    *_, ignored, axis = rest
+    if not soft and scores.ndim and labels.size * scores.shape[axis] == scores.size:
+        _require(labels, scores.shape[axis], ignored=ignored)
+
+
+def _nll_loss(scores: Any, labels: Any, weight: Any, ignored: int, *rest: Any) -> None:
+    _require(labels, scores.shape[1], ignored=ignored)
+
+
+def _along_axis(source: Any, ids: Any, axis: Any = 0, *rest: Any, **named: Any) -> None:
+    if isinstance(axis := 0 if axis is None else axis, int) and -source.ndim <= axis < source.ndim:
+        _require(ids, source.shape[axis], low=-source.shape[axis])
+
+
+def _gather_nd(source: Any, ids: Any, **named: Any) -> None:
+    for axis, size in enumerate(source.shape[: ids.shape[-1]]):
+        _require(ids[..., axis], size, low=-size)
+
+
+_CHECKS: dict[str, Callable[..., None]] = {
+    "cross_entropy_with_softmax": _cross_entropy,
+    "nll_loss": _nll_loss,
+    "embedding": lambda ids, table, *rest: _require(ids, table.shape[0], table=table),
+    "index_sample": lambda source, ids: _require(ids, source.shape[-1]),
+    "gather": _along_axis,
+    "index_select": _along_axis,
+    "take_along_axis": _along_axis,
+    "gather_nd": _gather_nd,
+}

@@ -1,0 +1,158 @@
+"""The only patches of backward, the AMP scaler and the optimizers.
+
+They are on the classes, so they also see optimizers that nobody named. However many subscribers
+there are, each method has one wrapper, and it is removed with the last of them.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+import paddle
+from paddle.amp.grad_scaler import AmpScaler
+from paddle.optimizer import Optimizer
+
+from hapi_probe.bridge import nested
+from hapi_probe.bridge.patch import Patches
+from hapi_probe.interrupts import signals_held
+
+
+class Subscriber(Protocol):
+    """Gets the events of the thread that it names."""
+
+    thread: int
+
+    def loss_scaled(self, scaler: AmpScaler, loss: paddle.Tensor) -> None: ...
+
+    def before_backward(self, roots: list[paddle.Tensor]) -> None: ...
+
+    def between(self, event: str, *args: Any) -> None:
+        """Any other event, by the name of its method in `StepListener`."""
+
+
+class _ThreadState(threading.local):
+    """What each thread is in the middle of."""
+
+    isolation = 0  # the depth of `isolated_run` blocks, inside which there are no events
+    holds_signals = False  # a gradient hook of ours may fire in the next backward pass
+
+    def __init__(self) -> None:
+        self.running: set[tuple[str, int]] = set()
+
+
+here = _ThreadState()
+_subscribers: list[Subscriber] = []
+_patches = Patches()
+_lock = threading.RLock()
+
+
+def subscribe(subscriber: Subscriber, optimizers: Iterable[Any], *, clearing: bool) -> None:
+    """`optimizers` may be of classes that are not Paddle's; `clearing` asks for that event too."""
+    owners = [
+        *_subclasses(Optimizer),
+        *(o for each in optimizers for o in (each, *type(each).mro())),
+    ]
+    wanted: list[tuple[Any, str, Callable[..., Any]]] = [
+        (paddle.Tensor, "backward", _backward),
+        (paddle.autograd, "backward", _backward),
+        (AmpScaler, "scale", _scale),
+    ]
+    methods: dict[str, Callable[..., Any]] = {
+        "step": _update,
+        "minimize": _update,
+    }  # hapi calls only `minimize`
+    if clearing:
+        methods["clear_grad"] = _clear
+        wanted.append((paddle.nn.Layer, "clear_gradients", _clear))
+    for owner in owners:
+        for name in methods.keys() & getattr(owner, "__dict__", ()):
+            bound = functools.partial(_of_instance, methods[name], owner)
+            wanted.append((owner, name, methods[name] if isinstance(owner, type) else bound))
+    with _lock:
+        _subscribers.append(subscriber)
+        for owner, name, around in wanted:
+            _patches.wrap(owner, name, around)
+
+
+def unsubscribe(subscriber: Subscriber) -> None:
+    with _lock:
+        if subscriber in _subscribers:
+            _subscribers.remove(subscriber)
+        if not _subscribers:
+            _patches.remove()
+
+
+def _subclasses(kind: Any) -> Iterator[type]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from _subclasses(subclass)
+
+
+def _audience(key: tuple[str, int]) -> list[Subscriber]:
+    """Nobody for a call inside one of its kind, such as recompute's or `super().step()`."""
+    if here.isolation or key in here.running or not paddle.in_dynamic_mode():
+        return []
+    thread = threading.get_ident()
+    return [subscriber for subscriber in _subscribers if subscriber.thread == thread]
+
+
+def _run(key: tuple[str, int], method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        here.running.add(key)
+        return method(*args, **kwargs)
+    finally:
+        here.running.discard(key)
+
+
+def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (audience := _audience(key := ("backward", 0))):
+        return backward(*args, **kwargs)
+    roots = nested.as_list(args[0] if args else kwargs.get("tensors"))
+    for subscriber in audience:
+        subscriber.before_backward(roots)
+    if here.holds_signals:
+        # Paddle turns what a hook raises, Ctrl-C included, into an error of its own.
+        with signals_held():
+            returned = _run(key, backward, args, kwargs)
+    else:
+        returned = _run(key, backward, args, kwargs)
+    for subscriber in audience:
+        subscriber.between("on_after_backward")
+    return returned
+
+
+def _scale(scale: Any, scaler: Any, var: Any) -> Any:
+    scaled = scale(scaler, var)
+    if scaler._enable and isinstance(var, paddle.Tensor):
+        for subscriber in _audience(("scale", 0)):
+            subscriber.loss_scaled(scaler, var)
+    return scaled
+
+
+def _update(update: Any, *args: Any, **kwargs: Any) -> Any:
+    optimizer = args[0]
+    if not (audience := _audience(key := ("update", id(optimizer)))):
+        return update(*args, **kwargs)
+    for subscriber in audience:
+        subscriber.between("on_before_update", optimizer)
+    returned = _run(key, update, args, kwargs)
+    for subscriber in audience:
+        subscriber.between("on_after_update", optimizer)
+    return returned
+
+
+def _clear(clear: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (audience := _audience(key := ("clear", id(args[0])))):
+        return clear(*args, **kwargs)
+    returned = _run(key, clear, args, kwargs)
+    for subscriber in audience:
+        subscriber.between("on_gradients_cleared", args[0])
+    return returned
+
+
+def _of_instance(around: Any, owner: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a method that was set on the optimizer itself, and so is not given the optimizer."""
+    return around(lambda _, *given, **named: method(*given, **named), owner, *args, **kwargs)

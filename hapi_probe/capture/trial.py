@@ -1,0 +1,175 @@
+"""The trial of the network ahead of its first call: which taps it has, and where the batch is."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from hapi_probe.bridge import hapi, layers, nested, ranges, tensors
+from hapi_probe.bridge.loader.recent import made_from
+from hapi_probe.bridge.rng import RngState
+from hapi_probe.bridge.state import isolated_run, rewind
+from hapi_probe.capture.axes import Key
+from hapi_probe.capture.collector import reduced, reducer_for
+from hapi_probe.capture.selection import Selection
+from hapi_probe.capture.tracer import Sink, Tracer
+from hapi_probe.errors import best_effort
+from hapi_probe.options import Options
+from hapi_probe.sandbox import process
+from hapi_probe.step import Call, Step, TrainingSetup
+
+_ROW = 1  # the one that is changed
+
+
+class TrialResults(NamedTuple):
+    """What the trial of a network showed."""
+
+    # For each series and what is kept of it, whether the first axis is the batch; None if unclear.
+    axes: dict[Key, tuple[bool | None, bool | None]]
+    taps: list[str]  # the series that taps offered
+    saw_every_tap: bool  # all of the step's code ran, in both modes
+
+
+class NetworkTrial:
+    """Runs a call of the network a few more times: in a fork, or else as a validation pass would.
+
+    Shapes and integers stay as they are. One row of each floating-point input, and of the output
+    of each embedding of an input, is changed; an axis is the batch if that row alone follows.
+    """
+
+    def __init__(self, setup: TrainingSetup, options: Options, step: Step, call: Call) -> None:
+        self._setup, self._options, self._step, self._call = setup, options, step, call
+        self._selection = Selection(options.layers, setup.network)
+        self._has_changed_a_row = False
+
+    def run(self, *, axes: bool, taps: bool) -> TrialResults:
+        forked = process.can_fork_with(self._setup.network)
+
+        def work() -> TrialResults:
+            network, loss = self._setup.network, self._setup.loss
+            with (
+                isolated_run(network, loss, forked=forked),
+                ranges.ranges_checked(),
+                paddle.no_grad(),
+            ):
+                layers.set_training(network, False)
+                verdicts = self._axes() if axes else {}
+                complete = taps and forked and self._run_whole_steps()
+                if taps and not (axes or complete):
+                    self._forward(lambda *offered: None)
+                return TrialResults(verdicts, self._selection.tapped, complete)
+
+        return process.call_forked(work) if forked else work()
+
+    @contextlib.contextmanager
+    def _traced(self, sink: Sink) -> Iterator[None]:
+        tracer = Tracer(self._selection, sink, inputs="inputs" in self._options.capture)
+        try:
+            tracer.start()
+            yield
+        finally:
+            tracer.stop()
+
+    def _forward(self, sink: Sink, change: Any = tensors.snapshot) -> Any:
+        """The output, or None if the user's code fails in this mode or on these values."""
+        args, kwargs = tensors.map_tensors(change, (self._call.args, self._call.kwargs))
+        with self._traced(sink), best_effort("trying the network", expected=True):
+            return self._call.layer(*args, **kwargs)  # type: ignore[misc]
+        return None
+
+    def _run_whole_steps(self) -> bool:
+        """Only under hapi is all the code of a step known: the network, the loss and the metrics."""
+        setup, labels = self._setup, self._step.labels
+        if setup.model is None or layers.waits_for_ranks(setup.network):
+            return False
+        for training in (False, True):
+            layers.set_training(setup.network, training)
+            if not (outputs := nested.as_list(self._forward(lambda *offered: None))):
+                return False
+            with (
+                self._traced(lambda *offered: None),
+                best_effort("trying the loss", expected=True) as tried,
+            ):
+                given = [*outputs, *map(paddle.to_tensor, labels)]
+                for function in hapi.judges_of(setup.model) if self._step.mode != "predict" else ():
+                    function(*given)
+            if tried.error is not None:
+                return False
+        return True
+
+    def _axes(self) -> dict[Key, tuple[bool | None, bool | None]]:
+        generators, hooks = RngState.now(), layers.Hooks()
+        before = self._row_sums(tensors.snapshot)
+        rewind(generators)
+        try:
+            for layer in self._selection.named.values():
+                if layers.vocabulary(layer) is not None:
+                    hooks.after(layer, self._change_embedded)
+            after = self._row_sums(self._changed)
+        finally:
+            hooks.remove()
+        shared = before.keys() & after.keys() if self._has_changed_a_row else ()
+        return {
+            key: (_follows(before[key][0], after[key][0]), _follows(before[key][1], after[key][1]))
+            for key in shared
+        }
+
+    def _row_sums(self, change: Any) -> dict[Key, list[list[int] | None]]:
+        found: dict[Key, list[list[int] | None]] = {}
+
+        def note(name: str, kind: str, tensor: Any, layer_class: str) -> None:
+            own = self._checksums(tensor)
+            found[name, kind == "inputs"] = sums = [own, own]
+            if reducer := reducer_for(self._options, name, kind):
+                sums[1] = None
+                with best_effort("trying `reduce`", expected=True):  # the real step reports it
+                    sums[1] = self._checksums(reduced(reducer, tensor))
+
+        self._forward(note, change)
+        return found
+
+    def _checksums(self, tensor: Any) -> list[int] | None:
+        """One for each row, and last whether the row has to change: integers and zeros need not."""
+        if tuple(tensor.shape[:1]) != (self._call.size,):
+            return None
+        values = tensors.to_numpy(tensors.dense(tensor))
+        sums = [zlib.crc32(row.tobytes()) for row in values]
+        return [*sums, int(values.dtype.kind == "f" and values[_ROW].any())]
+
+    def _changed(self, tensor: Any) -> Any:
+        """One row moved half-way to another, so that it stays among the values that are allowed."""
+        if tuple(tensor.shape[:1]) != (self._call.size,) or "float" not in tensors.dtype_name(
+            tensor
+        ):
+            return tensors.snapshot(tensor)
+        values = tensors.to_numpy(tensor)
+        others = [row for row in values if not np.array_equal(row, values[_ROW], equal_nan=True)]
+        if others:
+            self._has_changed_a_row = True
+            values[_ROW] = values[_ROW] / 2 + others[0] / 2
+        return tensors.like(tensor, values)
+
+    def _change_embedded(self, layer: paddle.nn.Layer, inputs: tuple[Any, ...], output: Any) -> Any:
+        """Ids that are not the input's, such as positions, may be as many as the rows by chance."""
+        ids = [tensors.as_array(tensor) for tensor in tensors.arrays_in(inputs)]
+        given = tensors.arrays_in([self._call.args, self._call.kwargs])
+        return self._changed(output) if made_from(ids, given, self._call.size) else None
+
+
+def _follows(before: list[int] | None, after: list[int] | None) -> bool | None:
+    """Whether the first axis is the batch; None where several rows follow, or none need to."""
+    if before is None or after is None:
+        return None
+    changed = [
+        row
+        for row, (one, other) in enumerate(zip(before[:-1], after[:-1], strict=True))
+        if one != other
+    ]
+    if _ROW in changed:
+        return True if len(changed) == 1 else None
+    return False if changed or before[-1] else None

@@ -1,0 +1,120 @@
+"""Whether a dataset may be read ahead of training, and how to read it where there is no fork."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import errno
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+
+from hapi_probe.bridge.layers import is_paddles
+from hapi_probe.bridge.loader.source import Source
+from hapi_probe.sandbox import process, reachable
+
+# Without a fork, what is larger than this is shared with the dataset, and not copied.
+_SMALL_ITEMS, _SMALL_BYTES = 1024, 1 << 16
+_USES_UP_FILES = {"unlink", "rmtree", "rename"}
+
+
+def objects_of(source: Source) -> list[Any]:
+    return reachable.reachable(
+        [source.dataset, source.sampler, source.collate_fn, source.worker_init_fn]
+    )
+
+
+def can_read_in_a_fork(objects: list[Any]) -> bool:
+    on_device = (issubclass(type(o), paddle.Tensor) and not o.place.is_cpu_place() for o in objects)
+    return process.can_fork() and not any(on_device)
+
+
+def reason_not_to_read(source: Source, is_optional: bool) -> str | None:
+    """Why the data is left alone. A check that `is_optional` takes no risk that it can see."""
+    objects = objects_of(source)
+    if (live := reachable.find_live_resource(objects)) is not None:
+        return f"it reads through a {live}"
+    forks = can_read_in_a_fork(objects)
+    if not forks and source.stream:
+        return "a stream can only be read once"
+    if not forks and any(
+        isinstance(o, Iterator | threading.Event) for o in objects if type(o) is not type
+    ):
+        return "it holds an iterator or an event, and there is no fork to read it in"
+    if not is_optional:
+        return None
+    if (shared := reachable.find_shared_state(objects)) is not None:
+        return f"it holds {shared}, which reading ahead could change"
+    if (
+        not forks
+        and source.batched
+        and not (type(source.sampler) is list or is_paddles(source.sampler))
+    ):
+        return "its sampler may keep state, and there is no fork to try it in"
+    codes = (
+        o.__code__
+        for o in objects
+        if type(o) is types.FunctionType and reachable.is_users(o.__module__)
+    )
+    for names in (set(reachable.names_in(code)) for code in codes) if source.stream else ():
+        if names & _USES_UP_FILES or {"os", "remove"} <= names:
+            return "the stream may use up the files that it reads"
+    return None
+
+
+def is_artefact(error: BaseException | None, forked: bool) -> bool:
+    """Whether an error comes of reading ahead, so that training would not meet it."""
+    signs = ["CUDA error", "Bad file descriptor", *([] if forked else ["read-only"])]
+    for _ in range(10):
+        if error is None:
+            break
+        if isinstance(error, OSError) and error.errno in (errno.EBADF, errno.ENOTSOCK):
+            return True
+        if any(sign in str(error) for sign in signs):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def stand_in(source: Source) -> Source:
+    """A source to read in this process. What it opens or counts is its own; its data is shared."""
+    copies: dict[int, Any] = {}
+    dataset, sampler = (
+        _light_copy(source.dataset, copies, True),
+        _light_copy(source.sampler, copies, True),
+    )
+    return dataclasses.replace(source, dataset=dataset, sampler=sampler, workers=0)
+
+
+def _light_copy(value: Any, copies: dict[int, Any], is_owner: bool = False) -> Any:
+    kind = type(value)
+    if id(value) in copies or len(copies) > reachable.MOST_OBJECTS:
+        return copies.get(id(value), value)
+    twin = value
+    if kind is np.ndarray:
+        twin = value.copy() if value.nbytes <= _SMALL_BYTES and len(copies) < 64 else value.view()
+        twin.flags.writeable = twin.base is None  # a transform that works in place then fails
+    elif kind in (list, tuple) and len(value) <= _SMALL_ITEMS:
+        twin = kind(_light_copy(item, copies) for item in value)
+    elif isinstance(value, dict | set) and len(value) <= _SMALL_ITEMS:
+        twin = copy.copy(value)
+    elif (is_owner or issubclass(kind, paddle.io.Dataset | paddle.io.Sampler)) and _is_plain(value):
+        twin = copies[id(value)] = object.__new__(kind)
+        vars(twin).update({name: _light_copy(held, copies) for name, held in vars(value).items()})
+    if twin is not value:
+        copies[id(value)] = twin
+    return twin
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is all in its attributes, and a copy of it closes nothing when it goes."""
+    kind: Any = type(value)
+    return (
+        hasattr(value, "__dict__")
+        and kind.__new__ is object.__new__
+        and not hasattr(kind, "__del__")
+    )

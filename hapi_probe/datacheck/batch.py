@@ -1,0 +1,156 @@
+"""A batch in plain NumPy, as the data check reads it, moves it between processes and varies it."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.bridge import nested, tensors
+from hapi_probe.bridge.nested import Path
+from hapi_probe.datacheck.fields import Kind, Layout, kind_of
+from hapi_probe.datacheck.problem import Problem
+from hapi_probe.errors import best_effort
+from hapi_probe.step import LoadedBatch
+
+
+@dataclasses.dataclass
+class Batch:
+    """A batch as hapi sees it: a flat list of values, of which the first `inputs` are inputs."""
+
+    values: list[Any]
+    paths: list[Path]
+    inputs: int
+    keys: list[Any] | None = None  # of each row
+
+    @classmethod
+    def of(cls, tree: Any, inputs: int, keys: list[Any] | None = None) -> Batch:
+        parts = nested.fields(tree)
+        batch = cls([value for _, value in parts], [path for path, _ in parts], inputs, keys)
+        if keys is not None and len(keys) == 1:  # a dataset whose samples are whole batches
+            batch.keys = keys * batch.rows
+        return batch
+
+    @classmethod
+    def loaded(cls, batch: LoadedBatch, inputs: int) -> Batch:
+        return cls.of(plain(batch.value), inputs, keys_of(batch))
+
+    @property
+    def rows(self) -> int:
+        arrays = (v for v in self.values if isinstance(v, np.ndarray) and v.ndim)
+        return next(map(len, arrays), 0)
+
+    def has_rows(self, value: Any) -> bool:
+        return isinstance(value, np.ndarray) and value.ndim > 0 and len(value) == self.rows
+
+    def key(self, row: int) -> Any:
+        return self.keys[row] if self.keys is not None and len(self.keys) == self.rows else None
+
+    def taking(self, rows: Any) -> Batch:
+        values = [value[rows] if self.has_rows(value) else value for value in self.values]
+        return dataclasses.replace(self, values=values, keys=None)
+
+    def with_field(self, position: int, value: Any) -> Batch:
+        return dataclasses.replace(
+            self, values=[*self.values[:position], value, *self.values[position + 1 :]]
+        )
+
+    def with_fields(self, positions: list[int]) -> Batch:
+        values, paths = [self.values[i] for i in positions], [self.paths[i] for i in positions]
+        return dataclasses.replace(self, values=values, paths=paths)
+
+    @property
+    def has_nonfinite(self) -> bool:
+        return any(not np.isfinite(value).all() for _, value in self.arrays("f"))
+
+    def arrays(self, kinds: str) -> Iterator[tuple[int, np.ndarray]]:
+        for position, value in enumerate(self.values):
+            if isinstance(value, np.ndarray) and value.dtype.kind in kinds:
+                yield position, value
+
+
+@dataclasses.dataclass
+class TrialRead:
+    """One batch in plain NumPy, or None if none could be made."""
+
+    count: int = 0  # samples tried
+    readable: int = 0
+    batch: Any = None
+    keys: list[Any] | None = None  # of each row
+    layouts: list[Layout] = dataclasses.field(default_factory=list)  # of each sample
+    marks: list[bytes] | None = None
+    problems: list[Problem] = dataclasses.field(default_factory=list)
+    rules_off: dict[str, BaseException] = dataclasses.field(default_factory=dict)
+
+    def odd_kinds(self) -> Iterator[tuple[int, Path, Kind, Kind]]:
+        """Each row whose field differs in type or dtype from that of most rows."""
+        if self.keys is None or len(self.layouts) != len(self.keys):
+            return
+        usual = dict(collections.Counter(self.layouts).most_common(1)[0][0])
+        for row, layout in enumerate(self.layouts):
+            for path, kind in layout:
+                if path in usual and kind.dtype != usual[path].dtype:
+                    yield row, path, kind, usual[path]
+
+
+@dataclasses.dataclass
+class Opaque:
+    """Stands for an object that cannot leave the reader."""
+
+    kind: Kind
+
+
+def keys_of(batch: LoadedBatch) -> list[int | None] | None:
+    return (
+        None
+        if batch.positions is None
+        else [i if i >= 0 else None for i in batch.positions.tolist()]
+    )
+
+
+def plain(batch: Any) -> Any:
+    """The batch in lists, dicts and arrays, which can be pickled."""
+    return nested.map_leaves(_plain_value, batch, like_loader=True)
+
+
+def _plain_value(value: Any) -> Any:
+    value = tensors.as_array(value)
+    if isinstance(value, np.ndarray | str | bytes | int | float):
+        return value
+    with best_effort("pickling a field of a batch", expected=True):
+        pickle.loads(pickle.dumps(value))
+        return value
+    return Opaque(kind_of(value))
+
+
+class SeenBatches:
+    """Knows each form of batch that the model took, and the range of each of its fields."""
+
+    def __init__(self) -> None:
+        self._ranges: dict[tuple[Any, ...], np.ndarray] = {}
+
+    def is_new(self, batch: Batch) -> bool:
+        """Other shapes or dtypes, or values beyond those so far. The batch then counts as taken."""
+        arrays = [value for value in batch.values if isinstance(value, np.ndarray) and value.size]
+        if len(arrays) < len(batch.values) or any(a.dtype.kind not in "biuf" for a in arrays):
+            return True
+        form = tuple((array.dtype, array.shape) for array in arrays)
+        reach = np.array([(-_rank(a.min()), _rank(a.max())) for a in arrays], np.float64)
+        known = self._ranges.get(form)
+        if not np.isfinite(reach).all():
+            return True
+        self._ranges[form] = reach if known is None else np.maximum(known, reach)
+        return known is None or bool((reach > known).any())
+
+
+def _rank(extreme: np.generic) -> float:
+    """Integers may be labels or ids, so they count exactly; floats by their sign and magnitude."""
+    value = float(extreme.item())
+    if extreme.dtype.kind != "f" or not math.isfinite(value):
+        return value
+    return math.copysign(math.ceil(math.log2(1 + abs(value))), value)

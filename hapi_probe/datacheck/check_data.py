@@ -1,0 +1,69 @@
+"""`check_data`: the data check on its own, with no training."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import paddle
+from paddle.io import DataLoader
+
+from hapi_probe.bridge.loader.source import length_of
+from hapi_probe.bridge.loader.watched import unwatched
+from hapi_probe.datacheck import checker, plan
+from hapi_probe.datacheck.guard import DataGuard
+from hapi_probe.datacheck.report import DataReport
+from hapi_probe.datacheck.rules import WARNING_CODES
+from hapi_probe.errors import OptionError, format_error
+from hapi_probe.options import check_choice, check_codes
+from hapi_probe.text import SafeStream
+
+_DEFAULT_BATCH_SIZE = 32
+
+
+def check_data(
+    data: Any,
+    model: paddle.Model | paddle.nn.Layer | None = None,
+    *,
+    batch_size: int | None = None,
+    check: str = "quick",
+    ignore: Iterable[str] = (),
+) -> DataReport:
+    """Check a dataset or a DataLoader as training data, with `model` if one is given.
+
+    Raises DataError where training cannot work, and warns with DataWarning where it would run and
+    learn the wrong thing. A dataset is tried in shuffled batches of `batch_size`, 32 by default.
+    """
+    check_choice("check", check, ("quick", "full"))
+    check_codes(ignore := (ignore,) if isinstance(ignore, str) else tuple(ignore), WARNING_CODES)
+    if model is not None and not isinstance(model, paddle.Model | paddle.nn.Layer):
+        raise OptionError(f"model must be a paddle.Model or a Layer, not a {type(model).__name__}.")
+    guard = DataGuard(check, model, ignore=ignore, verbose=SafeStream(sys.stderr).isatty())
+    request = guard.monitor_of(_loader_for(unwatched(data), batch_size), "train").request
+    result = guard.check_split(request, checker.clock() + checker.QUICK_SECONDS, alone=True)
+    total = plan.size_of(request.source)
+    off = [f"The rule {code} failed: {format_error(e)}" for code, e in request.rules.off.items()]
+    return DataReport(
+        checked=result.checked if total is None else min(result.checked, total),
+        total=total,
+        fields=list(result.fields.reports.values()),
+        warnings=[warning for group in guard.warnings.values() for warning in group],
+        notes=result.notes + result.remarks + off,
+    )
+
+
+def _loader_for(data: Any, batch_size: int | None) -> DataLoader:
+    if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
+        raise OptionError(f"batch_size must be a positive integer, not {batch_size!r}.")
+    if isinstance(data, DataLoader):
+        if batch_size is not None:
+            raise OptionError("A DataLoader has its own batch size: leave batch_size out.")
+        return data
+    if isinstance(data, str | bytes | Mapping | type) or not hasattr(data, "__getitem__"):
+        raise OptionError(f"data must be a dataset or a DataLoader, not a {type(data).__name__}.")
+    if not (size := length_of(data)):
+        return DataLoader(data, batch_size=batch_size or _DEFAULT_BATCH_SIZE)
+    # With no batch size given, a short last batch would be of this function's own making.
+    rows, drop = batch_size or min(size, _DEFAULT_BATCH_SIZE), batch_size is None
+    return DataLoader(data, batch_size=rows, shuffle=True, drop_last=drop)

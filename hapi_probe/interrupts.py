@@ -1,0 +1,46 @@
+"""Keep Ctrl-C and `sys.exit` from cutting short what has to be whole."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+_SIGNALS = [
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
+    if hasattr(signal, name)
+]
+
+
+@contextlib.contextmanager
+def signals_held() -> Iterator[None]:
+    """Run the Python handlers of signals after the block, as they would be after a call into C."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {n: h for n in _SIGNALS if is_main and callable(h := signal.getsignal(n))}
+    arrived = {}
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, frame: arrived.update({number: frame}))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in arrived.items():
+            handlers[number](number, frame)
+
+
+def finish_all(*actions: Callable[[], object]) -> None:
+    """Run every action, whatever the others raise. One that is interrupted is run once more."""
+    with contextlib.ExitStack() as stack:
+        for action in reversed(actions):
+            stack.callback(_finish, action)
+
+
+def _finish(action: Callable[[], object]) -> None:
+    try:
+        action()
+    except (KeyboardInterrupt, SystemExit):
+        action()
+        raise

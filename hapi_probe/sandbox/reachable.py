@@ -1,0 +1,120 @@
+"""What the user's objects can reach, and which of that a fork would share with its parent."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import itertools
+import logging
+import mmap
+import sys
+import threading
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+
+MOST_OBJECTS = 5000
+_LIBRARIES = {"paddle", "numpy", "PIL", "cv2", "pandas", "scipy", "sklearn", "pytest", "_pytest"}
+_LIBRARIES |= {"hapi_probe", *sys.stdlib_module_names}
+_LIVE_MODULES = (
+    *("socket", "ssl", "subprocess", "queue", "_queue", "concurrent", "paddle.io.reader"),
+    *(f"multiprocessing.{name}" for name in ("queues", "connection", "managers", "pool")),
+)
+_SHARED_MODULES = (
+    *(f"multiprocessing.{n}" for n in ("heap", "sharedctypes", "shared_memory", "synchronize")),
+    *("sqlite3", "dbm", "_dbm", "_gdbm"),
+)
+
+
+def reachable(roots: Iterable[Any], *, whole: bool = False) -> list[Any]:
+    """The objects nearest to the roots, through attributes, closures and the globals in use.
+
+    Unless `whole`, only the first items of a container are followed, and no layer is entered.
+    """
+    found = list(roots)
+    seen = set(map(id, found))
+    for value in itertools.islice(found, MOST_OBJECTS):
+        for part in parts_of(value, whole):
+            if id(part) not in seen:
+                seen.add(id(part))
+                found.append(part)
+    return found[:MOST_OBJECTS]
+
+
+def parts_of(value: Any, whole: bool) -> list[Any]:
+    kind, most = type(value), MOST_OBJECTS if whole else 50
+    if kind is types.FunctionType:
+        named = _globals_in_use(value) if is_users(value.__module__) else []
+        return [*(value.__closure__ or ()), *(value.__defaults__ or ()), value.__dict__, *named]
+    if issubclass(kind, type):
+        own = [base for base in value.__mro__ if is_users(base.__module__)]
+        return [member for base in own for member in vars(base).values()]
+    if issubclass(kind, dict):
+        return list(itertools.islice(dict.values(value), most))
+    if kind in (list, tuple, set, frozenset):
+        return list(itertools.islice(value, most if whole else 8))
+    if issubclass(kind, np.ndarray):
+        return [value.base]
+    opaque = (types.ModuleType, logging.Logger, logging.Handler, paddle.Model, paddle.Tensor)
+    ours = str(kind.__module__).startswith("hapi_probe.")
+    if ours or issubclass(kind, opaque if whole else (*opaque, paddle.nn.Layer)):
+        return []
+    return [kind, *gc.get_referents(value)[:most]]
+
+
+def is_users(module: object) -> bool:
+    return str(module).partition(".")[0] not in _LIBRARIES
+
+
+def _globals_in_use(function: types.FunctionType) -> list[Any]:
+    names = list(names_in(function.__code__))
+    found = [function.__globals__.get(name) for name in names]
+    modules = [m for m in found if type(m) is types.ModuleType and is_users(m.__name__)]
+    return found + [vars(module).get(name) for module in modules for name in names]
+
+
+def names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from names_in(constant)
+
+
+def find_live_resource(objects: Iterable[Any]) -> str | None:
+    """The name of something that talks to another thread or process."""
+    for value in objects:
+        if _comes_from(value, _LIVE_MODULES) or issubclass(type(value), threading.Thread):
+            return type(value).__name__
+    return None
+
+
+def find_shared_state(objects: Iterable[Any]) -> str | None:
+    """Words for something that a fork could write, so that its parent sees the change."""
+    for value in objects:
+        kind = type(value)
+        with contextlib.suppress(OSError, ValueError):  # closed, or in memory only
+            if (
+                kind is io.FileIO
+                and value.writable()
+                and value.fileno() > 2
+                and not _is_console(value)
+            ):
+                return "a file that is open for writing"
+            if issubclass(kind, mmap.mmap) and not memoryview(value).readonly:
+                return "a writable memory map"
+        is_hdf5 = _comes_from(value, ("h5py",)) and value.__class__.__name__ in ("File", "Dataset")
+        if _comes_from(value, _SHARED_MODULES) or (is_hdf5 and value and value.file.mode != "r"):
+            return f"a {kind.__name__}, which processes share"
+    return None
+
+
+def _is_console(file: io.FileIO) -> bool:
+    return any(file is part for part in reachable([sys.stdout, sys.stderr])[:50])
+
+
+def _comes_from(value: Any, modules: tuple[str, ...]) -> bool:
+    return f"{type(value).__module__}.".startswith(tuple(f"{module}." for module in modules))
