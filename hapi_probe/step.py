@@ -204,7 +204,7 @@ class Reporter(Protocol):
 
     @property
     def room(self) -> int:
-        """How many more bytes may wait to be written."""
+        """How many more bytes of copies may wait to be summarised."""
 
     def emit(self, event: Event) -> None:
         """Add a note, a bundle or a trace to the run."""

@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Two test processes share two cores, and one thread keeps Paddle's sums in a fixed order.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -18,6 +19,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_time_passes_in_the_data_check(monkeypatch):
+    """What a quick check covers must not depend on how busy the machine is."""
+    if (checker := sys.modules.get("hapi_probe.datacheck.checker")) is not None:
+        monkeypatch.setattr(checker, "clock", lambda: 0.0)
 
 
 @pytest.fixture(autouse=True)

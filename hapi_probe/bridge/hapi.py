@@ -118,7 +118,7 @@ def named_losses(terms: list[float]) -> dict[str, float]:
 
 @dataclass
 class ModelInputs:
-    """How a batch is fed to a model: its first `inputs` fields to the network, the rest to the loss."""
+    """How a batch is fed: its first `inputs` fields go to the network, the rest to the loss."""
 
     network: paddle.nn.Layer
     inputs: int

@@ -95,7 +95,7 @@ def set_training(network: Layer, training: bool) -> None:
 
 
 def switch_mode(network: Layer, training: bool) -> Callable[[], None]:
-    """Call `train()` or `eval()`, which a network may override. Returns what resets Paddle's flag."""
+    """Call the network's own `train()` or `eval()`. Returns what resets Paddle's flag."""
     tracer = paddle.base.framework._dygraph_tracer()
     reset = functools.partial(setattr, tracer, "_train_mode", tracer._train_mode)
     network.train() if training else network.eval()

@@ -29,10 +29,10 @@ _CONTAINERS = (list, dict, set, collections.OrderedDict, collections.deque)
 def isolated_run(*owners: Any, user_hooks: bool = False, forked: bool = False) -> Iterator[None]:
     """A block in which layers run eagerly, unseen by any Probe, while watched loaders wait.
 
-    Afterwards the global generators are as before, and so are the attributes, modes and running
-    statistics of `owners`, which are layers or generators. State kept anywhere else is not, which is why
-    healthy code is run again only by the trial. Forward post-hooks are how users watch a network,
-    so they fire only with `user_hooks`. A process that is `forked` has nothing to put back.
+    Afterwards the global generators are as before. So are `owners`, the user's own generators and
+    layers, with their attributes, modes and running statistics. State kept anywhere else is not,
+    which is why healthy code is run again only by the trial. Forward post-hooks are how users watch
+    a network, so they fire only with `user_hooks`. A `forked` process has nothing to put back.
     """
     networks = [owner for owner in owners if isinstance(owner, paddle.nn.Layer)]
     inside = [layer for network in networks for layer in network.sublayers(include_self=True)]

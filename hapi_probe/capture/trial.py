@@ -83,7 +83,7 @@ class NetworkTrial:
         return None
 
     def _run_whole_steps(self) -> bool:
-        """Only under hapi is all the code of a step known: the network, the loss and the metrics."""
+        """Run the network, the loss and the metrics. Only under hapi are they all known."""
         setup, labels = self._setup, self._step.labels
         if setup.model is None or layers.waits_for_ranks(setup.network):
             return False

@@ -19,7 +19,6 @@ from hapi_probe.sandbox import process, reachable
 
 # Without a fork, what is larger than this is shared with the dataset, and not copied.
 _SMALL_ITEMS, _SMALL_BYTES = 1024, 1 << 16
-_USES_UP_FILES = {"unlink", "rmtree", "rename"}
 
 
 def objects_of(source: Source) -> list[Any]:
@@ -45,25 +44,23 @@ def reason_not_to_read(source: Source, is_optional: bool) -> str | None:
         isinstance(o, Iterator | threading.Event) for o in objects if type(o) is not type
     ):
         return "it holds an iterator or an event, and there is no fork to read it in"
-    if not is_optional:
-        return None
-    if (shared := reachable.find_shared_state(objects)) is not None:
-        return f"it holds {shared}, which reading ahead could change"
-    if (
-        not forks
-        and source.batched
-        and not (type(source.sampler) is list or is_paddles(source.sampler))
-    ):
+    if source.stream and any(map(_removes_files, objects)):
+        return "the stream may use up the files that it reads"
+    if is_optional and (shared := reachable.find_shared_state(objects)) is not None:
+        return f"it holds {shared}, which reading could change"
+    is_stateless = not source.batched or type(source.sampler) is list or is_paddles(source.sampler)
+    if is_optional and not (forks or is_stateless):
         return "its sampler may keep state, and there is no fork to try it in"
-    codes = (
-        o.__code__
-        for o in objects
-        if type(o) is types.FunctionType and reachable.is_users(o.__module__)
-    )
-    for names in (set(reachable.names_in(code)) for code in codes) if source.stream else ():
-        if names & _USES_UP_FILES or {"os", "remove"} <= names:
-            return "the stream may use up the files that it reads"
     return None
+
+
+def _removes_files(function: Any) -> bool:
+    if type(function) is not types.FunctionType or not reachable.is_users(function.__module__):
+        return False
+    names = set(reachable.names_in(function.__code__))
+    return bool(names & {"unlink", "rmtree"}) or (
+        "os" in names and bool(names & {"remove", "rename"})
+    )
 
 
 def is_artefact(error: BaseException | None, forked: bool) -> bool:

@@ -131,7 +131,7 @@ class DataGuard(StepListener):
         self._warn(problems, split)
 
     def inspect(self, request: CheckRequest, batch: LoadedBatch) -> None:
-        """Judge the first batch of data that was not tried, and one that hapi is about to fail on."""
+        """Judge the first batch of untried data, and one that hapi is about to fail on."""
         key = id(request.source.dataset), request.split
         # hapi fails on such a batch outside its step, where nobody would ask whose fault it is.
         is_unfit = isinstance(self._model, paddle.Model) and not starts_with_an_array(batch.value)

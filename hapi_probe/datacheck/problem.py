@@ -17,7 +17,7 @@ _CAUSES_KEPT = 20
 
 @dataclasses.dataclass
 class Problem:
-    """One fault of the data. Its message is the sample's or the split's name, `what`, and `lines`."""
+    """One fault of the data. Its message is the sample's or split's name, `what`, and `lines`."""
 
     what: str
     lines: list[str] = dataclasses.field(default_factory=list)

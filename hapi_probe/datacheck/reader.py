@@ -87,7 +87,7 @@ class Reader:
         self._stream: Iterator[Any] | None = None
         self._plan: Iterator[list[Any]] = iter(())
         self._opening = TrialRead()
-        self._reads_few = request.quick and not forked and request.only is None
+        self._reads_few = request.is_optional and not forked
         stage = "sampler"
         try:
             self._plan = self._batches(number, readers)

@@ -61,7 +61,7 @@ HEALTH_CODES = tuple(RULES)
 
 
 class HealthMonitor:
-    """Runs the rules on each recorded training step. A rule is reported once, at its first layer."""
+    """Runs the rules on each recorded training step. Each rule is reported once."""
 
     def __init__(self, ignore: Collection[str] = ()) -> None:
         self._ignore = ignore

@@ -31,6 +31,8 @@ class _Window:
 
 
 class _IdleUnits:
+    """Activation layers of these classes, most of whose units are seldom active."""
+
     def __init__(self, classes: tuple[str, ...], below: float) -> None:
         self._classes, self._below = classes, below
         self._windows: dict[str, _Window] = {}
@@ -68,6 +70,8 @@ def _idle_limit(samples: int, units: int) -> float:
 
 
 class DeadUnits(_IdleUnits):
+    """ReLUs that hardly ever fire."""
+
     def __init__(self) -> None:
         super().__init__(("ReLU", "ReLU6"), DEAD_BELOW)
 
@@ -86,6 +90,8 @@ class DeadUnits(_IdleUnits):
 
 
 class SaturatedUnits(_IdleUnits):
+    """Tanh and sigmoid units that stay at their bounds."""
+
     def __init__(self) -> None:
         super().__init__(("Tanh", "Sigmoid", "Hardsigmoid"), SATURATED_BELOW)
 

@@ -12,7 +12,7 @@ from hapi_probe.session.session import Session
 
 
 class Attachment:
-    """An open session. It records until its `with` block ends, `close` is called, or the script ends.
+    """An open session, which lasts until `close` or the end of its `with` block or the script.
 
     Without `with`, it also makes way when its Probe or its folder is attached again, as happens
     when a notebook cell is run a second time.

@@ -17,7 +17,7 @@ from hapi_probe.session.session import Session
 
 
 class FitLoop:
-    """Marks the passes of one call. hapi has no `finally`, so each way into user code is wrapped."""
+    """Marks the passes of one call. hapi has no `finally`, so all user code is wrapped."""
 
     def __init__(self, recorder: Recorder, model: paddle.Model, call: hapi.HapiCall) -> None:
         self._recorder, self._model, self.call = recorder, model, call
@@ -71,10 +71,10 @@ class FitLoop:
         return plan
 
     def _run_pass(self, run: Any, loader: Any, callbacks: Any, mode: str, *args: Any) -> Any:
-        session, steps = self._session, self._steps
-        if callbacks is not self.call.callbacks or session is None or steps is None:
-            return run(loader, callbacks, mode, *args)  # a call that a callback made
         try:
+            session, steps = self._session, self._steps
+            if callbacks is not self.call.callbacks or session is None or steps is None:
+                return run(loader, callbacks, mode, *args)  # a call that a callback made
             watched = session.watch(loader, mode)
             session.begin_pass(mode, watched, validation=mode != self.call.mode)
             session.clock.lap()
@@ -86,5 +86,6 @@ class FitLoop:
                 session.close(failed=False, announce=False)
             return returned
         except BaseException:
-            session.close(failed=True)
+            if self._session is not None and callbacks is self.call.callbacks:
+                self._session.close(failed=True)
             raise

@@ -44,7 +44,7 @@ def headline(mode: str, step: int, loss: float | None, of_gradient: bool) -> str
 
 def of_weight(code: str, name: str, step: int) -> Finding:
     lines = [
-        f"The weight '{printable(name)}' became non-finite (NaN or Inf) at or before train step {step}.",
+        f"The weight '{printable(name)}' was non-finite (NaN or Inf) after train step {step}.",
         "The loss did not show it, as happens when a ReLU follows a NaN in the input.",
         'Fix: run again with health="stop", which finds the step, the layer and the samples.',
     ]

@@ -69,7 +69,7 @@ Replacer = Callable[[NonFiniteValue], np.ndarray | None]
 
 @dataclass
 class TracedPass:
-    """A pass that notes each non-finite value, once it is `run`. With `backward`, in gradients too."""
+    """A pass that notes each non-finite value as it is `run`; with `backward`, gradients too."""
 
     saved: SavedStep
     replace: Replacer | None = None

@@ -27,6 +27,7 @@ import paddle
 
 from hapi_probe.bridge.loader.iterators import readers_paused
 from hapi_probe.errors import format_error
+from hapi_probe.interrupts import finish_all
 from hapi_probe.sandbox.progress import Progress
 
 T = TypeVar("T")
@@ -108,6 +109,7 @@ class ForkedGenerator:
         self._heartbeat = Heartbeat()
         self._asked = self._given_up = False
         self._pid: int | None = None
+        self._exit_code: int | None = None
         self._thread: threading.Thread | None = None
         self._had_threads = _threads_left_behind or threading.active_count() > 1
         self._pipe, theirs = multiprocessing.Pipe()
@@ -169,8 +171,8 @@ class ForkedGenerator:
                     lambda: self._given_up or self._has_ended() or time.monotonic() > deadline
                 )
         finally:
-            code = self._reap()
-        return code
+            finish_all(self._reap)
+        return self._exit_code
 
     def _wait(self, is_done: Callable[[], bool]) -> None:
         beat, beaten = self._heartbeat.cells[0], time.monotonic()
@@ -191,17 +193,15 @@ class ForkedGenerator:
             return self._thread is None or not self._thread.is_alive()
         return os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
-    def _reap(self) -> int | None:
-        if (pid := self._pid) is None:
-            return None
-        for kill in (os.killpg, os.kill):
-            with contextlib.suppress(OSError):
-                kill(pid, signal.SIGKILL)
-        self._pid = None
-        try:
-            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        except ChildProcessError:  # the program ignores SIGCHLD
-            return None
+    def _reap(self) -> None:
+        if self._pid is not None:
+            with contextlib.suppress(ChildProcessError):  # the program may ignore SIGCHLD
+                os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # still ours
+                for kill in (os.killpg, os.kill):
+                    with contextlib.suppress(OSError):
+                        kill(self._pid, signal.SIGKILL)
+                self._exit_code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+            self._pid = None
 
     def _fork(
         self, start: Callable[[], Generator[Any, None, None]], pipe: Any, threaded: bool

@@ -18,7 +18,7 @@ _FUTEX_PRIVATE = 0x80
 
 
 class Progress:
-    """Follows one child. Computing, reading, writing, sleeping and downloading all count as work."""
+    """Follows one child. Computing, reading, writing, sleeping and downloading count as work."""
 
     def __init__(self, pid: int, had_threads: bool) -> None:
         self._pid, self._had_threads = pid, had_threads

@@ -54,8 +54,7 @@ def is_pure(call: Callable[[], object], *owners: Any) -> bool:
 
 def _state(objects: list[Any]) -> list[Any]:
     sys.stdout.flush()
-    generators = RngState.now()
-    drawn = generators.python, pickle.dumps(generators.numpy), str(generators.cpu)
+    drawn = [array.tobytes() for array in RngState.now().to_arrays().values()]
     return [drawn, psutil.Process().io_counters().write_chars, *map(_content, objects)]
 
 

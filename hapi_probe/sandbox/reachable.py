@@ -52,7 +52,8 @@ def parts_of(value: Any, whole: bool) -> list[Any]:
         return [*(value.__closure__ or ()), *(value.__defaults__ or ()), value.__dict__, *named]
     if issubclass(kind, type):
         own = [base for base in value.__mro__ if is_users(base.__module__)]
-        return [member for base in own for member in vars(base).values()]
+        # Copying an instance caches `__slotnames__` in its class.
+        return [v for base in own for name, v in vars(base).items() if name != "__slotnames__"]
     if issubclass(kind, dict):
         return list(itertools.islice(dict.values(value), most))
     if kind in (list, tuple, set, frozenset):
@@ -63,6 +64,8 @@ def parts_of(value: Any, whole: bool) -> list[Any]:
     ours = str(kind.__module__).startswith("hapi_probe.")
     if ours or issubclass(kind, opaque if whole else (*opaque, paddle.nn.Layer)):
         return []
+    with contextlib.suppress(AttributeError):  # Python makes an instance's dict on first use
+        object.__getattribute__(value, "__dict__")
     return [kind, *gc.get_referents(value)[:most]]
 
 
@@ -108,7 +111,7 @@ def find_shared_state(objects: Iterable[Any]) -> str | None:
                 return "a writable memory map"
         is_hdf5 = _comes_from(value, ("h5py",)) and value.__class__.__name__ in ("File", "Dataset")
         if _comes_from(value, _SHARED_MODULES) or (is_hdf5 and value and value.file.mode != "r"):
-            return f"a {kind.__name__}, which processes share"
+            return f"an object that processes share ({kind.__name__})"
     return None
 
 

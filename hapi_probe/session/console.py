@@ -15,7 +15,6 @@ from hapi_probe import text
 from hapi_probe.errors import StoreError
 from hapi_probe.record import (
     FINGERPRINTS,
-    MODES,
     RESERVED_COLUMNS,
     TIMES,
     StepRecord,
@@ -130,10 +129,8 @@ class Console:
 
 
 def _written(run: Run, dashboard: bool) -> list[str]:
-    folder, kinds = run.folder, run.info["options"]["capture"]
-    names = {(kind, name) for kind in kinds for mode in MODES for name in run.names(kind, mode)}
-    status = run.status
-    facts = [text.counted(len(names), "series", "series"), text.size(run.stored_bytes)]
+    folder, status = run.folder, run.status
+    facts = [text.counted(run.series_count, "series", "series"), text.size(run.stored_bytes)]
     if status not in ("finished", "running"):  # other ranks may still be running
         facts.append(status)
     if findings := run.findings:

@@ -79,9 +79,8 @@ class Recorder:
 
     @property
     def room(self) -> int:
-        return writer_thread.QUEUE_BYTES - (
-            0 if self._writer is None else self._writer.queued_bytes
-        )
+        queued = 0 if self._writer is None else self._writer.queued_bytes
+        return writer_thread.QUEUE_BYTES // 2 - queued  # summarising takes memory too
 
     def open(self, session: object, check: Callable[[], None], capture: Capture) -> None:
         """Run `check`, and only then take the folder, so that a refused run leaves none."""
@@ -94,7 +93,7 @@ class Recorder:
             check()
             if self._resume():
                 return self.deliver()
-            check, self.root = lambda: None, None
+            check, self.root, self._faults, self._warned = lambda: None, None, set(), set()
             self.findings = [event for event in self._early if isinstance(event, Finding)]
         self.next_step, self.next_epoch = dict.fromkeys(MODES, 0), dict.fromkeys(MODES, 0)
         self._begin(check, wait=capture.has_unknown_names and self.options.if_exists != "append")
@@ -152,6 +151,7 @@ class Recorder:
                 claim.release(self.folder, self.rank or 0)
             self.findings = [finding for finding in self.findings if finding not in self._early]
             self.is_waiting, self._is_claiming, self._early = False, False, []
+            self._faults.clear()
         if self._writer is not None:
             self._writer.close("failed" if failed else "finished")
             self._under_max_bytes = self._writer.keeps_tensors
@@ -226,7 +226,6 @@ class Recorder:
         assert self.folder is not None
         segment, rank = root["segments"][-1], self.rank or 0
         self.root, self._under_max_bytes = root, True
-        self._faults, self._warned = set(), set()
         for mode in MODES:  # a run that has waited began at 0, and may have taken steps since
             self.next_step[mode] += segment["first_step"][mode]
             self.next_epoch[mode] += segment["first_epoch"][mode]

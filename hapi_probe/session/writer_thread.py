@@ -109,7 +109,7 @@ class WriterThread:
             self._awaits_backward = True
 
     def wake(self) -> None:
-        """Start on the recorded step that is waiting. Until now it would have competed for the GIL."""
+        """Start on the recorded step that waits, now that training is about to release the GIL."""
         if self._awaits_backward:
             self._awaits_backward = False
             self._wake.set()

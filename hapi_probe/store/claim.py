@@ -89,7 +89,8 @@ def release(folder: Folder, rank: int) -> None:
     """Give up a claim of this process that was interrupted before its writer began."""
     with contextlib.suppress(OSError, StoreError):
         marker = read_marker(folder, layout.read_root(folder)["id"], rank)
-        if marker is not None and (marker.state, marker.writer) == ("running", this_writer()):
+        marker = marker or Marker(writer=this_writer())
+        if (marker.state, marker.writer) == ("running", this_writer()):
             marker.state = "failed"
             folder.write({marker_key(rank): marker.encode()}, retry=False)
 

@@ -111,7 +111,8 @@ class Run:
         found = [from_fields(Finding, f) for m in snapshot.viewed.values() for f in m.findings]
         found.sort(key=lambda f: (f.step is None, MODES.index(f.mode), f.step or 0, not f.samples))
         if len(snapshot.ranks) > 1:  # every rank sees a fault that has spread
-            found = list({(f.code, f.layer, f.mode if f.step is None else ""): f for f in reversed(found)}.values())[::-1]
+            firsts = {(f.code, f.layer, f.step is None and f.mode): f for f in reversed(found)}
+            found = [finding for finding in found if any(finding is f for f in firsts.values())]
         return found + [Finding("missing-rank", text) for text in _missing_parts(snapshot).values()]
 
     def names(self, kind: str = "outputs", mode: str = "train") -> list[str]:

@@ -17,6 +17,7 @@ from paddle.io import BatchSampler, DataLoader, DistributedBatchSampler, get_wor
 from paddle.io.dataloader.collate import default_collate_fn
 from paddle.vision.transforms import Compose
 
+from hapi_probe.bridge.loader.iterators import readers_paused
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.errors import DataError, DataWarning
 from tests.datacheck.parts import (
@@ -365,7 +366,7 @@ def test_while_paused_the_reader_is_outside_the_dataset():
 
     watched = watch(DataLoader(Computed(80, read), batch_size=4))
     for _ in watched:
-        with watched.paused(), watched.paused():
+        with readers_paused(), readers_paused():
             count = len(reads)
             assert not inside.wait(0.005)
             assert len(reads) == count
@@ -381,18 +382,26 @@ def test_the_slowest_step_is_named(workers):
     def stack_slowly(samples):
         return blur(blur(default_collate_fn(samples)))
 
+    def slowest(loader):
+        guard = DataGuard(False, None)
+        drain(guard.watch(loader, "train"))
+        return guard.slowest_parts["train"]
+
+    class OfTheClass(Pictures):
+        steps = Compose([blur, chw])
+
+        def __getitem__(self, i):
+            return self.steps(self.images[i]), 0
+
     data = Pictures(Compose([lambda image: image, blur, chw]))
     steps, state = list(data.transform.transforms), np.random.get_state()[1].copy()
     with nothing_left():
-        part = paddle.io.Subset(data, range(9))
-        name, seconds = watch(
-            DataLoader(part, batch_size=4, num_workers=workers)
-        ).slowest_transform()
+        name, seconds = slowest(DataLoader(paddle.io.Subset(data, range(9)), batch_size=4))
     assert name == "blur"
     assert seconds >= 0.02
     assert data.transform.transforms == steps
     assert (np.random.get_state()[1] == state).all()
+    assert slowest(DataLoader(OfTheClass(count=8), batch_size=4, num_workers=workers))[0] == "blur"
     slow = DataLoader(Computed(9, lambda i: blur(row(i))), batch_size=4, num_workers=workers)
-    assert watch(slow).slowest_transform()[0] == "Computed.__getitem__"
-    slow = DataLoader(rows(), batch_size=2, collate_fn=stack_slowly)
-    assert watch(slow).slowest_transform()[0] == "stack_slowly"
+    assert slowest(slow)[0] == "Computed.__getitem__"
+    assert slowest(DataLoader(rows(8), batch_size=2, collate_fn=stack_slowly))[0] == "stack_slowly"

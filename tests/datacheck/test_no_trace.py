@@ -3,7 +3,6 @@
 import os
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from paddle.io.dataloader.collate import default_collate_fn
 
 from hapi_probe import check_data
 from hapi_probe.datacheck import checker
+from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.sandbox import process
 from tests.datacheck.parts import (
     Calls,
@@ -230,7 +230,7 @@ def test_gradients_and_hooks_see_nothing(elsewhere):
 
 
 @pytest.mark.filterwarnings("ignore::hapi_probe.DataWarning")
-def test_a_mapped_file_that_reading_changes_stays_as_it_was():
+def test_a_mapped_file_that_reading_changes_is_read_only_on_request():
     stored = np.memmap("rows.bin", "float32", "w+", shape=(40, 5))
     stored[:] = 8
 
@@ -238,29 +238,52 @@ def test_a_mapped_file_that_reading_changes_stays_as_it_was():
         stored[i] /= 2
         return stored[i], 0
 
-    assert [w.code for w in check_data(Computed(40, halve)).warnings] == ["changed-by-reading"]
+    DataGuard("quick", None).check_before({"train": DataLoader(Computed(40, halve), batch_size=8)})
     assert (stored == 8).all()
+    assert [w.code for w in check_data(Computed(40, halve)).warnings] == ["changed-by-reading"]
+    assert (stored <= 4).all()  # it was asked to read, and no write is dropped
 
 
-def test_a_read_that_never_returns_ends_the_trial(monkeypatch):
-    monkeypatch.setattr(checker, "_QUICK_PATIENCE_SECONDS", 0.3)
+def test_a_read_that_is_stuck_on_a_threads_lock_ends_the_trial():
     lock = threading.Lock()
     with lock, nothing_left():
         report = check_data(Computed(40, lambda i: lock.acquire()), prepared())
     assert "no progress" in report.notes[0]
 
 
-def test_a_quick_check_of_slow_or_huge_data_reads_both_ends_and_little_else(monkeypatch):
-    monkeypatch.setattr(checker, "QUICK_SECONDS", 0.45)
+def reads_logged(monkeypatch, seconds_a_read):
+    """The clock of the time budget moves only when a sample is read, in whichever process."""
+    log = Path("reads")
+    log.touch()
+    monkeypatch.setattr(checker, "clock", lambda: seconds_a_read * len(log.read_text().split()))
 
     def read(i):
-        with open("reads", "a") as log:
-            print(i, file=log)
-        time.sleep(0.01)
+        with log.open("a") as file:
+            print(i, file=file)
         return row(i % 1000)
 
+    return read, lambda: [int(line) for line in log.read_text().split()]
+
+
+def test_a_quick_check_of_slow_or_huge_data_reads_both_ends_and_little_else(monkeypatch):
+    read, reads = reads_logged(monkeypatch, 0.01)
     check_data(Computed(10**12, read), prepared(), batch_size=8)
-    reads = [int(line) for line in Path("reads").read_text().split()]
-    assert {0, 10**12 - 1} <= set(reads)
-    assert len({i * 4 // 10**12 for i in reads}) == 4
-    assert len(reads) < 80
+    assert {0, 10**12 - 1} <= set(reads())
+    assert len({i * 4 // 10**12 for i in reads()}) == 4
+    assert len(reads()) < 80
+
+
+@pytest.mark.parametrize(
+    ("size", "seconds_a_read", "checked"),
+    [
+        (10**6, 1.0, 8),  # the first batch, however slow
+        (10**6, 0.01, 40),  # a sixth batch would end after 0.45 s
+        (64, 0.01, 64),  # a small dataset gets 0.4 s more
+        (128, 0.01, 40),
+        (2000, 0, 2000),
+        (10**6, 0, 1024),
+    ],
+)
+def test_the_time_budget_decides_how_much_is_read(monkeypatch, size, seconds_a_read, checked):
+    read, _ = reads_logged(monkeypatch, seconds_a_read)
+    assert check_data(Computed(size, read), batch_size=8).checked == checked

@@ -1,5 +1,6 @@
 """Each warning, on data that deserves it and on real data that does not."""
 
+import itertools
 import queue
 import warnings
 from pathlib import Path
@@ -176,8 +177,7 @@ def test_a_warning_is_silenced_by_its_code():
 
 @pytest.mark.parametrize(("network", "check"), [(dense, False), (relu, "quick")])
 def test_nan_that_the_check_missed_is_named_when_it_is_met(network, check, monkeypatch):
-    monkeypatch.setattr(checker, "QUICK_SECONDS", 0)
-    monkeypatch.setattr(checker, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(checker, "clock", itertools.count().__next__)  # time for one batch
     outcome = fit(with_value("nan"), prepared(network()), check=check, shuffle=False)
     assert outcome.codes == ["nonfinite-data"]
     assert "train sample 17, field 0 holds NaN at [2]" in str(outcome.warnings[0])

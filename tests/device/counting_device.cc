@@ -1,5 +1,6 @@
 // A Paddle device whose memory is the host's, and which counts copies and synchronisations.
 // It has no kernels: Paddle runs each operation on the CPU, with copies around it.
+// Like a GPU it can run out of memory, and once `trapped` is set, every copy fails.
 #include <cstdlib>
 #include <cstring>
 
@@ -7,12 +8,13 @@
 
 extern "C" {
 long copies_to_host = 0, bytes_to_host = 0, copies_to_device = 0, synchronisations = 0;
+long memory_used = 0, memory_limit = 1L << 40, trapped = 0;
 }
 
 namespace {
 C_Status Copy(void* to, const void* from, size_t size) {
-  memcpy(to, from, size);
-  return C_SUCCESS;
+  if (!trapped) memcpy(to, from, size);
+  return trapped ? C_FAILED : C_SUCCESS;
 }
 C_Status ToHost(C_Device, void* to, const void* from, size_t size) {
   ++copies_to_host;
@@ -24,10 +26,14 @@ C_Status ToDevice(C_Device, void* to, const void* from, size_t size) {
   return Copy(to, from, size);
 }
 C_Status Allocate(C_Device, void** memory, size_t size) {
-  *memory = aligned_alloc(64, (size / 64 + 1) * 64);
-  return *memory ? C_SUCCESS : C_FAILED;
+  const bool fits = static_cast<long>(size) <= memory_limit - memory_used;
+  *memory = fits ? aligned_alloc(64, (size / 64 + 1) * 64) : nullptr;
+  if (!*memory) return C_FAILED;
+  memory_used += size;
+  return C_SUCCESS;
 }
-C_Status Release(C_Device, void* memory, size_t) {
+C_Status Release(C_Device, void* memory, size_t size) {
+  memory_used -= size;
   free(memory);
   return C_SUCCESS;
 }

@@ -8,9 +8,11 @@ import pytest
 
 from tests.support import PADDLE_2, child_environment
 
+pytestmark = pytest.mark.slow
 
-def run_scenario(name, device, **environment):
-    command = [sys.executable, "-m", "tests.device.scenarios", name, device]
+
+def run_scenario(name, device, module="scenarios", **environment):
+    command = [sys.executable, "-m", f"tests.device.{module}", name, device]
     done = subprocess.run(
         command, env=child_environment(**environment), capture_output=True, text=True, timeout=150
     )
@@ -36,6 +38,22 @@ def test_unrecorded_steps_are_free_and_recorded_ones_synchronise_once(counting_d
 
 def test_summaries_made_on_a_device_agree_with_numpy(counting_device):
     run_scenario("agreement", "counting", **counting_device)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "the_trap_ends_all_work",
+        "no_label_or_id_reaches_a_kernel_unchecked",
+        "the_trial_is_a_validation_pass_on_batches_as_they_are",
+        "frozen_weights_are_not_copied",
+        "a_nan_that_relu_hides_is_reported",
+        "a_logged_value_is_that_of_its_moment",
+        "amp_is_kept_whole_and_used_in_a_trace",
+    ],
+)
+def test_a_device_comes_to_no_harm(name, counting_device):
+    run_scenario(name, "counting", "harm", FLAGS_gpu_allocator_retry_time="0", **counting_device)
 
 
 @pytest.mark.skipif(not paddle.device.cuda.device_count(), reason="needs a GPU")

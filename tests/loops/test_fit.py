@@ -103,7 +103,9 @@ def test_a_layer_and_a_loss_with_state_of_their_own_train_as_without_a_probe():
     probe = Probe("network", every=1, health=False)
     probed = fit(prepared(Noisy, MoodyLoss()), probe)
     assert weights(probed.network) == weights(fit(prepared(Noisy, MoodyLoss())).network)
-    assert len(probe.run.hardest(50, "train")) == 50
+    assert sorted(probe.run.samples("train")["index"]) == list(range(50))
+    assert np.isnan(probe.run.samples("train")["loss"]).all()
+    assert "free of side effects" in " ".join(probe.run.notes)
 
 
 def test_a_probe_that_is_listed_twice_records_once():

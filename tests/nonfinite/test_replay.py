@@ -24,7 +24,7 @@ from tests.nonfinite.parts import (
     with_dropout,
     with_log,
 )
-from tests.support import ROOT, mlp, prepared, run_python, weights
+from tests.support import ROOT, mlp, prepared, run_python, seed, weights
 
 
 def test_another_process_draws_the_same_dropout_mask():
@@ -48,8 +48,10 @@ def test_another_process_draws_the_same_dropout_mask():
 
 def test_saved_generators_draw_the_same_numbers():
     def draw():
-        return paddle.rand([400]).tolist(), np.random.rand(700).tolist(), random.random()
+        normal = np.random.randn(), random.gauss(0, 1)  # each comes with a second, which is kept
+        return normal, paddle.rand([400]).tolist(), np.random.rand(700).tolist(), random.random()
 
+    seed()
     draw()
     arrays, expected = RngState.now().to_arrays(), draw()
     paddle.seed(5)

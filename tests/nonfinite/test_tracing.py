@@ -1,5 +1,9 @@
 """A non-finite value is traced to the place and the sample where it was planted."""
 
+import collections
+import dataclasses
+import warnings
+
 import numpy as np
 import paddle
 import pytest
@@ -7,7 +11,7 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional as F
 
-from hapi_probe import HealthWarning, Probe
+from hapi_probe import HealthWarning, Probe, ProbeWarning, replay
 from hapi_probe.bridge.tensors import mean_of
 from tests.nonfinite.parts import (
     BAD,
@@ -272,3 +276,59 @@ def test_static_mode_reports_the_step_and_refuses_to_stop():
     assert "2 None The loss became non-finite" in done.stdout
     assert "only the logged loss is known" in done.stdout
     assert "cannot work in static mode" in done.stdout
+
+
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+
+@dataclasses.dataclass
+class Fields:
+    x: object
+
+
+@pytest.mark.parametrize(
+    "kind", [collections.UserDict, Dotted, Fields, collections.namedtuple("Named", "x")]
+)
+@pytest.mark.parametrize(("value", "layer"), [(np.nan, "input"), (-1, "inner.0")])
+def test_an_input_of_any_nested_type_is_traced_and_replayed(kind, value, layer):
+    class Unpacking(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner = with_log()
+
+        def forward(self, batch):
+            return self.inner(batch["x"] if kind is collections.UserDict else batch.x)
+
+    network, probe = Unpacking(), Probe(out="run")
+    with pytest.warns(HealthWarning), probe.attach(network, verbose=0):
+        for x, _ in probe.watch(paddle.io.DataLoader(data(value), batch_size=8)):
+            with probe.step():
+                network(kind(x=x)).mean().backward()
+    assert where(probe.run) == (STEP, layer, [BAD])
+    again = replay("run", Unpacking())
+    assert (again.layer, again.samples) == (layer, [BAD])
+
+
+def test_a_nan_loss_is_a_loss_under_autograd_backward_too():
+    model, probe = prepared(with_log), Probe(out="run")
+    with (
+        pytest.warns(HealthWarning, match="The loss became"),
+        probe.attach(model.network, model._optimizer, verbose=0),
+        probe.step(),
+    ):
+        paddle.autograd.backward([model.network(paddle.to_tensor(data(-1).arrays[0])).mean()])
+        model._optimizer.step()
+
+
+@pytest.mark.parametrize("check", ["full", False])
+@pytest.mark.parametrize("health", ["warn", False])
+@pytest.mark.parametrize("build", [mlp, with_log])
+def test_one_nan_sample_gives_one_warning(build, health, check):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        probe = Probe(check=check, health=health)
+        prepared(build).fit(data(np.nan), batch_size=8, epochs=2, verbose=0, callbacks=[probe])
+    (warning,) = [w.message for w in caught if isinstance(w.message, ProbeWarning)]
+    assert f"sample {BAD}" in str(warning)
+    assert {tuple(finding.samples) for finding in probe.run.findings} == {(BAD,)}

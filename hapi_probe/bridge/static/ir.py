@@ -21,6 +21,8 @@ _ROLES = core.op_proto_and_checker_maker.OpRole
 
 
 class Role(enum.Enum):
+    """What a variable is to its program."""
+
     FED = enum.auto()
     STORED = enum.auto()  # a parameter, or other state that outlasts a run
     RESULT = enum.auto()  # of a forward operation
@@ -29,6 +31,8 @@ class Role(enum.Enum):
 
 @dataclass(eq=False)
 class Variable:
+    """A variable of the old IR, or a value of PIR."""
+
     key: str
     name: str
     handle: Any  # Paddle's own object
@@ -42,6 +46,8 @@ class Variable:
 
 @dataclass
 class Op:
+    """An operation, with the keys of the variables that it reads and writes."""
+
     type: str
     inputs: list[str]
     outputs: dict[str, str]  # the slot that each comes from

@@ -43,7 +43,7 @@ def about_row(
 
 
 class ModelErrorExplainer:
-    """Experiments on one failed batch. `good` is one that the model takes; `read` has the samples."""
+    """Experiments on one failed batch. The model takes `good`; `read` has the samples."""
 
     def __init__(
         self,

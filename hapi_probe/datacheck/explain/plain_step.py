@@ -62,11 +62,19 @@ class _Fields:
         values = tensor.numpy()
         rows = values if len(values) == self._rows else values.reshape(self._rows, -1)  # flattened
         for path, field in self._fields:
-            if same_rows(rows, field) and (self._rows > 1 or rows.size == field.size):
+            fits = self._rows > 1 or rows.size == field.size
+            if (fits and same_rows(rows, field)) or _has_labels_of(rows, field):
                 self.values.append(rows)
                 self.paths.append(path)
                 return len(self.values) - 1
         return None
+
+
+def _has_labels_of(rows: np.ndarray, field: np.ndarray) -> bool:
+    """Whether each row holds only integers of the field's row, resized, shifted or repeated."""
+    if rows.dtype.kind != "i" or field.dtype.kind not in "iu" or field.shape[:1] != rows.shape[:1]:
+        return False
+    return all(np.isin(row, own).all() for row, own in zip(rows, field, strict=True))
 
 
 def rebuild(call: Call, error: Exception) -> tuple[ModelInputs, Batch] | None:

@@ -14,9 +14,10 @@ from hapi_probe.datacheck.problem import Problem
 from hapi_probe.datacheck.rules import aliasing, loss, passes, scaling
 from hapi_probe.errors import best_effort
 
-# For each code, the class of the facts that its rule judges, and the rule.
+# For each code, the class of the facts that its rule judges, and the rule. They run in order.
 RULES: dict[str, tuple[type, Callable[[Any], Iterable[Problem]]]] = {
     "broadcast-target": (loss.TriedBatch, loss.broadcast_target),
+    "shared-buffer": (aliasing.FirstSamples, aliasing.shared_buffer),
     "changed-by-reading": (aliasing.FirstSamples, aliasing.changed_by_reading),
     "early-end": (passes.EndedPass, passes.early_end),
     "empty-epoch": (passes.EndedPass, passes.empty_epoch),
@@ -24,7 +25,6 @@ RULES: dict[str, tuple[type, Callable[[Any], Iterable[Problem]]]] = {
     "nonfinite-data": (loss.TriedBatch, loss.find_nonfinite_samples),
     "repeated-by-workers": (aliasing.WorkerMarks, aliasing.repeated_by_workers),
     "scaled-twice": (scaling.Scales, scaling.scaled_twice),
-    "shared-buffer": (aliasing.FirstSamples, aliasing.shared_buffer),
     "unscaled-pixels": (scaling.Scales, scaling.unscaled_pixels),
 }
 WARNING_CODES = tuple(RULES)

@@ -1,0 +1,192 @@
+"""What a Probe must not do to a device: `python -m tests.device.harm NAME`, with the plug-in."""
+
+import ctypes
+import functools
+import os
+import sys
+import warnings
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.amp.auto_cast import amp_global_state
+from paddle.io import DataLoader
+from paddle.nn import functional as F
+
+from hapi_probe import DataError, Probe, replay
+from tests.datacheck.parts import Computed
+from tests.nonfinite.parts import Apply
+from tests.support import Rows, mlp, prepared, table, weights
+
+
+def variable(name):
+    plugin = ctypes.CDLL(os.path.join(os.environ["CUSTOM_DEVICE_ROOT"], "libcounting.so"))
+    return ctypes.c_long.in_dll(plugin, name)
+
+
+def spring_the_trap_on_a_bad_index():
+    """The plug-in's operations run on the CPU and raise, where a GPU's would end its context."""
+
+    def guarded(operation, *args, **kwargs):
+        try:
+            return operation(*args, **kwargs)
+        except Exception:
+            variable("trapped").value = 1
+            raise
+
+    indexing = ["cross_entropy_with_softmax", "nll_loss", "embedding", "gather", "gather_nd"]
+    for name in [*indexing, "index_sample", "index_select", "take_along_axis"]:
+        setattr(paddle._C_ops, name, functools.partial(guarded, getattr(paddle._C_ops, name)))
+
+
+def fit(model, data, *probes, **options):
+    model.fit(
+        data, verbose=0, callbacks=list(probes), **{"batch_size": 8, "shuffle": False, **options}
+    )
+    return model
+
+
+def the_trap_ends_all_work():
+    with pytest.raises(IndexError):
+        F.cross_entropy(paddle.ones([1, 2]), paddle.to_tensor([5]))
+    with pytest.raises(OSError):
+        paddle.ones([2]).numpy()
+
+
+def no_label_or_id_reaches_a_kernel_unchecked():
+    for loss in [
+        nn.CrossEntropyLoss(),
+        F.cross_entropy,
+        nn.NLLLoss(),
+        lambda scores, y: F.softmax_with_cross_entropy(scores, y[:, None]).mean(),
+        lambda scores, y: -paddle.index_sample(scores, y[:, None]).mean(),
+        lambda scores, y: -paddle.take_along_axis(scores, y[:, None], 1).mean(),
+        lambda scores, y: paddle.gather(scores.mean(0), y).mean(),
+    ]:
+        data = Rows(table(24).arrays[0], np.where(np.arange(24) == 13, 4, 1))
+        with pytest.raises(DataError, match="label 4") as raised:
+            fit(prepared(loss=loss), data, Probe())
+        assert (raised.value.index, variable("trapped").value) == (13, 0)
+
+    class Lookup(nn.Linear):
+        def forward(self, ids):
+            return F.embedding(ids, self.weight)
+
+    ids = Rows(np.where(np.arange(24) == 13, 9, 1), np.ones(24, "int64"))
+    with pytest.raises(DataError, match="id 9") as raised:
+        fit(prepared(lambda: Lookup(9, 4)), ids, Probe())
+    assert (raised.value.index, variable("trapped").value) == (13, 0)
+
+
+def the_trial_is_a_validation_pass_on_batches_as_they_are():
+    seen = []
+
+    class Picking(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.out = nn.Embedding(9, 8), nn.Linear(8, 4)
+
+        def forward(self, ids):
+            seen.append((ids.tolist(), self.training, paddle.is_grad_enabled()))
+            return self.out(
+                paddle.gather(self.embed(ids).reshape([-1, 8]), paddle.arange(0, 64, 8))
+            )
+
+    data = Rows(np.random.default_rng(0).integers(0, 9, (16, 8)), np.arange(16) % 4)
+    bare = weights(fit(prepared(Picking), data).network)
+    real, probe = [ids for ids, *_ in seen], Probe("*", every=1, strict=True)
+    seen.clear()
+    assert weights(fit(prepared(Picking), data, probe).network) == bare
+    assert len(seen) > 2 and all(ids in real for ids, *_ in seen)
+    assert [ids for ids, training, gradients in seen if training or gradients] == real
+    assert probe.run.series("out").samples.tolist() == list(range(16))
+
+
+def frozen_weights_are_not_copied():
+    def build():
+        network = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(40)), nn.Linear(1024, 4))
+        for parameter in network[:-1].parameters():
+            parameter.stop_gradient = True
+        return network
+
+    model, probe = prepared(build), Probe("40", strict=True, health="stop")
+    variable("memory_limit").value = int(1.6 * variable("memory_used").value)
+    with pytest.raises((MemoryError, OSError)):
+        [parameter.clone() for parameter in model.parameters()]
+    fit(model, Rows(np.ones((16, 1024), "float32"), np.arange(16) % 4), probe)
+    assert (probe.run.status, probe.run.notes) == ("finished", [])
+
+
+def a_nan_that_relu_hides_is_reported():
+    x, y = table(80).arrays
+    x[21, 2] = np.nan  # in step 2
+    on_the_device = Computed(80, lambda i: (paddle.to_tensor(x[i]), y[i]))
+    for data, every, step, samples in [
+        (Rows(x, y), 4, 2, [21]),
+        (on_the_device, 4, 3, []),
+        (on_the_device, 50, 9, []),
+    ]:
+        probe = Probe(every=every, check=False, strict=True)
+        fit(prepared(mlp), data, probe)
+        assert np.isfinite(probe.run.metrics()["loss"]).all()
+        assert [(f.code, f.step, f.samples) for f in probe.run.findings] == [
+            ("non-finite", step, samples)
+        ]
+
+
+def a_logged_value_is_that_of_its_moment():
+    network, probe, count = nn.Identity(), Probe([]), paddle.zeros([1])
+    with probe.attach(network, verbose=0):
+        for _ in range(5):
+            with probe.step() as step:
+                step.log(count=count)
+                count.add_(paddle.ones([1]))
+    assert probe.run.metrics()["count"].tolist() == [0, 1, 2, 3, 4]
+
+
+def amp_is_kept_whole_and_used_in_a_trace():
+    tracer, states = paddle.base.framework._dygraph_tracer(), []
+
+    def note_and_log(x):
+        white, black = tracer._get_amp_op_list()
+        states.append(
+            (
+                tracer._amp_level,
+                tracer._amp_dtype,
+                tracer._use_promote,
+                "matmul_v2" in black,
+                "abs" in white,
+            )
+        )
+        return x.log()
+
+    def build():
+        return nn.Sequential(Apply(note_and_log), nn.Linear(6, 4))
+
+    network, probe = build(), Probe("*", out="run", health="stop", reduce=abs, check=False)
+    optimizer = paddle.optimizer.SGD(parameters=network.parameters())
+    cast = {"custom_black_list": ["matmul_v2"], "custom_white_list": ["abs"], "use_promote": False}
+    with pytest.raises(Exception, match="non-finite"), probe.attach(network, optimizer, verbose=0):
+        for (x,) in probe.watch(DataLoader(Rows(table(8).arrays[0]), batch_size=8)):
+            with probe.step():
+                with paddle.amp.auto_cast(**cast):
+                    loss = network(x).mean()
+                amp_global_state().amp_dtype = "bfloat16"  # as a block that the plug-in lacks would
+                loss.backward()
+                optimizer.step()
+    assert replay("run", build()).layer == "0"
+    assert (
+        len(states) > 3
+        and set(states) == {states[0]}
+        and states[0][1:] == ("float16", False, True, True)
+    )
+    assert amp_global_state().amp_dtype == "bfloat16"
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    paddle.set_device("counting")
+    spring_the_trap_on_a_bad_index()
+    globals()[sys.argv[1]]()
+    os._exit(0)  # a device that has trapped cannot be shut down

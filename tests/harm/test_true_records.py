@@ -1,0 +1,229 @@
+"""A sample index is right or -1, and is kept wherever it can be known."""
+
+import itertools
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.io import DataLoader
+from paddle.io.dataloader.collate import default_collate_fn
+from paddle.nn import functional as F
+
+from hapi_probe import HealthWarning, Probe, RecordingWarning, tap
+from tests.support import Rows, prepared, seed
+
+SIZE = 44
+
+
+def numbered(width=6):
+    """The first feature is the sample's index, so a stored row says which sample it is."""
+    x = np.random.default_rng(0).random((SIZE, width), "float32") + 1
+    x[:, 0] = np.arange(SIZE)
+    return Rows(x, np.arange(SIZE) % 3)
+
+
+class Net(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.head = nn.Identity(), nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.head(F.relu(self.first(x)) / 50)
+
+    def score(self, x):
+        return self.forward(x)
+
+
+def known_share(series, scale=1):
+    """The share of rows with an index, having checked that each index is right."""
+    rows, samples = series.values[:], series.samples[:]
+    truth = np.rint(rows.reshape(len(rows), -1)[:, 0] * scale)
+    assert ((samples == truth) | (samples == -1)).all(), (samples, truth)
+    return (samples >= 0).mean()
+
+
+def one_at_a_time(batches):
+    return ([batch] for batch in batches)
+
+
+def ahead(count):
+    def groups(batches):
+        waiting = []
+        for batch in batches:
+            waiting.append(batch)
+            if len(waiting) > count:
+                yield [waiting.pop(0)]
+        yield from one_at_a_time(waiting)
+
+    return groups
+
+
+def pairs_fetched_first(batches):
+    batches = iter(batches)
+    return iter(lambda: list(itertools.islice(batches, 2)), [])
+
+
+def pairs_fetched_inside(batches):
+    batches = iter(batches)
+    return (itertools.islice(batches, 2) for _ in range(3))
+
+
+def backwards(batches):
+    return one_at_a_time(list(batches)[::-1])
+
+
+LOOPS = [one_at_a_time, ahead(1), ahead(3), pairs_fetched_first, pairs_fetched_inside, backwards]
+# name: (how the network gets x, what its first feature was divided by, whether rows keep order)
+FEEDS = {
+    "as it is": (lambda net, x: net(x), 1, True),
+    "forward": (lambda net, x: net.forward(x), 1, True),
+    "a method": (lambda net, x: net.score(x / 2), 2, True),
+    "scaled": (lambda net, x: net(x.astype("float64").astype("float32") / 4), 4, True),
+    "through NumPy": (lambda net, x: net(paddle.to_tensor(x.numpy())), 1, True),
+    "flipped": (lambda net, x: net(x.flip(0)), 1, False),
+    "rolled, in forward": (lambda net, x: net.forward(x.roll(1, 0)), 1, False),
+}
+
+
+@pytest.mark.parametrize("feed", FEEDS)
+@pytest.mark.parametrize("loop", LOOPS)
+def test_an_index_follows_the_call_that_its_batch_fed(loop, feed):
+    seed()
+    call, scale, in_order = FEEDS[feed]
+    network, probe = Net(), Probe(["first", "fed"], every=1, check=False, dashboard=False)
+    with probe.attach(network, verbose=0):
+        for group in loop(probe.watch(DataLoader(numbered(), batch_size=8, shuffle=True))):
+            with probe.step():
+                for x, _ in group:
+                    call(network, tap("fed", x))
+    run = probe.run
+    for name in run.names():
+        share = known_share(run.series(name), scale if "first" in name else 1)
+        if "first" in name or (loop is one_at_a_time and in_order):
+            assert share == in_order, name
+    assert in_order or "could not be shown" in run.notes[0]
+    assert run.metrics()["batch_size"].sum() == SIZE or not (in_order or loop is one_at_a_time)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("feed", ["as it is", "scaled"])
+def test_a_steps_size_is_right_when_it_is_not_recorded_too(loop, feed):
+    network, probe, sizes = Net(), Probe([], every=lambda step: False, check=False), []
+    with probe.attach(network, verbose=0):
+        for group in loop(probe.watch(DataLoader(numbered(), batch_size=8))):
+            with probe.step():
+                sizes.append(sum(len(FEEDS[feed][0](network, x)) for x, _ in group))
+    assert probe.run.metrics()["batch_size"].tolist() == sizes
+
+
+@pytest.mark.parametrize("bad", [3, 11, 42])
+@pytest.mark.parametrize("feed", ["as it is", "scaled", "flipped"])
+@pytest.mark.parametrize("loop", [ahead(1), pairs_fetched_first, pairs_fetched_inside])
+def test_an_innocent_sample_is_never_blamed(loop, feed, bad):
+    data, network, probe = numbered(), Net(), Probe([], check=False, dashboard=False)
+    data.arrays[0][bad, 1] = np.inf
+    optimizer = paddle.optimizer.SGD(parameters=network.parameters())
+    with pytest.warns(HealthWarning), probe.attach(network, optimizer, verbose=0):
+        for group in loop(probe.watch(DataLoader(data, batch_size=8))):
+            with probe.step():
+                sum(F.cross_entropy(FEEDS[feed][0](network, x), y) for x, y in group).backward()
+                optimizer.step()
+                optimizer.clear_grad()
+    (finding,) = probe.run.findings
+    assert (finding.layer, finding.samples) == ("input", [bad] if FEEDS[feed][2] else [])
+
+
+def test_noise_is_no_sample_and_a_network_that_feeds_another_passes_its_indices_on():
+    nets = nn.LayerDict({name: nn.Sequential(nn.Identity()) for name in ("encode", "head", "draw")})
+    probe = Probe("*.0", every=1)
+    with probe.attach(nets, verbose=0):
+        for x, _ in probe.watch(DataLoader(numbered(), batch_size=8)):
+            with probe.step() as step:
+                nets["draw"](paddle.rand(x.shape))
+                step.samples(loss=nets["head"](F.relu(nets["encode"](x)))[:, 0])
+    run = probe.run
+    assert known_share(run.series("encode.0")) == known_share(run.series("head.0")) == 1
+    assert set(run.series("draw.0").samples) == {-1}
+    assert run.samples("train")["index"].tolist() == run.samples("train")["loss"].tolist()
+
+
+def test_batch_calls_that_read_ahead_or_sort_their_rows():
+    model, probe = prepared(Net), Probe("first", every=1)
+    with probe.attach(model, verbose=0):
+        for ((x, y),) in ahead(1)(probe.watch(DataLoader(numbered(), batch_size=8))):
+            model.train_batch([x.numpy()], [y])
+        for x, y in probe.watch(DataLoader(numbered(), batch_size=8), "eval"):
+            model.eval_batch([x.flip(0)], [y.flip(0)])
+    assert known_share(probe.run.series("first")) == 1
+    assert known_share(probe.run.series("first", mode="eval")) == 0
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("changes_values", [False, True])
+@pytest.mark.parametrize("sorts_from", [0, 40, SIZE])
+def test_a_collate_fn_that_only_sometimes_sorts(sorts_from, changes_values, workers):
+    def collate(samples):
+        x, y = default_collate_fn(samples[::-1] if samples[0][0][0] >= sorts_from else samples)
+        return (x / 4, np.zeros_like(y)) if changes_values else (x, y)
+
+    loader, probe = (
+        DataLoader(numbered(), batch_size=4, collate_fn=collate, num_workers=workers),
+        Probe("first"),
+    )
+    prepared(Net).evaluate(loader, verbose=0, callbacks=[probe])
+    share = known_share(probe.run.series("first", mode="eval"), 4 if changes_values else 1)
+    assert share == (sorts_from / SIZE if changes_values else 1)
+
+
+class Square(nn.Layer):
+    """Every axis is as long as the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+        self.turned, self.sorted, self.positions = nn.Identity(), nn.Identity(), nn.Embedding(4, 4)
+
+    def forward(self, x):
+        hidden = self.body(x)
+        self.sorted(hidden.flip(0))
+        return self.turned(hidden.T).T + self.positions(paddle.arange(4)).mean(0)
+
+
+@pytest.mark.parametrize("check", ["quick", False])
+def test_axes_that_only_have_the_batchs_length_get_no_indices(check):
+    probe = Probe("**", every=1, check=check, capture=("outputs", "gradients"))
+    prepared(Square).fit(numbered(4), batch_size=4, shuffle=False, verbose=0, callbacks=[probe])
+    for kind in ("outputs", "gradients"):
+        for name in probe.run.names(kind):
+            expected = list(range(SIZE)) if name.startswith("body") else [-1] * SIZE
+            assert probe.run.series(name, kind).samples.tolist() == expected, (kind, name)
+    assert any("no trial told them apart" in note for note in probe.run.notes) == (not check)
+
+
+def test_a_constant_is_told_from_a_batch_by_watching():
+    class WithTable(Net):
+        def forward(self, x):
+            tap("table", paddle.arange(12.0).reshape([4, 3]))
+            return super().forward(x)
+
+    probe = Probe(["table", "first"], every=1, check=False)
+    prepared(WithTable).fit(numbered(), batch_size=4, verbose=0, callbacks=[probe])
+    assert set(probe.run.series("table").samples) == {-1}
+    assert known_share(probe.run.series("first")) == 1
+
+
+@pytest.mark.parametrize("target", [lambda: [Net()], lambda: [prepared(Net)]])
+def test_an_attached_loop_that_had_no_steps_says_so(target):
+    probe = Probe()
+    with pytest.warns(RecordingWarning, match="no steps"), probe.attach(*target(), verbose=0):
+        for _ in probe.watch(DataLoader(numbered(), batch_size=8)):
+            pass
+    assert "no steps" in probe.run.notes[0]
+
+
+def test_gradients_of_an_evaluation_are_stored():
+    network, probe = Net(), Probe("head", capture="gradients")
+    with probe.attach(network, verbose=0), probe.step("eval"):
+        (3 * network(paddle.ones([2, 6]))).sum().backward()
+    assert probe.run.series("head", "gradients", "eval").at(0).tolist() == [[3] * 3] * 2
