@@ -4,13 +4,16 @@ EXTRA ?= cpu
 PADDLE ?=
 TEST_ENV ?= .venv-test
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-fast lint bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(ARGS)
 
 test: $(TEST_ENV)/installed
 	$(TEST_ENV)/bin/python -m pytest -n 2 --dist loadfile -ra $(ARGS)
+
+test-fast: $(TEST_ENV)/installed
+	$(TEST_ENV)/bin/python -m pytest -n 2 --dist loadfile -q -m "not slow" $(ARGS)
 
 lint: $(TEST_ENV)/installed
 	$(TEST_ENV)/bin/ruff check .

@@ -24,6 +24,7 @@ def script_of(page):
     return "".join(pieces)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page):
     with open("page.py", "w", encoding="utf-8") as script:
@@ -33,5 +34,9 @@ def test_the_code_runs(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8"))
+    assert [link for link, _ in links if not (page.parent / link).exists()] == []
+    for link, anchor in (pair for pair in links if pair[1]):
+        target = (page.parent / link if link else page).read_text(encoding="utf-8")
+        titles = re.findall(r"^#+ (.*)", target, re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]

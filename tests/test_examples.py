@@ -4,8 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from hapi_probe import open_run
 from tests.support import ROOT, child_environment, digits
+
+pytestmark = pytest.mark.slow
 
 
 def run_example(name, *arguments):
@@ -37,3 +41,7 @@ def test_the_demo_takes_idx_files():
 
 def test_the_four_ways_give_the_same_run():
     assert run_example("four_ways.py").count("same as the first way: True") == 4
+
+
+def test_the_pil_case_is_refused_and_then_trains():
+    assert "eval sample 0, field 0 is a PIL.Image.Image" in run_example("pil_case.py")

@@ -81,6 +81,7 @@ def run_steps(probe, count, between=lambda number: None):
             between(number)
 
 
+@pytest.mark.slow
 def test_a_live_run_can_be_read_is_not_taken_and_survives_kills():
     moments = random.Random(0)
     for _ in range(2):
@@ -133,6 +134,7 @@ def visualdl(logdir):
         server.wait()
 
 
+@pytest.mark.slow
 def test_ctrl_c_loses_nothing():
     with training() as child:
         wait_until(lambda: len(progress_made()) > 50)
@@ -188,6 +190,7 @@ def strike_at_step_5(mishap):
     return between
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_probes_own_warns_once_and_training_goes_on(mishap):
     probe = Probe("0", out="disk/run", every=1, health=False)
     with warnings.catch_warnings(record=True) as caught:
@@ -200,6 +203,7 @@ def test_a_fault_of_the_probes_own_warns_once_and_training_goes_on(mishap):
     assert "stopped early" in " ".join(probe.run.notes)
 
 
+@pytest.mark.slow
 def test_strict_raises_instead(mishap):
     probe = Probe("0", out="disk/run", every=1, health=False, strict=True)
     with pytest.raises(RecordingError, match="disk/run"):
@@ -207,6 +211,7 @@ def test_strict_raises_instead(mishap):
     assert "hapi-probe-writer" not in [thread.name for thread in threading.enumerate()]
 
 
+@pytest.mark.slow
 def test_a_slow_disk_slows_training_and_drops_nothing(monkeypatch):
     disk_is_free, write, reached = threading.Event(), LocalFolder.write, []
 

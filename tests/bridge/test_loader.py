@@ -94,6 +94,7 @@ def test_indices_are_those_of_the_rows(name):
     end_workers(loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["shuffled", "workers", "persistent"])
 def test_batches_and_random_draws_are_those_of_the_bare_loader(name):
     def passes(watched_passes):
@@ -179,6 +180,7 @@ def test_without_padding_the_ranks_hold_each_sample_once(size, ranks, shuffle):
         assert sorted(kept) == list(range(size))
 
 
+@pytest.mark.slow
 def test_bare_paddle_hangs_on_a_fault_in_the_reader_thread():
     script = """
 import numpy, os, threading, paddle

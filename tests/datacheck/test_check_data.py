@@ -134,6 +134,7 @@ def test_a_full_check_is_split_between_the_ranks():
     assert found == [(2, "eval", 21)]
 
 
+@pytest.mark.slow
 def test_a_static_model_is_judged_by_its_specs():
     script = """
 import numpy as np, paddle

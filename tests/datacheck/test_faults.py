@@ -170,6 +170,7 @@ FAULTS = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", ["full", False])
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_named(name, check):
@@ -194,6 +195,7 @@ PLANTS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     size=st.integers(5, 150),

@@ -193,6 +193,7 @@ def both_ways(build, **options):
     assert probed.weights == bare.weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEALTHY)
 def test_training_is_unchanged(name):
     both_ways(HEALTHY[name])

@@ -226,6 +226,7 @@ def test_real_tables_raise_no_alarm(name):
         assert codes_for(Listed(samples[:cut]), Listed(samples[cut:])) == []
 
 
+@pytest.mark.slow
 def test_real_digits_raise_an_alarm_only_when_scaled_wrongly():
     pixels, _ = mnist_data()
     images = [Image.fromarray(p.reshape(28, 28).astype("uint8")) for p in pixels[::20]]

@@ -112,10 +112,10 @@ def frozen_weights_are_not_copied():
 
     model, probe = prepared(build), Probe("40", strict=True, health="stop")
     variable("memory_limit").value = int(1.6 * variable("memory_used").value)
-    with pytest.raises((MemoryError, OSError)):
-        [parameter.clone() for parameter in model.parameters()]
     fit(model, Rows(np.ones((16, 1024), "float32"), np.arange(16) % 4), probe)
     assert (probe.run.status, probe.run.notes) == ("finished", [])
+    with pytest.raises((MemoryError, OSError)):
+        [parameter.clone() for parameter in model.parameters()]
 
 
 def a_nan_that_relu_hides_is_reported():

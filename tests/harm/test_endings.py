@@ -235,6 +235,7 @@ def test_a_reader_keeps_its_indices_and_its_pass_that_outlives_the_probe():
     assert sorted(i for x, _ in reader for i in indices_in(x / 2)) == list(range(24))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["outputs", "inputs", "gradients"])
 def test_summaries_hold_no_more_than_the_queue_and_stay_exact(kind, monkeypatch):
     def summaries():

@@ -156,6 +156,7 @@ IN_MEMORY = ["none", "closure", "global", "class", "array", "generator"]
 IN_MODELS = st.sampled_from([*IN_MEMORY, "tensor", "python", "paddle"])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @settings(max_examples=20)
 @example("appended", "list", "file", "closure", "none", "none", "quick")
@@ -313,6 +314,7 @@ def test_a_full_check_appends_to_a_file_as_a_worker_would():
     assert Path("more").read_bytes().endswith(b"y" * 24 + b"!")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", [lambda rows: rows, list, lambda rows: dict(enumerate(rows))])
 @pytest.mark.parametrize("count", [200, 5000])
 def test_without_a_fork_a_few_samples_are_read_and_the_data_is_not_copied(

@@ -13,6 +13,7 @@ from tests.support import mlp, prepared, table
 NOISE = np.random.default_rng(0).normal(size=(64, 100)).astype("float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_found_once(name):
     findings = findings_of(FAULTS[name], steps=31, every=10)
@@ -20,6 +21,7 @@ def test_a_planted_fault_is_found_once(name):
     assert len({finding.code for finding in findings}) == len(findings) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_run_has_no_finding(name):
     assert findings_of(HEALTHY[name], steps=25, every=3) == []

@@ -90,6 +90,7 @@ EAGER_CALLS = []
 WAYS = [fit_dataset, fit_loader, batch_calls, plain_loop]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_each_way_matches_an_unprobed_run(name):
     build, data, layer = MODELS[name]
@@ -111,6 +112,7 @@ def test_each_way_matches_an_unprobed_run(name):
         assert probe.run.epochs()["batch_size"].tolist() == [len(data())] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [fit_dataset, plain_loop])
 @pytest.mark.parametrize("whole", [True, False])
 @pytest.mark.parametrize("full_graph", [True, False])
@@ -265,6 +267,7 @@ def test_sample_indices_follow_the_batch_that_the_step_used():
     assert series.samples[8:].tolist() == [-1] * 8
 
 
+@pytest.mark.slow
 def test_a_script_that_just_ends_loses_nothing():
     run_python("""
         import paddle

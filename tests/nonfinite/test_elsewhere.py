@@ -29,6 +29,7 @@ except HealthError as error:
 """
 
 
+@pytest.mark.slow
 def test_only_the_rank_that_holds_the_sample_warns_and_all_stop():
     Path("job.py").write_text(JOB)
     options = ["--nproc_per_node", "2", "--host", "127.0.0.1", "--max_restart", "0"]
@@ -51,6 +52,7 @@ def test_only_the_rank_that_holds_the_sample_warns_and_all_stop():
     assert "rank 1: A gradient" in logs[1] and "came from another rank" in logs[1]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_on_a_device_warn_says_that_it_is_late_and_stop_is_not(counting_device):  # noqa: F811
     code = """

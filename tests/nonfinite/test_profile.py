@@ -74,6 +74,7 @@ def test_a_range_that_is_never_reached_is_reported():
     assert "after step 5" in probe.run.notes[0]
 
 
+@pytest.mark.slow
 @needs_profiler
 def test_visualdl_opens_the_trace(tmp_path):
     fit(prepared(), data(), profile=range(2, 5), dashboard=True)

@@ -27,6 +27,7 @@ from tests.nonfinite.parts import (
 from tests.support import ROOT, mlp, prepared, run_python, seed, weights
 
 
+@pytest.mark.slow
 def test_another_process_draws_the_same_dropout_mask():
     model, outputs = prepared(with_dropout), []
     model.network[0].register_forward_post_hook(lambda *seen: outputs.append(seen[2].numpy()))
@@ -151,6 +152,7 @@ def test_a_wrong_run_or_network_is_a_clear_error():
         replay(fit(prepared(with_log), data(-1))[0], mlp(), F.cross_entropy)
 
 
+@pytest.mark.slow
 def test_the_example_finds_the_blank_image():
     done = run_python(f"import runpy; runpy.run_path({str(ROOT / 'examples/find_nan.py')!r})")
     assert "layer: standardise\nsamples: [1234]" in done.stdout

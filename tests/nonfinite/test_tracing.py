@@ -256,6 +256,7 @@ def test_a_metric_of_another_name_counts_only_if_the_network_made_it():
     assert where(probe.run) == (STEP, "0", [])
 
 
+@pytest.mark.slow
 def test_static_mode_reports_the_step_and_refuses_to_stop():
     done = run_python("""
         import paddle
