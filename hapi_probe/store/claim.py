@@ -29,6 +29,7 @@ from hapi_probe.store.marker import (
     this_writer,
     unmarked_failures,
 )
+from hapi_probe.store.ownership import delete_run
 
 _DATE = "%Y-%m-%d_%H-%M-%S"
 
@@ -184,22 +185,12 @@ def _make_way(folder: Folder, root: dict[str, Any], if_exists: str) -> None:
     choices = 'Choose another `out`, or pass if_exists="append" or "replace"'
     if if_exists == "error":
         raise RunExistsError(f"{folder} already holds a run. {choices}.")
-    if not isinstance(folder, LocalFolder):
-        if if_exists == "rotate":
-            raise RunExistsError(
-                f"{folder} already holds a run, and object storage cannot rename it. {choices}."
-            )
-        folder.clear()
-    elif if_exists == "replace":
-        ranks = map(layout.rank_key, range(layout.rank_count(root)))
-        own = {layout.METADATA, layout.DASHBOARD, *ranks}
-        others = [p.name for p in folder.path.iterdir() if p.name not in own and p.name[0] != "."]
-        if others:
-            raise RunExistsError(
-                f'{folder} holds {others[0]!r} beside its run, which if_exists="replace" would '
-                'delete. Move it away, or use if_exists="rotate".'
-            )
-        folder.clear()
+    if if_exists == "replace":
+        delete_run(folder, root)
+    elif not isinstance(folder, LocalFolder):
+        raise RunExistsError(
+            f"{folder} already holds a run, and object storage cannot rename it. {choices}."
+        )
     else:
         path = folder.path.resolve()
         date = datetime.datetime.fromtimestamp(root["segments"][0]["started"]).strftime(_DATE)

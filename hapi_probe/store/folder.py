@@ -6,8 +6,7 @@ import abc
 import contextlib
 import os
 import random
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -47,7 +46,12 @@ class Folder(abc.ABC):
     def holds_files(self) -> bool: ...
 
     @abc.abstractmethod
-    def clear(self) -> None: ...
+    def walk(self) -> list[str]:
+        """The key of every file and link, hidden ones too, and `key/` for an empty directory."""
+
+    @abc.abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Remove these keys of `walk`, and the directories that this leaves empty."""
 
     def outlast_outages(self) -> None:  # noqa: B027
         """From now on, retry failed requests for a while instead of raising at once."""
@@ -105,13 +109,27 @@ class LocalFolder(Folder):
     def holds_files(self) -> bool:
         return any(self.path.iterdir()) if self.path.is_dir() else self.path.exists()
 
-    def clear(self) -> None:
-        # The root's metadata goes last, so that what an interruption leaves is still a run.
-        for child in sorted(self.path.iterdir(), key=lambda child: child.name == "zarr.json"):
-            if child.is_dir() and not child.is_symlink():
-                shutil.rmtree(child)
-            else:
-                child.unlink()
+    def walk(self) -> list[str]:
+        keys, directories = [], [""]
+        for directory in directories:
+            with os.scandir(self.path / directory) as listed:
+                entries = list(listed)
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    directories.append(f"{directory}{entry.name}/")
+                else:
+                    keys.append(directory + entry.name)
+            if directory and not entries:
+                keys.append(directory)
+        return sorted(keys)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            if not key.endswith("/"):
+                self.remove(key)
+            with contextlib.suppress(OSError):  # it still holds something
+                while key := key.rpartition("/")[0]:
+                    (self.path / key).rmdir()
 
 
 def replace_file(path: str | Path, content: bytes) -> None:

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 OUTAGE_VARIABLE = "HAPI_PROBE_OUTAGE_SECONDS"
 _OUTAGE_SECONDS = 45.0
 _REQUEST_SECONDS = 20.0
-_PARALLEL_WRITES = 16
+_PARALLEL = 16
 _SECRET_NAME = re.compile("key|secret|token|password|credential", re.IGNORECASE)
 
 
@@ -72,19 +72,12 @@ class RemoteFolder(Folder):
         return sorted({found.rpartition("/")[2] for found in paths} - {"", ".", ".."})
 
     def write(self, files: Mapping[str, bytes], *, retry: bool = True) -> None:
-        def put(keys: list[str], timeout: float) -> None:
-            def put_one(key: str) -> None:
-                self._fs.pipe_file(f"{self._path}/{key}", files[key], timeout=timeout)
+        def put(key: str, timeout: float) -> None:
+            self._fs.pipe_file(f"{self._path}/{key}", files[key], timeout=timeout)
 
-            # Not `fs.pipe`: its writes outlive a timeout, and could overwrite a newer file.
-            try:
-                with ThreadPoolExecutor(len(keys)) as pool:
-                    list(pool.map(put_one, keys))
-            except RuntimeError:  # Python is exiting, and starts no more threads
-                list(map(put_one, keys))
-
-        for start in range(0, len(files), _PARALLEL_WRITES):
-            self._request(put, list(files)[start : start + _PARALLEL_WRITES], retry=retry)
+        # Not `fs.pipe`: its writes outlive a timeout, and could overwrite a newer file.
+        for keys in _batches(list(files)):
+            self._request(_in_parallel, put, keys, retry=retry)
 
     def create(self, key: str, content: bytes) -> None:
         path = f"{self._path}/{key}"
@@ -107,12 +100,18 @@ class RemoteFolder(Folder):
         query = {"Bucket": bucket, "Prefix": prefix and f"{prefix}/", "MaxKeys": 1}
         return bool(self._request(self._fs.call_s3, "list_objects_v2", **query).get("Contents"))
 
-    def clear(self) -> None:
-        files = self._request(self._fs.find, self._path)
-        # The root's metadata goes last, so that what an interruption leaves is still a run.
-        if others := [file for file in files if file != f"{self._path}/zarr.json"]:
-            self._request(self._fs.rm, others)
-        self.remove("zarr.json")
+    def walk(self) -> list[str]:
+        self._fs.invalidate_cache()
+        paths, prefix = self._request(self._fs.find, self._path), f"{self._path}/"
+        return sorted({path[len(prefix) :] for path in paths if path.startswith(prefix)} - {""})
+
+    def delete(self, keys: Sequence[str]) -> None:
+        def remove(key: str, timeout: float) -> None:
+            _unless_missing(self._fs.rm_file, f"{self._path}/{key}", timeout=timeout)
+
+        # Not `fs.rm`: it takes a path for a glob, and hides the errors of single keys.
+        for some in _batches(keys):
+            self._request(_in_parallel, remove, some)
 
     def _request(self, call: Callable[..., T], *args: Any, retry: bool = True, **kwargs: Any) -> T:
         deadline = time.monotonic() + (self._patience if retry else 0)
@@ -143,6 +142,19 @@ class RemoteFolder(Folder):
         for secret in _secrets({**os.environ, **self._options}):
             text = text.replace(secret, "***")
         return text
+
+
+def _batches(keys: Sequence[str]) -> list[Sequence[str]]:
+    return [keys[start : start + _PARALLEL] for start in range(0, len(keys), _PARALLEL)]
+
+
+def _in_parallel(call: Callable[[str, float], None], keys: Sequence[str], timeout: float) -> None:
+    try:
+        with ThreadPoolExecutor(len(keys)) as pool:
+            list(pool.map(call, keys, itertools.repeat(timeout)))
+    except RuntimeError:  # Python is exiting, and starts no more threads
+        for key in keys:
+            call(key, timeout)
 
 
 def _unless_missing(call: Callable[..., T], path: str, **kwargs: Any) -> T | None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -14,6 +15,7 @@ import uuid
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import zarr
 
@@ -30,6 +32,7 @@ from hapi_probe.store.discover import find_runs
 from hapi_probe.store.location import folder_at
 from tests.dashboard import logs
 from tests.scale.launching import assert_merged_run_is_true, launch
+from tests.store.writing import USERS_FILES, record, write
 from tests.support import free_port, run_python, wait_until
 from tests.test_faults import checked_steps, quick_commits, run_steps  # noqa: F401
 
@@ -138,6 +141,31 @@ def test_a_run_is_written_refused_appended_drawn_and_replaced(url, server):
         assert len(board.get("histogram/list", run=train, tag="outputs/0")) == 42
     run_steps(probe_at(url, if_exists="replace"), 1)
     assert checked_steps(url) == 1
+
+
+def test_replace_refuses_a_prefix_with_any_file_of_the_users(url, server):
+    fs = server[1]
+    write([record(0, {"x": np.ones(1)})], url)
+    for name in USERS_FILES:
+        fs.pipe_file(f"{url}/{name}", b"mine")
+        before = fs.find(url)
+        with pytest.raises(RunExistsError, match=re.escape(name)):
+            write([], url, "replace")
+        assert fs.find(url) == before
+        fs.rm_file(f"{url}/{name}")
+
+
+@pytest.mark.parametrize("name", ["a", "a*", "a[12]"])
+def test_replace_leaves_keys_that_only_begin_like_the_run(name, url, server):
+    fs = server[1]
+    for run in (name, "a2"):
+        write([record(0, {"old": np.ones(1)})], f"{url}/{run}")
+    fs.pipe_file(f"{url}/{name}.pdparams", b"mine")
+    others = {key for key in fs.find(url) if f"/{name}/" not in key}
+    write([record(0, {"new": np.ones(1)})], f"{url}/{name}", "replace")
+    keys = set(fs.find(url))
+    assert others <= keys and not any("/old/" in key for key in keys - others)
+    assert open_run(f"{url}/{name}").names() == ["new"]
 
 
 def test_two_ranks(url):

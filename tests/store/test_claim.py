@@ -1,3 +1,4 @@
+import re
 import socket
 import time
 from pathlib import Path
@@ -6,8 +7,9 @@ import numpy as np
 import pytest
 
 from hapi_probe import RunExistsError, StoreError, open_run
+from hapi_probe.record import Trace
 from hapi_probe.store import claim, marker
-from tests.store.writing import record, start, write
+from tests.store.writing import USERS_FILES, record, start, write
 
 CHOICES = ("rotate", "error", "append", "replace")
 
@@ -37,11 +39,28 @@ def test_error_replace_and_append():
         earlier.metrics()
 
 
-def test_replace_spares_files_that_were_put_beside_a_run():
+@pytest.mark.parametrize("name", USERS_FILES)
+def test_replace_refuses_a_folder_with_any_file_of_the_users(name):
     one_step(1)
-    Path("run/final.pdparams").touch()
-    with pytest.raises(RunExistsError, match=r"final\.pdparams"):
+    path = Path("run", name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("mine")
+    before = sorted(Path("run").rglob("*"))
+    with pytest.raises(RunExistsError, match=re.escape(name)):
         one_step(2, "replace")
+    assert sorted(Path("run").rglob("*")) == before
+
+
+def test_replace_deletes_what_a_kill_left_and_not_what_the_system_put_there():
+    write([record(0, {"old": np.ones(1)}), Trace("rank0_time_steps_1-2.paddle_trace.json", b"")])
+    Path("run/dashboard/eval").mkdir()
+    left = ("rank0/.71-a3f.partial", "zarr.json.partial", "dashboard/eval/71.partial", ".DS_Store")
+    for name in (*left, "rank0/incomplete"):
+        Path("run", name).touch()
+    one_step(2, "replace")
+    write([record(0, {"x": np.array([2])})], "fresh")
+    found, fresh = ({str(p.relative_to(f)) for p in Path(f).rglob("*")} for f in ("run", "fresh"))
+    assert found == fresh | {".DS_Store"}
 
 
 @pytest.mark.parametrize("if_exists", CHOICES)

@@ -8,6 +8,12 @@ from hapi_probe.store.claim import claim
 from hapi_probe.store.location import folder_at
 from hapi_probe.store.writer import RunWriter
 
+USERS_FILES = (
+    *("final.pdparams", "checkpoints/3.pdopt", ".env", ".git/HEAD", "model.partial"),
+    *("rank0/model.pdparams", "rank0/train/.notes", "rank1/zarr.json", "rank0.log"),
+    *("dashboard/mine/vdlrecords.1.log", "dashboard/train/loss.png", "other/zarr.json"),
+)
+
 
 def start(path="run", if_exists="rotate"):
     folder = folder_at(path)
