@@ -21,6 +21,11 @@ T = TypeVar("T")
 OUTAGE_VARIABLE = "HAPI_PROBE_OUTAGE_SECONDS"
 _OUTAGE_SECONDS = 45.0
 _REQUEST_SECONDS = 20.0
+# A request gets the time that its bytes take on a link as slow as this, on top.
+_BYTES_A_SECOND = 50_000
+_UNKNOWN_BYTES = 10_000_000
+# s3fs's own limit for a silent socket, 15 s, would pass while a slow link drains the send buffer.
+_SILENT_SOCKET_SECONDS = 300
 _PARALLEL = 16
 _SECRET_NAME = re.compile("key|secret|token|password|credential", re.IGNORECASE)
 
@@ -42,8 +47,8 @@ class RemoteFolder(Folder):
         if self._is_s3:
             settings.setdefault("use_listings_cache", False)
             # Retrying is done here, so that an outage has one limit.
-            once = {"retries": {"total_max_attempts": 1}}
-            settings["config_kwargs"] = once | settings.get("config_kwargs", {})
+            own = {"retries": {"total_max_attempts": 1}, "read_timeout": _SILENT_SOCKET_SECONDS}
+            settings["config_kwargs"] = own | settings.get("config_kwargs", {})
         try:
             fs, self._path = fsspec.url_to_fs(self.url, **settings)
         except ImportError as error:
@@ -63,7 +68,17 @@ class RemoteFolder(Folder):
         self._patience = float(os.environ.get(OUTAGE_VARIABLE, _OUTAGE_SECONDS))
 
     def read(self, key: str) -> bytes | None:
-        return self._request(_unless_missing, self._fs.cat_file, f"{self._path}/{key}")
+        path = f"{self._path}/{key}"
+        found = self._request(_unless_missing, self._fs.info, path)
+        if found is None or found["type"] == "directory":
+            return None
+        size = found.get("size")
+        if self._is_s3 and not size:
+            return b""  # S3 refuses any range of an empty object
+        # Given a range, s3fs does not ask for the size again.
+        whole = {"start": 0} if self._is_s3 else {}
+        size = _UNKNOWN_BYTES if size is None else size
+        return self._request(_unless_missing, self._fs.cat_file, path, size=size, **whole)
 
     def names(self, kind: EntryKind, key: str = "") -> list[str]:
         path = f"{self._path}/{key}".rstrip("/")
@@ -77,12 +92,13 @@ class RemoteFolder(Folder):
 
         # Not `fs.pipe`: its writes outlive a timeout, and could overwrite a newer file.
         for keys in _batches(list(files)):
-            self._request(_in_parallel, put, keys, retry=retry)
+            size = sum(len(files[key]) for key in keys)  # they share the link
+            self._request(_in_parallel, put, keys, retry=retry, size=size)
 
     def create(self, key: str, content: bytes) -> None:
         path = f"{self._path}/{key}"
         try:
-            self._request(self._fs.pipe_file, path, content, mode="create")
+            self._request(self._fs.pipe_file, path, content, mode="create", size=len(content))
         except StoreError:
             # Either somebody was faster, or this server has no conditional writes.
             if self.read(key) not in (None, content):
@@ -102,7 +118,8 @@ class RemoteFolder(Folder):
 
     def walk(self) -> list[str]:
         self._fs.invalidate_cache()
-        paths, prefix = self._request(self._fs.find, self._path), f"{self._path}/"
+        paths = self._request(self._fs.find, self._path, size=_UNKNOWN_BYTES)
+        prefix = f"{self._path}/"
         return sorted({path[len(prefix) :] for path in paths if path.startswith(prefix)} - {""})
 
     def delete(self, keys: Sequence[str]) -> None:
@@ -113,14 +130,20 @@ class RemoteFolder(Folder):
         for some in _batches(keys):
             self._request(_in_parallel, remove, some)
 
-    def _request(self, call: Callable[..., T], *args: Any, retry: bool = True, **kwargs: Any) -> T:
-        deadline = time.monotonic() + (self._patience if retry else 0)
+    def _request(
+        self, call: Callable[..., T], *args: Any, retry: bool = True, size: int = 0, **kwargs: Any
+    ) -> T:
+        """Call with a time limit that allows for `size` bytes, and again if that fails."""
+        timeout = (_REQUEST_SECONDS if retry else 5) + size / _BYTES_A_SECOND
+        deadline = None
         for attempts in itertools.count(1):
             try:
-                return call(*args, **kwargs, timeout=_REQUEST_SECONDS if retry else 5)
+                return call(*args, **kwargs, timeout=timeout)
             except FileExistsError:
                 raise
             except Exception as error:
+                # From the first failure on: a long transfer must not use the patience up.
+                deadline = deadline or time.monotonic() + (self._patience if retry else 0)
                 if attempts > 1 and time.monotonic() >= deadline:
                     problem = self._explained(error)
                     break

@@ -83,6 +83,7 @@ class Cable:
 
     def __init__(self, server_port):
         self.plugged, self._server_port = True, server_port
+        self.seconds_a_byte, self._link = 0, threading.Lock()
         self.listener = socket.create_server(("127.0.0.1", 0))
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -97,6 +98,8 @@ class Cable:
     def _carry(self, source, target):
         with source, contextlib.suppress(OSError):
             while (data := source.recv(1 << 16)) and self.plugged:
+                with self._link:
+                    time.sleep(len(data) * self.seconds_a_byte)
                 target.sendall(data)
             target.shutdown(socket.SHUT_RDWR)
 
@@ -203,6 +206,20 @@ def test_only_one_of_two_writers_creates_a_file(url):
     with pytest.raises(FileExistsError):
         folder_at(url).create("zarr.json", b"second")
     assert folder_at(url).read("zarr.json") == b"first"
+
+
+def test_large_files_get_through_a_slow_link(url, cable, server, monkeypatch):
+    folder = folder_at(url)
+    folder.write({"empty": b""})
+    monkeypatch.setattr(remote, "_REQUEST_SECONDS", 0.5)
+    monkeypatch.setattr(remote, "_BYTES_A_SECOND", 500_000)
+    cable.seconds_a_byte = 1e-6
+    files = {"large": os.urandom(1_500_000)}
+    folder.write(files)
+    assert (folder.read("large"), folder.read("empty")) == (files["large"], b"")
+    small = {str(number): os.urandom(100_000) for number in range(16)}
+    folder.write(small)  # each would be in time, if it had the link to itself
+    assert all(server[1].cat_file(f"{url}/{key}") == data for key, data in (files | small).items())
 
 
 def test_a_server_that_never_answers_is_given_up(url, monkeypatch):
