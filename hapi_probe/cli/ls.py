@@ -30,8 +30,7 @@ def run(options: argparse.Namespace) -> int:
 def _described(path: str) -> dict[str, Any]:
     try:
         facts = describe_run(open_run(path))
-        datetime.fromisoformat(facts["created"])  # so that a damaged date costs only this run
-    except (StoreError, OSError, ValueError, LookupError, TypeError) as error:
+    except (StoreError, OSError) as error:
         return {"path": path, "status": "unreadable", "error": f"{path}: {error}"}
     for mode in facts["modes"].values():
         mode["epochs"] = len(mode["epochs"])

@@ -17,6 +17,7 @@ from hapi_probe.store.folder import LocalFolder
 from hapi_probe.store.run import Run, open_run
 
 _TRACES = "profile"
+_MOST_TRACE_BYTES = 2**32
 
 
 class LogFolders:
@@ -37,8 +38,7 @@ class LogFolders:
                 self._found[location] = find_runs(location)
         folders = []
         for path in (path for paths in self._found.values() for path in paths):
-            # The root changes when a run is resumed, or another takes its place.
-            key = path, None if "://" in path else LocalFolder(path).read(layout.METADATA)
+            key = path, _root_content(path)
             if key not in self._prepared:
                 try:
                     self._prepared[key] = self._prepare(open_run(path))
@@ -72,10 +72,17 @@ class LogFolders:
         traces = f"{layout.DASHBOARD}/{_TRACES}"
         try:
             for name in run.folder.names("file", traces):
-                content = run.folder.read(f"{traces}/{name}") or b""
+                content = run.folder.read(f"{traces}/{name}", _MOST_TRACE_BYTES) or b""
                 LocalFolder(logs).write({f"{_TRACES}/{name}": content})
         except StoreError as error:
             self._say(f"Left out the profiler's traces: {error}")
         live = ", as far as it has come" if run.status == "running" else ""
         self._say(f"Built the logs of {run.folder} in a temporary folder{live}.")
         return str(logs)
+
+
+def _root_content(path: str) -> bytes | None:
+    """A local run's root, which changes when it is resumed, or another takes its place."""
+    with contextlib.suppress(StoreError, OSError):  # opening the run reports it
+        return None if "://" in path else LocalFolder(path).read(layout.METADATA)
+    return None

@@ -8,10 +8,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hapi_probe.dashboard.log import LogFile
-from hapi_probe.store.folder import Folder, replace_file
+from hapi_probe.errors import StoreError
+from hapi_probe.store import layout, schema
+from hapi_probe.store.folder import Folder, LocalFolder, replace_file
 from hapi_probe.store.marker import read_marker
 
 _FILE_NAME = "seal.json"
+_NAME = schema.matching("a file's name", r"\w[\w.]{0,99}")
+_FORM = {
+    "run_id": schema.TEXT,
+    "steps": layout.COUNTERS,
+    "all_ranks": schema.FLAG,
+    "logs": schema.Named(_NAME, (_NAME, schema.BYTES, schema.COUNT)),
+}
 
 
 @dataclass
@@ -27,13 +36,12 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> Manifest | None:
         try:
-            manifest = cls(**json.loads((folder / _FILE_NAME).read_bytes()))
-            manifest.logs = {
-                key: (name, size, crc) for key, (name, size, crc) in manifest.logs.items()
-            }
-        except (OSError, ValueError, TypeError, AttributeError):
+            stored = schema.decode(LocalFolder(folder).read(_FILE_NAME) or b"", _FILE_NAME)
+            schema.check(stored, _FORM, _FILE_NAME)
+        except (OSError, StoreError):
             return None
-        return manifest
+        logs = {key: tuple(log) for key, log in stored["logs"].items()}
+        return layout.from_fields(cls, stored | {"logs": logs})
 
     def write(self, folder: Path) -> None:
         replace_file(folder / _FILE_NAME, json.dumps(vars(self)).encode())

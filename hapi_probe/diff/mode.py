@@ -29,7 +29,8 @@ class ModeComparison:
         self.steps, in_a, in_b = np.intersect1d(steps_a, steps_b, return_indices=True)
         self._a = {name: column[in_a] for name, column in tables[0].items()}
         self._b = {name: column[in_b] for name, column in tables[1].items()}
-        cuts = [[run.info["options"].get(key) for key in ("reduce", "max_rows")] for run in (a, b)]
+        options = [run.info.get("options", {}) for run in (a, b)]
+        cuts = [[given.get(key) for key in ("reduce", "max_rows")] for given in options]
         self.cut_alike = cuts[0] == cuts[1]
         form = {"alike": self.cut_alike, "whole": not any(cuts[0])}
         self.pairs = [

@@ -94,7 +94,8 @@ def _check_series(diff: Diff, runs: Sequence[Run], mode: str) -> None:
     """A series that one run lacks is a difference, unless that run's Probe did not ask for it."""
     for run, other in (runs, runs[::-1]):
         own, others = run.info, other.info
-        same_choice = own["options"].get("layers") == others["options"].get("layers")
+        chosen = [info.get("options", {}).get("layers") for info in (own, others)]
+        same_choice = chosen[0] == chosen[1]
         gone = own.get("layers", {}).keys() - others.get("layers", {}).keys()
         missing: list[str] = []
         unasked: list[str] = []

@@ -17,6 +17,7 @@ from numcodecs import Zstd
 
 from hapi_probe.errors import StoreError
 from hapi_probe.store.folder import Folder
+from hapi_probe.store.schema import MAX_COMPRESSION, damaged
 
 TABLE_CHUNK_BYTES = 128 * 1024
 _CODEC = Zstd(level=1, checksum=True)
@@ -41,8 +42,6 @@ class ArraySpec:
     @classmethod
     def from_marker(cls, path: str, described: Sequence[Any]) -> ArraySpec:
         _, dtype, row_shape, chunk_rows = described
-        if ".." in path.replace("\\", "/").split("/") or np.dtype(dtype).kind not in "biufc":
-            raise StoreError(f"The run lists an array that it cannot hold: {path!r} of {dtype!r}.")
         return cls(path, np.dtype(dtype), tuple(row_shape), chunk_rows)
 
     def chunk_key(self, number: int) -> str:
@@ -82,48 +81,67 @@ class ArrayReader:
         stop = self.rows if stop is None else stop
         self._check_bounds(start, stop)
         size = self.spec.chunk_rows
+        # The last chunk is read first: memory is taken only for rows that are known to exist.
+        last = self._chunk((stop - 1) // size) if start < stop else None
         rows = np.empty((stop - start, *self.spec.row_shape), self.spec.dtype)
         position = start
         while position < stop:
             number, first = divmod(position, size)
             count = min(size - first, stop - position)
-            rows[position - start :][:count] = self._chunk(number)[first : first + count]
+            chunk = self._chunk(number) if last is None or position + count < stop else last
+            rows[position - start :][:count] = chunk[first : first + count]
             position += count
         return rows
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         """The rows at these positions, reading each chunk once."""
-        rows = np.empty((len(positions), *self.spec.row_shape), self.spec.dtype)
+        numbers, within = np.divmod(positions, self.spec.chunk_rows)
         if len(positions):
             self._check_bounds(int(positions.min()), int(positions.max()) + 1)
-        numbers, within = np.divmod(positions, self.spec.chunk_rows)
+            self._chunk(int(numbers.min()))  # proves the size of a row
+        rows = np.empty((len(positions), *self.spec.row_shape), self.spec.dtype)
         for group in groups_of(numbers):
             rows[group] = self._chunk(int(numbers[group[0]]))[within[group]]
         return rows
 
     def _check_bounds(self, start: int, stop: int) -> None:
         if not 0 <= start <= stop <= self.rows:
-            raise StoreError(
-                f"{self.folder}/{self.spec.path} is damaged: rows {start} to {stop} are listed, "
-                f"and it has {self.rows}."
-            )
+            problem = f"rows {start} to {stop} are listed, and it has {self.rows}"
+            raise damaged(f"{self.folder}/{self.spec.path}", problem)
 
     def _chunk(self, number: int) -> np.ndarray:
         cached = self._cached
         if cached is not None and cached[0] == number:
             return cached[1]
         key = self.spec.chunk_key(number)
-        content = self.folder.read(key)
+        shape = (self.spec.chunk_rows, *self.spec.row_shape)
+        size = math.prod(shape) * self.spec.dtype.itemsize
+        content = self.folder.read(key, limit=2 * size + 1024)
         advice = "Restore it from a copy of the run; rows in other chunks can still be read."
         if content is None:
             raise StoreError(f"The chunk {self.folder}/{key} is missing. {advice}")
         try:
-            values = np.frombuffer(_CODEC.decode(content), self.spec.dtype)
-            chunk = values.reshape(self.spec.chunk_rows, *self.spec.row_shape)
+            if _decoded_size(content) != size or size > len(content) * MAX_COMPRESSION:
+                raise ValueError(f"it does not hold the {size:,} bytes that the marker lists")
+            chunk = np.empty(shape, self.spec.dtype)
+            _CODEC.decode(content, chunk.reshape(-1).view(np.uint8))  # and never more than fits
         except (RuntimeError, ValueError, MemoryError, OverflowError, SystemError) as error:
-            raise StoreError(f"The chunk {self.folder}/{key} is damaged. {advice}") from error
+            raise StoreError(
+                f"The chunk {self.folder}/{key} is damaged: {error}. {advice}"
+            ) from error
         self._cached = number, chunk
         return chunk
+
+
+def _decoded_size(content: bytes) -> int | None:
+    """The size that a zstd frame's header declares, as RFC 8878 lays it out."""
+    if len(content) < 6 or not content.startswith(b"\x28\xb5\x2f\xfd"):
+        return None
+    flags = content[4]
+    single_segment = flags >> 5 & 1
+    start = 6 - single_segment + (0, 1, 2, 4)[flags & 3]
+    width = (single_segment, 2, 4, 8)[flags >> 6]
+    return int.from_bytes(content[start : start + width], "little") + 256 * (width == 2)
 
 
 def groups_of(keys: np.ndarray) -> list[np.ndarray]:
@@ -146,9 +164,9 @@ class ArrayWriter:
         self.folder, self.spec, self.rows = folder, spec, rows
         self.full_chunk_bytes = 0
         self._dimensions, self._attributes = dimensions, attributes
+        earlier = ArrayReader(folder, spec, rows).read(rows - rows % spec.chunk_rows)
         self._tail = np.zeros((spec.chunk_rows, *spec.row_shape), spec.dtype)
-        if filled := rows % spec.chunk_rows:
-            self._tail[:filled] = ArrayReader(folder, spec, rows).read(rows - filled)
+        self._tail[: len(earlier)] = earlier
 
     @property
     def tail_bytes(self) -> int:

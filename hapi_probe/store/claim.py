@@ -30,6 +30,8 @@ from hapi_probe.store.marker import (
     unmarked_failures,
 )
 from hapi_probe.store.ownership import delete_run
+from hapi_probe.store.schema import MAX_SEGMENTS
+from hapi_probe.store.snapshot import RunSource
 
 _DATE = "%Y-%m-%d_%H-%M-%S"
 
@@ -41,7 +43,9 @@ def claim(folder: Folder, if_exists: str, facts: dict[str, Any], ranks: int) -> 
         if root is not None:
             markers = _markers_once_idle(folder, root, wait=ranks > 1)
             if if_exists == "append":
-                root["segments"].append(_segment(markers, ranks))
+                if len(root["segments"]) == MAX_SEGMENTS:
+                    raise StoreError(f"{folder} cannot be resumed again. Choose another `out`.")
+                root["segments"].append(_segment(list(markers.values()), ranks))
                 folder.write({layout.METADATA: layout.group_metadata(root)})
                 open_rank(folder, root, 0)
                 return root
@@ -153,26 +157,26 @@ def _earlier_run(folder: Folder) -> dict[str, Any] | None:
         ) from None
 
 
-def _markers_once_idle(folder: Folder, root: dict[str, Any], wait: bool) -> list[Marker]:
+def _markers_once_idle(folder: Folder, root: dict[str, Any], wait: bool) -> dict[int, Marker]:
     """The earlier run's markers, if nobody is writing it.
 
     A writer on another machine is dead only once its heartbeat has been still for a while, and
     with `wait`, this job's other ranks may still be closing their parts.
     """
     here, first_beats = this_writer()["machine"], None
+    source = RunSource(folder, None, root["id"])
     deadline = time.monotonic() + SILENCE_SECONDS + 1
     while True:
-        found = [read_marker(folder, root["id"], rank) for rank in range(layout.rank_count(root))]
-        markers = [marker for marker in found if marker is not None]
-        live = [marker for marker in markers if marker.is_live]
+        markers = source.snapshot().markers
+        live = [marker for marker in markers.values() if marker.is_live]
         if not live:
             return markers
-        beats = [marker.heartbeat for marker in markers]
+        beats = [marker.heartbeat for marker in markers.values()]
         first_beats = first_beats or beats
-        certain = beats != first_beats or any(m.writer["machine"] == here for m in live)
-        only_other_ranks = wait and found[0] not in live
+        certain = beats != first_beats or any(m.writer.get("machine") == here for m in live)
+        only_other_ranks = wait and markers.get(0) not in live
         if (certain and not only_other_ranks) or time.monotonic() > deadline:
-            writer = live[0].writer
+            writer = live[0].writer or {"pid": "?", "machine": "?"}
             raise RunExistsError(
                 f"{folder} is a live run: process {writer['pid']} on "
                 f"{writer['machine'].partition('/')[0]} is writing it. "

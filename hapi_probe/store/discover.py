@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import posixpath
 
-from hapi_probe.errors import RunNotFoundError, StoreError
+from hapi_probe.errors import RunNotFoundError
 from hapi_probe.store import layout
 from hapi_probe.store.folder import Folder
 from hapi_probe.store.location import folder_at
+from hapi_probe.store.schema import UnreadableError
 
 _DEPTH = 4
 
@@ -17,8 +18,8 @@ def find_runs(location: str, depth: int = _DEPTH) -> list[str]:
     """The location itself if it is a run, and else the runs below it, readable or not."""
     folder = folder_at(location)
     try:
-        if folder.read(layout.METADATA) is not None:
-            return [location] if _is_run(folder) else []
+        if (is_run := _is_run(folder)) is not None:
+            return [location] if is_run else []
         names = folder.names("directory") if depth else []
     except OSError:
         if depth == _DEPTH:
@@ -28,10 +29,14 @@ def find_runs(location: str, depth: int = _DEPTH) -> list[str]:
     return [run for name in names for run in find_runs(join(location, name), depth - 1)]
 
 
-def _is_run(folder: Folder) -> bool:
+def _is_run(folder: Folder) -> bool | None:
+    """None if the folder is no zarr store at all. A damaged run counts: opening it tells why."""
     try:
-        layout.read_root(folder)
-    except StoreError as error:
-        # A damaged run counts, and whoever opens it reports why. Another program's store does not.
-        return not isinstance(error, RunNotFoundError)
+        if (content := folder.read(layout.METADATA)) is None:
+            return None
+        layout.decode_root(content, folder)
+    except UnreadableError:
+        return True
+    except RunNotFoundError:
+        return False
     return True

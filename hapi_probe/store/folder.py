@@ -6,9 +6,12 @@ import abc
 import contextlib
 import os
 import random
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, Literal
+
+from hapi_probe.store.schema import MAX_JSON_BYTES, damaged
 
 EntryKind = Literal["file", "directory"]
 _random = random.Random()  # not the global one, which training may draw from
@@ -23,8 +26,8 @@ class Folder(abc.ABC):
         return str(self)
 
     @abc.abstractmethod
-    def read(self, key: str) -> bytes | None:
-        """The file's content, or None if there is no such file."""
+    def read(self, key: str, limit: int = MAX_JSON_BYTES) -> bytes | None:
+        """The file's content, or None if there is none. One of over `limit` bytes is damaged."""
 
     @abc.abstractmethod
     def names(self, kind: EntryKind, key: str = "") -> list[str]:
@@ -56,6 +59,10 @@ class Folder(abc.ABC):
     def outlast_outages(self) -> None:  # noqa: B027
         """From now on, retry failed requests for a while instead of raising at once."""
 
+    def _check_size(self, key: str, size: int, limit: int) -> None:
+        if size > limit:
+            raise damaged(f"{self}/{key}", f"it has {size:,} bytes, and may have {limit:,}")
+
 
 class LocalFolder(Folder):
     """A folder on this machine's file system."""
@@ -74,8 +81,12 @@ class LocalFolder(Folder):
         except (ValueError, OSError):
             return str(self.path)
 
-    def read(self, key: str) -> bytes | None:
+    def read(self, key: str, limit: int = MAX_JSON_BYTES) -> bytes | None:
         try:
+            found = os.stat(f"{self.path}/{key}")
+            if not stat.S_ISREG(found.st_mode):  # a pipe or a device might never end
+                raise damaged(f"{self}/{key}", "it is not a regular file")
+            self._check_size(key, found.st_size, limit)
             with open(f"{self.path}/{key}", "rb", buffering=0) as file:
                 return file.read()
         except (FileNotFoundError, NotADirectoryError):

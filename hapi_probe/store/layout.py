@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import datetime
 import hashlib
 import inspect
 import json
 import re
 from typing import Any, TypeVar
 
-from hapi_probe.errors import RunNotFoundError, StoreError
-from hapi_probe.record import MAX_DIMENSIONS
+from hapi_probe.errors import RunNotFoundError
+from hapi_probe.record import MAX_DIMENSIONS, MODES
+from hapi_probe.store import schema
 from hapi_probe.store.folder import Folder
 
 T = TypeVar("T")
@@ -30,6 +32,32 @@ VALUES = "values"
 
 _PLAIN = re.compile(r"[a-z0-9]([a-z0-9_.-]{0,62}[a-z0-9_])?")
 _RESERVED = re.compile(r"zarr\.json.*|(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
+
+
+def _is_date(value: Any) -> bool:
+    try:
+        return 1 < datetime.datetime.fromisoformat(value).year < 9999  # in any time zone
+    except (TypeError, ValueError):
+        return False
+
+
+MODE = schema.one_of(*MODES)
+COUNTERS = schema.Named(MODE, schema.STEP)
+_SEGMENT = {
+    "started": schema.TIME,
+    "ranks": schema.integer(1, schema.MAX_RANKS),
+    "first_step": dict.fromkeys(MODES, schema.STEP),
+    "first_epoch": dict.fromkeys(MODES, schema.STEP),
+}
+_ROOT = {
+    "id": schema.TEXT,
+    "created": schema.Value("a date in ISO 8601", _is_date),
+    "options?": {"capture?": schema.Items(schema.TEXT)},
+    "versions?": {},
+    "device?": schema.TEXT,
+    "layers?": schema.Named(schema.TEXT, schema.TEXT),
+    "segments": schema.Items(_SEGMENT, 1, schema.MAX_SEGMENTS),
+}
 
 
 def key_for(name: str) -> str:
@@ -55,10 +83,9 @@ def group_metadata(attributes: dict[str, Any] | None = None) -> bytes:
 
 
 def attributes_of(content: bytes, where: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(content)["attributes"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise StoreError(f"{where} is damaged: it is not a zarr group's metadata.") from error
+    document = schema.decode(content, where)
+    schema.check(document, {"attributes": {}}, where)
+    return document["attributes"]
 
 
 def from_fields(cls: type[T], stored: dict[str, Any]) -> T:
@@ -69,19 +96,22 @@ def from_fields(cls: type[T], stored: dict[str, Any]) -> T:
 
 def read_root(folder: Folder) -> dict[str, Any]:
     """The attributes of a run's root, if this release can read the run."""
-    content = folder.read(METADATA)
+    return decode_root(folder.read(METADATA), folder)
+
+
+def decode_root(content: bytes | None, folder: Folder) -> dict[str, Any]:
     if content is None:
         state = "is not a run: it has no zarr.json" if folder.holds_files() else "holds no run"
         raise RunNotFoundError(f"{folder} {state}. Give the folder that was a Probe's `out`.")
-    root = attributes_of(content, f"{folder}/{METADATA}")
+    where = f"{folder}/{METADATA}"
+    root = attributes_of(content, where)
     if root.get("format") != FORMAT:
         raise RunNotFoundError(f"{folder} is not a run: it is a zarr store of another program.")
-    version = root.get("format_version")
-    if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise StoreError(
+    schema.check(root, {"format_version": schema.integer(1, 2**31)}, where)
+    if (version := root["format_version"]) > FORMAT_VERSION:
+        raise schema.UnreadableError(
             f"{folder} has format version {version!r}, which is newer than the version "
             f"{FORMAT_VERSION} that this hapi-probe reads. Upgrade hapi-probe to open it."
         )
-    if not {"id", "segments"} <= root.keys():
-        raise StoreError(f"{folder}/{METADATA} is damaged: it lacks the run's id or segments.")
+    schema.check(root, _ROOT, where)
     return root

@@ -12,10 +12,11 @@ from typing import Any
 
 import psutil
 
-from hapi_probe.errors import StoreError
 from hapi_probe.store import layout
 from hapi_probe.store.arrays import ArrayReader, ArraySpec
 from hapi_probe.store.folder import Folder, LocalFolder
+from hapi_probe.store.marker_check import check_marker
+from hapi_probe.store.schema import damaged
 
 # A writer commits at least this often, even with nothing new: that is its heartbeat.
 COMMIT_SECONDS = 3.0
@@ -65,7 +66,7 @@ class Marker:
 
     def reader(self, folder: Folder, path: str) -> ArrayReader:
         if path not in self.arrays:
-            raise StoreError(f"{folder} is damaged: its marker does not list the array {path}.")
+            raise damaged(folder, f"its marker does not list the array {path}")
         described = self.arrays[path]
         return ArrayReader(folder, ArraySpec.from_marker(path, described), described[0])
 
@@ -78,10 +79,10 @@ def flag_key(rank: int) -> str:
     return f"{layout.rank_key(rank)}/{layout.INCOMPLETE_FLAG}"
 
 
-def decode_marker(content: bytes, where: str) -> Marker:
+def decode_marker(content: bytes, folder: Folder, rank: int) -> Marker:
+    where = f"{folder}/{marker_key(rank)}"
     attributes = layout.attributes_of(content, where)
-    if not {"state", "arrays", "series"} <= attributes.keys():
-        raise StoreError(f"{where} is damaged: it is not a commit marker.")
+    check_marker(attributes, rank, where)
     return layout.from_fields(Marker, attributes)
 
 
@@ -98,8 +99,7 @@ def read_marker(folder: Folder, run_id: str, rank: int) -> Marker | None:
     content = folder.read(marker_key(rank))
     if content is None:
         return None
-    marker = decode_marker(content, f"{folder}/{marker_key(rank)}")
-    return with_failure(marker, folder, run_id, rank)
+    return with_failure(decode_marker(content, folder, rank), folder, run_id, rank)
 
 
 def this_writer() -> dict[str, Any]:

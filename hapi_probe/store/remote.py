@@ -15,6 +15,7 @@ from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
 from hapi_probe.errors import MissingDependencyError, OptionError, StoreError
 from hapi_probe.store.folder import EntryKind, Folder
+from hapi_probe.store.schema import MAX_JSON_BYTES
 
 T = TypeVar("T")
 
@@ -67,16 +68,17 @@ class RemoteFolder(Folder):
     def outlast_outages(self) -> None:
         self._patience = float(os.environ.get(OUTAGE_VARIABLE, _OUTAGE_SECONDS))
 
-    def read(self, key: str) -> bytes | None:
+    def read(self, key: str, limit: int = MAX_JSON_BYTES) -> bytes | None:
         path = f"{self._path}/{key}"
         found = self._request(_unless_missing, self._fs.info, path)
         if found is None or found["type"] == "directory":
             return None
         size = found.get("size")
+        self._check_size(key, size or 0, limit)
         if self._is_s3 and not size:
             return b""  # S3 refuses any range of an empty object
         # Given a range, s3fs does not ask for the size again.
-        whole = {"start": 0} if self._is_s3 else {}
+        whole: dict[str, Any] = {"start": 0} if self._is_s3 else {}
         size = _UNKNOWN_BYTES if size is None else size
         return self._request(_unless_missing, self._fs.cat_file, path, size=size, **whole)
 

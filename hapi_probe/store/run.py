@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -70,7 +71,7 @@ class Run:
     @property
     def info(self) -> dict[str, Any]:
         """The root's attributes: options, versions, device, layers' classes, segments."""
-        return self._source.root()
+        return copy.deepcopy(self._source.root())
 
     @property
     def ranks(self) -> list[int]:
@@ -111,7 +112,9 @@ class Run:
         found = [from_fields(Finding, f) for m in snapshot.viewed.values() for f in m.findings]
         found.sort(key=lambda f: (f.step is None, MODES.index(f.mode), f.step or 0, not f.samples))
         if len(snapshot.ranks) > 1:  # every rank sees a fault that has spread
-            firsts = {(f.code, f.layer, f.step is None and f.mode): f for f in reversed(found)}
+            firsts = {
+                (f.code, f.layer, f.mode if f.step is None else ""): f for f in reversed(found)
+            }
             found = [finding for finding in found if any(finding is f for f in firsts.values())]
         return found + [Finding("missing-rank", text) for text in _missing_parts(snapshot).values()]
 

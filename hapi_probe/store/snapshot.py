@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hapi_probe.errors import StoreError, UnknownNameError
-from hapi_probe.store import layout
+from hapi_probe.store import layout, schema
 from hapi_probe.store.folder import Folder, LocalFolder
 from hapi_probe.store.marker import (
     SILENCE_SECONDS,
@@ -20,6 +20,9 @@ from hapi_probe.store.marker import (
     marker_key,
     with_failure,
 )
+
+# With more ranks than this, one listing finds those that have a folder.
+_RANKS_TRIED = 32
 
 
 @dataclass
@@ -39,16 +42,16 @@ class Snapshot:
         """The status of each rank in view. One that has yet to write is starting, or has failed."""
         segments = self.root["segments"]
         starting = time.time() - segments[-1]["started"] < SILENCE_SECONDS
+        leader = self.markers.get(0)
+        is_led = starting and (leader is None or leader.is_live)
         statuses = {}
         for rank in [r for r in self.ranks if r < segments[-1]["ranks"]] or self.ranks:
             marker = self.markers.get(rank)
-            last = max(n for n, segment in enumerate(segments) if rank < segment["ranks"])
+            last = next(n for n in reversed(range(len(segments))) if rank < segments[n]["ranks"])
             if marker is not None and marker.segment == last:
                 statuses[rank] = marker.status
             else:
-                leader = self.markers.get(0)
-                awaited = starting and (rank == 0 or leader is None or leader.is_live)
-                statuses[rank] = "running" if awaited else "failed"
+                statuses[rank] = "running" if is_led or (starting and rank == 0) else "failed"
         return statuses
 
     def horizon(self, mode: str) -> float:
@@ -62,10 +65,15 @@ class Snapshot:
 
     def table(self, marker: Marker, rank: int, mode: str, name: str) -> dict[str, np.ndarray]:
         path = f"{layout.rank_key(rank)}/{mode}/{name}"
-        return {
+        table = {
             column: marker.reader(self.folder, f"{path}/{layout.key_for(column)}").read()
             for column in marker.tables.get(f"{mode}/{name}", [])
         }
+        for column in table.keys() & {"step", "epoch", "segment", "train_step"}:
+            if ((table[column] < 0) | (table[column] > schema.MAX_STEPS)).any():
+                problem = f"it has a number outside 0 to {schema.MAX_STEPS:,}"
+                raise schema.damaged(f"{self.folder}/{path}/{column}", problem)
+        return table
 
 
 class RunSource:
@@ -73,14 +81,15 @@ class RunSource:
 
     def __init__(self, folder: Folder, rank: int | None, run_id: str | None = None) -> None:
         self.folder, self.rank = folder, rank
-        self.id = run_id or layout.read_root(folder)["id"]
+        self._last_root: tuple[bytes | None, dict[str, Any]] | None = None
+        self.id = run_id or self._root_of(folder)["id"]
         self._decoded: dict[int, tuple[bytes, Marker]] = {}
 
     def root(self) -> dict[str, Any]:
         candidates = [self.folder]
         for folder in candidates:
             try:
-                root = layout.read_root(folder)
+                root = self._root_of(folder)
                 if root["id"] == self.id:
                     self.folder = folder
                     return root
@@ -102,15 +111,28 @@ class RunSource:
                 )
             ranks = [self.rank]
         # Rank 0 is always read: it holds the weights.
-        found = {rank: self._marker(rank) for rank in sorted({0, *ranks})}
-        markers = {rank: marker for rank, marker in found.items() if marker is not None}
+        wanted = sorted({0, *ranks})
+        if len(wanted) > _RANKS_TRIED:
+            present = set(self.folder.names("directory"))
+            wanted = [rank for rank in wanted if layout.rank_key(rank) in present]
+        markers = {rank: marker for rank in wanted if (marker := self._marker(rank))}
+        for rank, marker in markers.items():
+            # The root is read again, since the run may have been resumed just now.
+            if len(root["segments"]) <= marker.segment >= len(self.root()["segments"]):
+                problem = f"`segment` is {marker.segment}, and the root has no such segment"
+                raise schema.damaged(f"{self.folder}/{marker_key(rank)}", problem)
         return Snapshot(self.folder, root, markers, ranks)
+
+    def _root_of(self, folder: Folder) -> dict[str, Any]:
+        content = folder.read(layout.METADATA)
+        if self._last_root is None or self._last_root[0] != content:
+            self._last_root = content, layout.decode_root(content, folder)
+        return self._last_root[1]
 
     def _marker(self, rank: int) -> Marker | None:
         content = self.folder.read(marker_key(rank))
         if content is None:
             return None
         if rank not in self._decoded or self._decoded[rank][0] != content:
-            where = f"{self.folder}/{marker_key(rank)}"
-            self._decoded[rank] = content, decode_marker(content, where)
+            self._decoded[rank] = content, decode_marker(content, self.folder, rank)
         return with_failure(self._decoded[rank][1], self.folder, self.id, rank)

@@ -46,7 +46,7 @@ def sample_table(snapshot: Snapshot, mode: str) -> Table:
 
 def _add_pass_ends(steps: Table, ends: Table) -> None:
     """The time after an epoch's last step counts towards that step."""
-    if ends:
+    if ends and len(steps["epoch"]):
         last = np.searchsorted(steps["epoch"], ends["epoch"], side="right") - 1
         found = steps["epoch"][last] == ends["epoch"]
         for name in TIMES:

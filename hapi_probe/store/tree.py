@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,6 @@ from hapi_probe.store.claim import create_root
 from hapi_probe.store.folder import Folder, LocalFolder
 from hapi_probe.store.marker import (
     Marker,
-    decode_marker,
     flag_key,
     marker_key,
     read_marker,
@@ -122,7 +122,7 @@ class RankTree:
     def abandon(self, reason: str, state: str) -> bool:
         """Close the last commit as incomplete; False if not even that could be written."""
         key = marker_key(self.rank)
-        marker = decode_marker(self._committed, key)
+        marker = layout.from_fields(Marker, json.loads(self._committed)["attributes"])
         unmarked_failures.add((self.root["id"], self.rank))
         try:
             if isinstance(self.folder, LocalFolder) and not self.folder.read(layout.METADATA):

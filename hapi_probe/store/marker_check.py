@@ -1,0 +1,149 @@
+"""What a commit marker must hold, so that nothing which reads one has to doubt it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.record import BINS, MAX_DIMENSIONS, MODES, STEP_COLUMNS, TIMES
+from hapi_probe.store import layout, schema
+from hapi_probe.store.schema import COUNT, FLAG, TEXT, TIME, Items, Named, damaged
+
+_ITEM_BYTES = {
+    np.dtype(code).name: np.dtype(code).itemsize
+    for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
+}
+_DTYPE = schema.one_of(*_ITEM_BYTES)
+_PATH = schema.matching("a path inside the run", r"rank\d{1,5}(/[a-z0-9][a-z0-9_.~-]{0,99}){2,5}")
+_SHAPE = Items(COUNT, most=MAX_DIMENSIONS)
+_INTEGER = schema.integer(-(2**63), 2**63)
+_SERIES = {
+    **dict.fromkeys(("name", "kind", "layer_class", "dtype"), TEXT),
+    "mode": layout.MODE,
+    "shape": _SHAPE,
+    "path": _PATH,
+    "arrays": Items(TEXT, most=len(_ITEM_BYTES) + 1),
+    "batch_first": FLAG,
+    "row_form?": (_DTYPE, _SHAPE),
+}
+_FINDING = {
+    "code": TEXT,
+    "message": TEXT,
+    "layer?": schema.or_null(TEXT),
+    "step?": schema.or_null(_INTEGER),
+    "samples?": Items(_INTEGER),
+    "mode?": layout.MODE,
+}
+_BUNDLE = {"arrays": Named(TEXT, {"path": _PATH, "shape": Items(COUNT, most=32)}), "attributes": {}}
+_WRITER = {"machine": TEXT, "pid": schema.integer(0, 2**31 - 1), "started": TIME}
+_MARKER = {
+    "state": schema.one_of("running", "finished", "failed"),
+    "incomplete?": FLAG,
+    "segment?": schema.integer(0, schema.MAX_SEGMENTS - 1),
+    "heartbeat?": TIME,
+    "writer?": {},
+    "next_step?": layout.COUNTERS,
+    "next_epoch?": layout.COUNTERS,
+    "stored_bytes?": schema.BYTES,
+    "arrays": Named(_PATH, (COUNT, _DTYPE, _SHAPE, schema.integer(1, schema.MAX_CHUNK_BYTES))),
+    "tables?": Named(TEXT, Items(TEXT)),
+    "series": Items(_SERIES),
+    "bundles?": Named(TEXT, _BUNDLE),
+    "findings?": Items(_FINDING),
+    "notes?": Items(TEXT),
+}
+# Each table's own columns. Any other column of `steps` is a metric.
+_TABLES = {
+    "steps": ("step", "epoch", "segment", "batch_size", *TIMES),
+    "pass_ends": ("epoch", *TIMES),
+    "samples": ("step", "epoch", "index", "loss", "label", "prediction"),
+}
+
+
+def check_marker(marker: dict[str, Any], rank: int, where: str) -> None:
+    """Check each field's form, and then that the fields agree with each other."""
+    schema.check(marker, _MARKER, where)
+    if marker.get("writer"):
+        schema.check(marker["writer"], _WRITER, where, "writer")
+    arrays, top = _Arrays(marker["arrays"], where), layout.rank_key(rank)
+    arrays.check_sizes(marker.get("stored_bytes") or math.inf)
+    for mode in MODES:
+        for table in _TABLES:
+            columns = marker.get("tables", {}).get(f"{mode}/{table}")
+            arrays.check_table(f"{top}/{mode}/{table}", columns)
+    for series in marker["series"]:
+        if series["path"].rpartition("/")[0] != f"{top}/{series['mode']}/{series['kind']}":
+            raise damaged(where, f"the series at {series['path']} has another rank, mode or kind")
+        arrays.check_series(series)
+    for bundle in marker.get("bundles", {}).values():
+        for listed in bundle["arrays"].values():
+            path, shape = listed["path"], listed["shape"]
+            if arrays.rows(path, None, []) != math.prod(shape) or _is_too_large(shape):
+                raise damaged(where, f"the array {path} cannot have the shape {shape}")
+
+
+class _Arrays:
+    """A marker's list of arrays, against which its other fields are checked."""
+
+    def __init__(self, listed: dict[str, list[Any]], where: str) -> None:
+        self._listed, self._where = listed, where
+
+    def rows(self, path: str, dtype: str | None, row_shape: list[int] | None) -> int:
+        """The rows of an array that must be listed, with this dtype and row shape where given."""
+        if path not in self._listed:
+            raise damaged(self._where, f"it does not list the array {path[:200]!r}")
+        rows, *form, _ = self._listed[path]
+        wanted = [dtype or form[0], form[1] if row_shape is None else row_shape]
+        if form != wanted:
+            raise damaged(self._where, f"the rows of {path} are {form}, and must be {wanted}")
+        return rows
+
+    def check_sizes(self, stored_bytes: float) -> None:
+        for path, (rows, dtype, row_shape, chunk_rows) in self._listed.items():
+            chunk_bytes = chunk_rows * math.prod(row_shape) * _ITEM_BYTES[dtype]
+            if not chunk_bytes or (chunk_rows > 1 and chunk_bytes > schema.MAX_CHUNK_BYTES):
+                raise damaged(self._where, f"a chunk of {path} would take {chunk_bytes:,} bytes")
+            room = stored_bytes * schema.MAX_COMPRESSION
+            if -(-rows // chunk_rows) * chunk_bytes > room or _is_too_large([rows, *row_shape]):
+                shape = [rows, *row_shape]
+                raise damaged(self._where, f"{path} has the shape {shape}: more than is stored")
+
+    def check_table(self, path: str, columns: list[str] | None) -> None:
+        _, mode, table = path.split("/")
+        own = _TABLES[table] + (("train_step",) if table == "steps" and mode != "train" else ())
+        if columns is None and f"{path}/epoch" not in self._listed:
+            return
+        if missing := [name for name in own if name not in (columns or ())]:
+            raise damaged(self._where, f"the table {path} has no column {missing[0]!r}")
+        lengths = set()
+        for name in columns or ():
+            counts = name in STEP_COLUMNS or (table, name) == ("samples", "index")
+            dtype = "int64" if counts else "float64" if name in own or table == "steps" else None
+            lengths.add(self.rows(f"{path}/{layout.key_for(name)}", dtype, []))
+        if len(lengths) > 1:
+            span = f"from {min(lengths):,} to {max(lengths):,}"
+            raise damaged(self._where, f"the columns of {path} have {span} rows")
+
+    def check_series(self, series: dict[str, Any]) -> None:
+        path = series["path"]
+        for name, dtype in (("index", "int64"), ("summary", "float64")):
+            if name == "index" or f"{path}/{name}" in self._listed:
+                self.rows(f"{path}/{name}", dtype, None)
+                if len(self._listed[f"{path}/{name}"][2]) != 1:
+                    raise damaged(self._where, f"{path}/{name} does not have two axes")
+        for name, form in (("histogram", ("int64", [BINS])), ("active", (None, []))):
+            if f"{path}/{name}" in self._listed:
+                self.rows(f"{path}/{name}", *form)
+        for name in series["arrays"]:
+            if name == layout.VALUES:
+                self.rows(f"{path}/{name}", *series.get("row_form", (None, None)))
+            else:
+                self.rows(f"{path}/{name}", name.removeprefix("flat_"), [])
+        if _is_too_large(series["shape"]):
+            raise damaged(self._where, f"the series at {path} has the shape {series['shape']}")
+
+
+def _is_too_large(shape: list[int]) -> bool:
+    return math.prod(filter(None, shape)) > schema.MAX_VALUES
