@@ -20,6 +20,7 @@ from hapi_probe.record import MODES
 from hapi_probe.store import layout
 from hapi_probe.store.arrays import ArraySpec
 from hapi_probe.store.folder import Folder, LocalFolder
+from hapi_probe.store.gaps import gaps_left
 from hapi_probe.store.marker import (
     SILENCE_SECONDS,
     Marker,
@@ -45,7 +46,10 @@ def claim(folder: Folder, if_exists: str, facts: dict[str, Any], ranks: int) -> 
             if if_exists == "append":
                 if len(root["segments"]) == MAX_SEGMENTS:
                     raise StoreError(f"{folder} cannot be resumed again. Choose another `out`.")
-                root["segments"].append(_segment(list(markers.values()), ranks))
+                segment = _segment(list(markers.values()), ranks)
+                if gaps := gaps_left(root["segments"], markers, segment["first_step"]):
+                    segment["gaps"] = gaps
+                root["segments"].append(segment)
                 folder.write({layout.METADATA: layout.group_metadata(root)})
                 open_rank(folder, root, 0)
                 return root

@@ -43,11 +43,13 @@ def _is_date(value: Any) -> bool:
 
 MODE = schema.one_of(*MODES)
 COUNTERS = schema.Named(MODE, schema.STEP)
+_GAP = {"rank": schema.RANK, "mode": MODE, "start": schema.STEP, "stop": schema.STEP}
 _SEGMENT = {
     "started": schema.TIME,
     "ranks": schema.integer(1, schema.MAX_RANKS),
     "first_step": dict.fromkeys(MODES, schema.STEP),
     "first_epoch": dict.fromkeys(MODES, schema.STEP),
+    "gaps?": schema.Items(_GAP),
 }
 _ROOT = {
     "id": schema.TEXT,

@@ -16,6 +16,7 @@ from hapi_probe.record import FINGERPRINTS, KINDS, MODES, WEIGHT_KINDS, Bundle, 
 from hapi_probe.store import tables
 from hapi_probe.store.blocks import Blocks, Parts
 from hapi_probe.store.folder import Folder
+from hapi_probe.store.gaps import missing_parts
 from hapi_probe.store.layout import from_fields
 from hapi_probe.store.location import folder_at
 from hapi_probe.store.series import Series
@@ -95,15 +96,15 @@ class Run:
 
     @property
     def missing_ranks(self) -> list[int]:
-        """The ranks of a run with several whose part stops early, or is not there at all."""
-        return list(_missing_parts(self._source.snapshot()))
+        """The ranks of a run with several whose part has a gap, stops early, or is not there."""
+        return sorted({rank for rank, _ in missing_parts(self._source.snapshot())})
 
     @property
     def notes(self) -> list[str]:
         """What was asked for and is not in the run, and why."""
         snapshot = self._source.snapshot()
         notes = [note for marker in snapshot.viewed.values() for note in marker.notes]
-        return list(dict.fromkeys([*notes, *_missing_parts(snapshot).values()]))
+        return list(dict.fromkeys([*notes, *(note for _, note in missing_parts(snapshot))]))
 
     @property
     def findings(self) -> list[Finding]:
@@ -116,7 +117,7 @@ class Run:
                 (f.code, f.layer, f.mode if f.step is None else ""): f for f in reversed(found)
             }
             found = [finding for finding in found if any(finding is f for f in firsts.values())]
-        return found + [Finding("missing-rank", text) for text in _missing_parts(snapshot).values()]
+        return found + [Finding("missing-rank", text) for _, text in missing_parts(snapshot)]
 
     def names(self, kind: str = "outputs", mode: str = "train") -> list[str]:
         """The series' names in execution order."""
@@ -203,19 +204,3 @@ def _unknown_series(snapshot: Snapshot, name: str, kind: str, mode: str) -> Unkn
     return UnknownNameError(
         f"{snapshot.folder} has no {mode} {kind} named '{printable(name)}'. {' '.join(hints)}"
     )
-
-
-def _missing_parts(snapshot: Snapshot) -> dict[int, str]:
-    if snapshot.root["segments"][-1]["ranks"] == 1:
-        return {}
-    missing = {}
-    for rank, status in snapshot.statuses().items():
-        marker = snapshot.markers.get(rank)
-        if marker is None:
-            if status == "failed":
-                missing[rank] = f"The part of rank {rank} is missing: it wrote nothing."
-        elif status == "failed" and marker.state != "failed":
-            steps = [f"{mode} step {step - 1}" for mode, step in marker.next_step.items()]
-            after = f"after {' and '.join(steps)}" if steps else "from the first step"
-            missing[rank] = f"The part of rank {rank} is missing {after}: its process died."
-    return missing
