@@ -79,14 +79,25 @@ class DataError(ProbeError):
         split: str | None = None,
         rank: int | None = None,
     ) -> None:
-        super().__init__(message)
+        Exception.__init__(self, message)
         self.index = index
         self.field = field
         self.split = split
         self.rank = rank
 
     def __str__(self) -> str:
-        return _on_rank(self.rank, super().__str__())
+        return _on_rank(self.rank, Exception.__str__(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DataError, self.args, vars(self)
+
+
+def also_caught_as(error: DataError, original: Exception) -> DataError:
+    """The error, in a class that a loop's own `except` for the original still catches."""
+    kind = type("DataError", (DataError, type(original)), {"__module__": __name__})
+    both: DataError = kind(*error.args)
+    vars(both).update(vars(original) | vars(error))
+    return both
 
 
 class HealthError(ProbeError):

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from paddle.nn import Layer
     from paddle.optimizer import Optimizer
 
+_CALLS_KEPT = 10
+
 
 @dataclass
 class TrainingSetup:
@@ -61,6 +63,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     partial: bool = False
+    has_gradient: bool = True
     size: int = 0  # its number of rows
     batch: LoadedBatch | None = None  # set only if its rows are known to be that batch's
     output: Any = None  # kept only where `Step.keeps_outputs`
@@ -123,6 +126,11 @@ class Step:
     per_sample: dict[LoadedBatch | None, dict[str, Any]] = field(default_factory=dict)
     entries: list[Entry] = field(default_factory=list)
     samples: Samples | None = None
+
+    def call_to_forget(self) -> Call | None:
+        """An earlier call whose tensors nothing else may hold, as in a long sampling loop."""
+        is_old = len(self.calls) > _CALLS_KEPT and not self.calls[-_CALLS_KEPT].has_gradient
+        return self.calls[-_CALLS_KEPT] if is_old else None
 
     @property
     def keeps_outputs(self) -> bool:

@@ -12,11 +12,12 @@ from types import FrameType
 from typing import Any
 
 import paddle
-from paddle.jit.dy2static.program_translator import ProgramTranslator
+from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
 from paddle.nn import Layer
 
 from hapi_probe import taps
 from hapi_probe.bridge import tensors
+from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.training import here
 
 # The name for the network itself, which `named_sublayers` leaves out.
@@ -158,7 +159,7 @@ def calls_in(error: BaseException) -> Iterator[tuple[Layer, list[Any]]]:
 class _Hook:
     """A forward hook that acts only where it was set: in that thread, and that `isolated_run`.
 
-    A copy of it does nothing, and nor does it while a static program is built, unless `traced`.
+    It does nothing while a static program is built, unless `traced`.
     """
 
     def __init__(self, action: Callable[..., Any], before: bool, traced: bool) -> None:
@@ -175,16 +176,10 @@ class _Hook:
             return self._action(layer, inputs, sys._getframe(1).f_locals.get("kwargs") or {})
         return self._action(layer, inputs, output)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _inert_hook, ()
 
-
-def _nothing(*args: Any) -> None:
-    return None
-
-
-def _inert_hook() -> Callable[..., None]:
-    return _nothing
+def _without_ours(hooks: dict[Any, Any], protocol: int) -> tuple[Any, ...]:
+    """So that a network that is copied or pickled during a step has none of our hooks."""
+    return type(hooks), (), None, None, (i for i in list(hooks.items()) if type(i[1]) is not _Hook)
 
 
 class Hooks:
@@ -205,11 +200,14 @@ class Hooks:
         # Paddle's own handles cost several times as much, on every step. Its keys count from 0.
         self._set.append((hooks, -id(hook), layer, layer._built))
         hooks[-id(hook)] = hook
+        vars(hooks)["__reduce_ex__"] = functools.partial(_without_ours, hooks)
 
     def remove(self) -> None:
         while self._set:
             hooks, key, layer, built = self._set[-1]
             hooks.pop(key, None)
+            if _Hook not in map(type, hooks.values()):
+                vars(hooks).pop("__reduce_ex__", None)
             # A hooked call sets this flag, which would keep Paddle 2.6 on its slow path for good.
             if type(layer)._build_once is Layer._build_once:
                 vars(layer)["_built"] = built
@@ -243,14 +241,15 @@ def recompute_segment() -> Any:
     return None
 
 
-class EagerMode:
-    """Makes `to_static` functions run as plain Python, where hooks fire, until `restore`."""
+def run_eagerly(patches: Patches) -> None:
+    """Make `to_static` functions run as plain Python, where hooks fire. `jit.save` still works."""
+    patches.wrap(StaticFunction, "__call__", _eagerly)
 
-    def __init__(self) -> None:
-        self._was_enabled = ProgramTranslator().enable_to_static
 
-    def start(self) -> None:
+def _eagerly(run: Any, *args: Any, **kwargs: Any) -> Any:
+    was_enabled = ProgramTranslator().enable_to_static
+    try:
         paddle.jit.enable_to_static(False)
-
-    def restore(self) -> None:
-        paddle.jit.enable_to_static(self._was_enabled)
+        return run(*args, **kwargs)
+    finally:
+        paddle.jit.enable_to_static(was_enabled)

@@ -42,6 +42,7 @@ class BatchMetrics:
         self.step: Step | None = None
         self._is_pure, self._reporter = is_pure, reporter
         self._measures: dict[int, _Measure] = {}
+        self._twins: dict[int, builtin.Metric] = {}
         self._awaited: dict[int, Step] = {}
         used: set[str] = set()
         for metric in hapi.metrics_of(model):
@@ -51,6 +52,7 @@ class BatchMetrics:
                 self._measures[id(metric)] = measure
             else:
                 patches.wrap(metric, "accumulate", functools.partial(self._late, metric, names))
+                patches.wrap(metric, "reset", functools.partial(self._reset, metric))
 
     def _update(self, metric: Any, names: list[str], update: Any, *args: Any, **kwargs: Any) -> Any:
         if (step := self.step) is None:
@@ -66,18 +68,34 @@ class BatchMetrics:
         step.metrics.update(zip(names, map(_as_float, as_list(own)), strict=False))
         return returned
 
-    def _late(self, metric: Any, names: list[str], accumulate: Any) -> Any:
-        running = accumulate()
-        step = self._awaited.pop(id(metric), None)
+    def _late(
+        self, metric: Any, names: list[str], accumulate: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        running = accumulate(*args, **kwargs)
+        step = None if args or kwargs else self._awaited.pop(id(metric), None)
         if step is not None and step.metrics_come_late:
             step.metrics.update(zip(names, map(_as_float, as_list(running)), strict=False))
         return running
+
+    def _reset(self, metric: Any, reset: Any, *args: Any, **kwargs: Any) -> Any:
+        self._twins.pop(id(metric), None)  # its settings may change from one pass to the next
+        return reset(*args, **kwargs)
+
+    def _by_twin(self, metric: Any, update: functools.partial[Any]) -> tuple[Any, Any]:
+        """The value of a copy that sees nothing but this batch."""
+        own = [math.nan] * len(as_list(metric.name()))
+        # It may not be defined on one batch, as an AUC with one class.
+        with best_effort("computing a metric for one batch", expected=True):
+            if id(metric) not in self._twins:
+                self._twins[id(metric)] = twin_of(metric)
+            own = _alone(self._twins[id(metric)], update)
+        return update(), own
 
     def _users_measure(self, metric: builtin.Metric, update: functools.partial[Any]) -> _Measure:
         if self._is_pure is not None and self._is_pure(
             lambda: _alone(twin_of(metric), update), metric
         ):
-            return functools.partial(_by_twin, twin_of(metric))
+            return self._by_twin
         note = (
             f"The metric {printable(type(metric).__name__)} was not shown to be free of side "
             "effects, so it is not run again for each batch's own value. What is kept is what its "
@@ -142,15 +160,6 @@ def _area(metric: Any, update: Callable[[], Any]) -> tuple[Any, float]:
     pairs = positive.sum() * negative.sum()
     won = (positive * (negative.cumsum() - negative / 2)).sum()
     return returned, float(won / pairs) if pairs else 0.0
-
-
-def _by_twin(twin: Any, metric: Any, update: functools.partial[Any]) -> tuple[Any, Any]:
-    """The value of a copy that sees nothing but this batch."""
-    own = [math.nan] * len(as_list(twin.name()))
-    # It may not be defined on one batch, as an AUC with one class.
-    with best_effort("computing a metric for one batch", expected=True):
-        own = _alone(twin, update)
-    return update(), own
 
 
 def _alone(twin: Any, update: functools.partial[Any]) -> Any:

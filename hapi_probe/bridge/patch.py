@@ -18,6 +18,7 @@ class _Wrapper:
         self.owner, self.name, self.around = owner, name, around
         self.shadowed = vars(owner).get(name, _ABSENT)
         self.original = getattr(owner, name)
+        functools.update_wrapper(self, self.original, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.around(self.original, *args, **kwargs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
 import functools
 import math
 import random
@@ -17,6 +16,7 @@ import paddle
 from hapi_probe import taps
 from hapi_probe.bridge import amp, layers, tensors
 from hapi_probe.bridge.loader import iterators
+from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.rng import RngState
 from hapi_probe.bridge.training import here
 
@@ -48,14 +48,14 @@ def isolated_run(*owners: Any, user_hooks: bool = False, forked: bool = False) -
         for layer in inside:
             # Copies, because this may be inside a hook, while Paddle iterates over them.
             held = vars(layer)
-            held["_forward_pre_hooks"] = copy.copy(held["_forward_pre_hooks"])
-            held["_forward_post_hooks"] = copy.copy(held["_forward_post_hooks"])
+            held["_forward_pre_hooks"] = held["_forward_pre_hooks"].copy()
+            held["_forward_post_hooks"] = held["_forward_post_hooks"].copy()
             if not (user_hooks or forked):
                 held["_forward_post_hooks"].clear()
             if isinstance(layer, paddle.nn.Embedding) and not forked:
                 held["_max_norm"] = None  # it would rescale the rows that it looks up
-        stack.callback((eager := layers.EagerMode()).restore)
-        eager.start()
+        stack.callback((patches := Patches()).remove)
+        layers.run_eagerly(patches)
         stack.callback(setattr, taps, "listeners", taps.listeners)
         stack.callback(setattr, here, "isolation", here.isolation)
         taps.listeners, here.isolation = [], here.isolation + 1

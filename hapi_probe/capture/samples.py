@@ -32,7 +32,7 @@ class SampleOutcomes:
 
     def __init__(self, loss: Callable[..., Any] | None, may_try: bool, reporter: Reporter) -> None:
         self._loss, self._may_try, self._reporter = loss, may_try, reporter
-        self._unreduced = hapi.unreduced(loss)
+        self._has_unreduced = hapi.unreduced(loss) is not None
         self._is_pure: bool | None = True if layers.is_paddles(loss) else None
 
     def add(self, step: Step, outputs: Any, labels: Any) -> None:
@@ -57,7 +57,7 @@ class SampleOutcomes:
             self._is_pure = self._may_try and is_pure(
                 functools.partial(loss, *tensors.map_tensors(_on_host, given)), loss, self._loss
             )
-            if not self._is_pure and self._unreduced is not None:
+            if not self._is_pure and self._has_unreduced:
                 self._reporter.emit(Note(_NOT_PURE))
         with best_effort("calling the loss again", expected=True):
             return loss(*given) if self._is_pure else None
@@ -73,8 +73,8 @@ class SampleOutcomes:
     def _per_sample(self, outputs: list[Any], labels: list[Any], size: int) -> dict[str, Any]:
         """Whichever of loss, label and prediction there is one number of for each sample."""
         found: dict[str, Any] = {}
-        if self._unreduced is not None:
-            losses = self._call(self._unreduced, [*outputs, *labels])
+        if self._has_unreduced:  # copied each time, since a callback may change the loss's settings
+            losses = self._call(hapi.unreduced(self._loss), [*outputs, *labels])
             if isinstance(losses, paddle.Tensor) and losses.shape[:1] == [size]:
                 found["loss"] = row_means(losses)
         output, label = outputs[0], labels[0]

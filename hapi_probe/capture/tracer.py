@@ -13,6 +13,7 @@ from paddle.nn import Layer
 from hapi_probe import taps
 from hapi_probe.bridge import layers as bridge
 from hapi_probe.bridge import tensors
+from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.static import ir
 from hapi_probe.capture.selection import Selection
 from hapi_probe.errors import OUTSIDE_ERRORS, OnFault, best_effort
@@ -45,13 +46,12 @@ class Tracer:
         self._names = {id(layer): name for name, layer in selection.layers.items()}
         self._ancestors = _ancestors(selection) if selection.innermost else {}
         self._traced, self._hooks = traced, bridge.Hooks(traced)
-        self._eager: bridge.EagerMode | None = None
+        self._patches = Patches()
         self._forget()
 
     def start(self) -> None:
         self._thread = threading.get_ident()
-        self._eager = bridge.EagerMode()
-        self._eager.start()
+        bridge.run_eagerly(self._patches)
         for layer in self._selection.layers.values():
             if self._inputs:
                 self._hooks.before(layer, self._before)
@@ -60,9 +60,7 @@ class Tracer:
 
     def stop(self) -> None:
         self._hooks.remove()
-        if self._eager is not None:
-            self._eager.restore()
-            self._eager = None
+        self._patches.remove()
         if self._tapped in taps.listeners:
             taps.listeners.remove(self._tapped)
         self._forget()

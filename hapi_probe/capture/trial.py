@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,9 +22,8 @@ from hapi_probe.capture.tracer import Sink, Tracer
 from hapi_probe.errors import best_effort
 from hapi_probe.options import Options
 from hapi_probe.sandbox import process
+from hapi_probe.sandbox.purity import reason_not_to_try
 from hapi_probe.step import Call, Step, TrainingSetup
-
-_ROW = 1  # the one that is changed
 
 
 class TrialResults(NamedTuple):
@@ -35,23 +35,44 @@ class TrialResults(NamedTuple):
     saw_every_tap: bool  # all of the step's code ran, in both modes
 
 
+class _RowSums(NamedTuple):
+    sums: list[int]
+    must_change: bool  # integers and zeros need not
+
+
+def _differ(one: np.ndarray, other: np.ndarray) -> bool:
+    return not np.array_equal(one, other, equal_nan=True)
+
+
+def _ignore(*offered: Any) -> None:
+    pass
+
+
 class NetworkTrial:
     """Runs a call of the network a few more times: in a fork, or else as a validation pass would.
 
-    Shapes and integers stay as they are. One row of each floating-point input, and of the output
-    of each embedding of an input, is changed; an axis is the batch if that row alone follows.
+    Shapes and integers stay as they are. Half the rows of each floating-point input, and of the
+    output of each embedding of an input, are changed; an axis is the batch if those alone follow.
     """
 
     def __init__(self, setup: TrainingSetup, options: Options, step: Step, call: Call) -> None:
         self._setup, self._options, self._step, self._call = setup, options, step, call
         self._selection = Selection(options.layers, setup.network)
         self._has_changed_a_row = False
+        # Rows with no period, so that no shift or reversal maps them onto themselves.
+        self._rows = {row for row in range(call.size) if row.bit_count() % 2}
 
     def run(self, *, axes: bool, taps: bool) -> TrialResults:
-        forked = process.can_fork_with(self._setup.network)
+        """Raises ChildFailed where it gives no result."""
+        network, loss = self._setup.network, self._setup.loss
+        forked = process.can_fork_with(network)
+        judges = hapi.judges_of(self._setup.model) if taps and self._setup.model else []
+        if reason := reason_not_to_try(network, *judges):
+            raise process.ChildFailed(reason)
 
         def work() -> TrialResults:
-            network, loss = self._setup.network, self._setup.loss
+            if forked:
+                process.refuse_writes()
             with (
                 isolated_run(network, loss, forked=forked),
                 ranges.ranges_checked(),
@@ -61,7 +82,7 @@ class NetworkTrial:
                 verdicts = self._axes() if axes else {}
                 complete = taps and forked and self._run_whole_steps()
                 if taps and not (axes or complete):
-                    self._forward(lambda *offered: None)
+                    self._forward()
                 return TrialResults(verdicts, self._selection.tapped, complete)
 
         return process.call_forked(work) if forked else work()
@@ -75,7 +96,7 @@ class NetworkTrial:
         finally:
             tracer.stop()
 
-    def _forward(self, sink: Sink, change: Any = tensors.snapshot) -> Any:
+    def _forward(self, sink: Sink = _ignore, change: Any = tensors.snapshot) -> Any:
         """The output, or None if the user's code fails in this mode or on these values."""
         args, kwargs = tensors.map_tensors(change, (self._call.args, self._call.kwargs))
         with self._traced(sink), best_effort("trying the network", expected=True):
@@ -89,10 +110,10 @@ class NetworkTrial:
             return False
         for training in (False, True):
             layers.set_training(setup.network, training)
-            if not (outputs := nested.as_list(self._forward(lambda *offered: None))):
+            if not (outputs := nested.as_list(self._forward())):
                 return False
             with (
-                self._traced(lambda *offered: None),
+                self._traced(_ignore),
                 best_effort("trying the loss", expected=True) as tried,
             ):
                 given = [*outputs, *map(paddle.to_tensor, labels)]
@@ -114,13 +135,11 @@ class NetworkTrial:
         finally:
             hooks.remove()
         shared = before.keys() & after.keys() if self._has_changed_a_row else ()
-        return {
-            key: (_follows(before[key][0], after[key][0]), _follows(before[key][1], after[key][1]))
-            for key in shared
-        }
+        found = {key: list(map(self._follows, before[key], after[key])) for key in shared}
+        return {key: (whole, kept) for key, (whole, kept) in found.items()}
 
-    def _row_sums(self, change: Any) -> dict[Key, list[list[int] | None]]:
-        found: dict[Key, list[list[int] | None]] = {}
+    def _row_sums(self, change: Any) -> dict[Key, list[_RowSums | None]]:
+        found: dict[Key, list[_RowSums | None]] = {}
 
         def note(name: str, kind: str, tensor: Any, layer_class: str) -> None:
             own = self._checksums(tensor)
@@ -133,25 +152,25 @@ class NetworkTrial:
         self._forward(note, change)
         return found
 
-    def _checksums(self, tensor: Any) -> list[int] | None:
-        """One for each row, and last whether the row has to change: integers and zeros need not."""
+    def _checksums(self, tensor: Any) -> _RowSums | None:
         if tuple(tensor.shape[:1]) != (self._call.size,):
             return None
         values = tensors.to_numpy(tensors.dense(tensor))
         sums = [zlib.crc32(row.tobytes()) for row in values]
-        return [*sums, int(values.dtype.kind == "f" and values[_ROW].any())]
+        return _RowSums(sums, values.dtype.kind == "f" and bool(values[list(self._rows)].any()))
 
     def _changed(self, tensor: Any) -> Any:
-        """One row moved half-way to another, so that it stays among the values that are allowed."""
+        """Rows moved half-way to others, so that they stay among the values that are allowed."""
         if tuple(tensor.shape[:1]) != (self._call.size,) or "float" not in tensors.dtype_name(
             tensor
         ):
             return tensors.snapshot(tensor)
         values = tensors.to_numpy(tensor)
-        others = [row for row in values if not np.array_equal(row, values[_ROW], equal_nan=True)]
-        if others:
+        differs = functools.partial(_differ, values[0])
+        if (second := next(filter(differs, values), None)) is not None:
             self._has_changed_a_row = True
-            values[_ROW] = values[_ROW] / 2 + others[0] / 2
+            rows = list(self._rows)
+            values[rows] = [v / 2 + (values[0] if differs(v) else second) / 2 for v in values[rows]]
         return tensors.like(tensor, values)
 
     def _change_embedded(self, layer: paddle.nn.Layer, inputs: tuple[Any, ...], output: Any) -> Any:
@@ -160,16 +179,13 @@ class NetworkTrial:
         given = tensors.arrays_in([self._call.args, self._call.kwargs])
         return self._changed(output) if made_from(ids, given, self._call.size) else None
 
-
-def _follows(before: list[int] | None, after: list[int] | None) -> bool | None:
-    """Whether the first axis is the batch; None where several rows follow, or none need to."""
-    if before is None or after is None:
-        return None
-    changed = [
-        row
-        for row, (one, other) in enumerate(zip(before[:-1], after[:-1], strict=True))
-        if one != other
-    ]
-    if _ROW in changed:
-        return True if len(changed) == 1 else None
-    return False if changed or before[-1] else None
+    def _follows(self, before: _RowSums | None, after: _RowSums | None) -> bool | None:
+        """Whether the first axis is the batch, in order; None if all rows mix, or none can tell."""
+        if before is None or after is None:
+            return None
+        changed = {row for row, own in enumerate(before.sums) if own != after.sums[row]}
+        if not changed:
+            return False if before.must_change else None
+        if len(changed) == len(before.sums) and set(before.sums).isdisjoint(after.sums):
+            return None
+        return changed <= self._rows

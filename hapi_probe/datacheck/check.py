@@ -21,6 +21,7 @@ from hapi_probe.datacheck.problem import Problem
 from hapi_probe.datacheck.reader import CheckRequest, start_reader
 from hapi_probe.sandbox import process
 from hapi_probe.sandbox.process import ChildFailed, ForkedGenerator, Heartbeat
+from hapi_probe.sandbox.purity import reason_not_to_try
 
 # Takes a heartbeat, and whether it is running in a fork.
 Work = Callable[[Heartbeat, bool], Generator[Any, None, None]]
@@ -49,9 +50,17 @@ def check_split(
         return CheckResult(notes=[not_tried(request.split, reason)])
 
     def work(heartbeat: Heartbeat, forked: bool) -> Generator[Any, None, None]:
+        if forked:
+            process.refuse_writes()
         return SplitChecker(request, feed, good, deadline, heartbeat).run(forked=forked)
 
     try:
+        if (
+            feed
+            and feed.runs
+            and (reason := reason_not_to_try(feed.network, feed.loss, *feed.metrics))
+        ):
+            raise ChildFailed(reason)
         with _with_model(work, feed) as items:
             while not isinstance(result := next(items), CheckResult):
                 progress(result)

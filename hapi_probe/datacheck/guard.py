@@ -25,7 +25,14 @@ from hapi_probe.datacheck.monitor import LoaderMonitor, starts_with_an_array
 from hapi_probe.datacheck.problem import Problems
 from hapi_probe.datacheck.reader import CheckRequest
 from hapi_probe.datacheck.rules import Rules, loss, passes, scaling
-from hapi_probe.errors import OUTSIDE_ERRORS, DataWarning, ProbeError, best_effort, warn
+from hapi_probe.errors import (
+    OUTSIDE_ERRORS,
+    DataWarning,
+    ProbeError,
+    also_caught_as,
+    best_effort,
+    warn,
+)
 from hapi_probe.record import Finding, Note
 from hapi_probe.step import LoadedBatch, Reporter, Step, StepListener
 
@@ -183,7 +190,7 @@ class DataGuard(StepListener):
                 request = self.monitor_of(batch.loader, batch.mode).request
                 problems = check.blame(request, failed[0], error, *failed[1:])
         if (blamed := Problems(problems).error(step.mode, self._rank)) is not None:
-            raise blamed from error
+            raise (also_caught_as(blamed, error) if self._model is None else blamed) from error
 
     def _failed(
         self, step: Step, batch: LoadedBatch, error: Exception

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -74,13 +75,9 @@ class AttachedLoader(LoaderStandIn):
             raise OptionError(
                 "A watched loader can only be iterated inside `with probe.attach(...):`."
             )
-        return self._one_pass(attachment.session)
-
-    def _one_pass(self, session: Session) -> Iterator[Any]:
+        session = attachment.session
         watched = session.watch(self._loader, self._mode, check=True)
         this_pass = session.begin_pass(self._mode, watched)
-        try:
-            yield from watched
-        finally:
-            if session.is_open and session.step is None:
-                session.end_pass(self._mode, only=this_pass)
+        iterator = iter(watched)
+        iterator.on_end = functools.partial(session.loader_ended, self._mode, this_pass)
+        return iterator

@@ -62,6 +62,8 @@ class NonFiniteDetector(StepListener):
 
     def on_forward(self, step: Step, call: Call) -> None:
         if self._state is not None and not call.partial:
+            if (forgotten := step.call_to_forget()) is not None:
+                self._state.calls.pop(forgotten, None)
             rng = RngState.now(self._draws_on_host)
             self._state.calls[call] = SavedCall(
                 call.layer, call.args, call.kwargs, rng, amp.current()
@@ -138,15 +140,18 @@ class NonFiniteDetector(StepListener):
 
     def _check_metrics(self, state: StepState) -> Diagnosis | None:
         step, setup = state.step, self._setup
+        knows_the_loss = state.loss is not None or any(map(_names_a_loss, step.metrics))
         for name, value in step.metrics.items():
             if not isinstance(value, float):
                 if not self._stop:
                     self._unread.append((step.mode, step.number, step.metrics))
                     break
                 value = tensors.mean_of(value) if _names_a_loss(name) else 0.0
+            # A metric by any name may be the loss, or a precision of 0/0 that harms nobody.
+            if knows_the_loss and not _names_a_loss(name):
+                self._harmless.update([] if math.isfinite(value) else [name])
             if math.isfinite(value) or name in self._harmless:
                 continue
-            # A metric by any name may be the loss, or a precision of 0/0 that harms nobody.
             state.loss, is_loss = value, _names_a_loss(name)
             if setup.static and is_loss:
                 return untraced(step.mode, step.number, value, messages.STATIC)

@@ -1,9 +1,11 @@
-"""Find out, in a fork, whether the user's loss or metric can be called again without harm."""
+"""Find out whether the user's network, loss or metric can be called again without harm."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
+import logging
 import pickle
 import random
 import sys
@@ -15,13 +17,36 @@ import numpy as np
 import paddle
 import psutil
 
+from hapi_probe.bridge.layers import is_paddles
 from hapi_probe.bridge.loader.source import on_the_cpu
+from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.rng import RngState
 from hapi_probe.bridge.state import isolated_run
 from hapi_probe.errors import best_effort
 from hapi_probe.sandbox import process, reachable
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+
+def reason_not_to_try(*owners: Any) -> str | None:
+    """Why a trial of these would be felt outside it, even from a fork."""
+    roots: list[Any] = []
+    for owner in owners:
+        inside = owner.sublayers(include_self=True) if isinstance(owner, paddle.nn.Layer) else []
+        roots.append(owner)
+        for layer in inside:
+            roots += [*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values()]
+            roots += (
+                [] if is_paddles(layer) else [type(layer), *filter(_is_own, vars(layer).values())]
+            )
+    objects = reachable.reachable({id(root): root for root in roots}.values())
+    found = reachable.find_shared_state(objects)
+    return found and f"it holds {found}, which a trial could change"
+
+
+def _is_own(value: Any) -> bool:
+    """Not one of the many tables that every layer has."""
+    return type(value) is not collections.OrderedDict
 
 
 def is_pure(call: Callable[[], object], *owners: Any) -> bool:
@@ -42,9 +67,13 @@ def is_pure(call: Callable[[], object], *owners: Any) -> bool:
             paddle.no_grad(),
             best_effort("trying a loss or a metric", expected=True),
         ):
+            logged: list[logging.LogRecord] = []
+            logging.disable(logging.NOTSET)
+            Patches().wrap(logging.Logger, "handle", lambda _, __, record: logged.append(record))
+            process.refuse_writes()
             before = _state(objects)
             call()
-            return _state(objects) == before
+            return _state(objects) == before and not logged
         return False
 
     with contextlib.suppress(process.ChildFailed):

@@ -33,7 +33,7 @@ _SHARED_MODULES = (
 def reachable(roots: Iterable[Any], *, whole: bool = False) -> list[Any]:
     """The objects nearest to the roots, through attributes, closures and the globals in use.
 
-    Unless `whole`, only the first items of a container are followed, and no layer is entered.
+    Unless `whole`, no layer is entered, and containers are cut short, except lists of datasets.
     """
     found = list(roots)
     seen = set(map(id, found))
@@ -57,7 +57,9 @@ def parts_of(value: Any, whole: bool) -> list[Any]:
     if issubclass(kind, dict):
         return list(itertools.islice(dict.values(value), most))
     if kind in (list, tuple, set, frozenset):
-        return list(itertools.islice(value, most if whole else 8))
+        first = list(itertools.islice(value, 8))
+        has_shards = any(issubclass(type(item), paddle.io.Dataset) for item in first)
+        return list(itertools.islice(value, MOST_OBJECTS)) if whole or has_shards else first
     if issubclass(kind, np.ndarray):
         return [value.base]
     opaque = (types.ModuleType, logging.Logger, logging.Handler, paddle.Model, paddle.Tensor)

@@ -90,7 +90,10 @@ class Dispatcher:
         self.between("on_before_backward", losses)
 
     def _on_call(self, step: Step, call: Call) -> None:
+        call.has_gradient = paddle.is_grad_enabled()
         step.calls.append(call)
+        if (old := step.call_to_forget()) is not None:
+            old.args, old.kwargs, old.output, old.frame = (), {}, None, None
         self.send("on_forward", step, call)
 
     def _call(self, handler: Callable[..., None], args: tuple[Any, ...]) -> None:

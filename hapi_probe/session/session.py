@@ -50,6 +50,7 @@ class Pass:
     loader: WatchedLoader | None
     epoch: int | None = None  # given with its first step
     steps: int = 0
+    batches: int | None = None  # once its loader has ended
     recorded: bool = False  # one of its steps has been
     waited: float = 0.0
     seconds: float = 0.0
@@ -145,10 +146,14 @@ class Session:
         self._passes[mode] = Pass(schedule, loader)
         return self._passes[mode]
 
-    def end_pass(self, mode: str, only: Pass | None = None) -> None:
-        """End the mode's pass; with `only`, unless another has taken that one's place."""
-        if only is not None and self._passes.get(mode) is not only:
-            return
+    def loader_ended(self, mode: str, its_pass: Pass, batches: int) -> None:
+        """End the pass once it has a step for each of so many batches: a loop may read ahead."""
+        its_pass.batches = batches
+        is_running = self.is_open and self._passes.get(mode) is its_pass
+        if is_running and self.step is None and its_pass.steps >= batches:
+            self.end_pass(mode)
+
+    def end_pass(self, mode: str) -> None:
         if (ended := self._passes.pop(mode, None)) is None or ended.epoch is None:
             return
         self._release_held()
@@ -221,6 +226,8 @@ class Session:
                 self._events.send_to_all("on_step_error", step, interrupt)
                 raise
             self._store(step)
+            if (this_pass := self._passes[step.mode]).steps == this_pass.batches:
+                self.end_pass(step.mode)
             if error is None:
                 self.recorder.deliver()
 

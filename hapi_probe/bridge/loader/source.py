@@ -131,9 +131,7 @@ class LoaderFault:
     worker: int | None = None
     exit_code: int | None = None
     index: int | None = None
-    pending: list[Any] = dataclasses.field(
-        default_factory=list
-    )  # batches sampler_keys for, not come
+    pending: list[Any] = dataclasses.field(default_factory=list)  # asked for, and not come
 
 
 @dataclasses.dataclass

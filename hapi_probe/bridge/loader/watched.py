@@ -125,7 +125,7 @@ class _Reading:
         self._listener = watched.listener_for(unwatched(loader))
         self._channel = ReaderChannel(Source.of(unwatched(loader)), self._listener)
         self._is_ours = inner or getattr(type(loader), "__iter__", None) is DataLoader.__iter__
-        self._count, self._pid = 0, os.getpid()
+        self.count, self._pid = 0, os.getpid()
         self._iterator: Any = None
         try:
             if self._is_ours:
@@ -147,7 +147,7 @@ class _Reading:
         except BaseException as error:
             self._end("worker", error)
             raise StopIteration from None
-        self._count += 1
+        self.count += 1
         batch = LoadedBatch(value, tensors.first_length(value) or 0, self.loader, self.watched.mode)
         if self._is_ours:
             self._listener.on_read(batch, self._describe(batch))
@@ -224,7 +224,7 @@ class _Reading:
                 raise channel.fault.error
             self._listener.on_fault(channel.fault)
         elif not self._is_inner:
-            self._listener.on_pass_end(self._count)
+            self._listener.on_pass_end(self.count)
 
     def close(self) -> None:
         if self._pid != os.getpid():  # a fork collected its copy: the workers are not its own
@@ -241,6 +241,8 @@ class _WatchedIterator:
 
     def __init__(self, reading: _Reading) -> None:
         self._reading = reading
+        # Is told once how many batches there were, or 0 if the pass was cut short.
+        self.on_end: Callable[[int], None] | None = None
 
     def __iter__(self) -> _WatchedIterator:
         return self
@@ -249,17 +251,24 @@ class _WatchedIterator:
         return len(self._reading.loader)
 
     def __next__(self) -> Any:
+        try:
+            return self._timed_next()
+        except BaseException as error:
+            self.finish(self._reading.count if isinstance(error, StopIteration) else 0)
+            raise
+
+    def _timed_next(self) -> Any:
         clock, started = self._reading.watched.clock, time.perf_counter()
         before = clock.data, clock.probe  # a reading inside this one adds to them too
         try:
             return self._reading.next()
-        except BaseException:
-            self.finish()
-            raise
         finally:
             clock.data = before[0] + time.perf_counter() - started - (clock.probe - before[1])
 
-    def finish(self) -> None:
+    def finish(self, batches: int = 0) -> None:
         self._reading.close()
+        on_end, self.on_end = self.on_end, None
+        if on_end is not None:
+            on_end(batches)
 
     __del__ = finish
