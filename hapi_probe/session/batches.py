@@ -15,6 +15,10 @@ _UNTRACED = (
     "Some sample indices are -1: the network's input could not be shown to hold the rows of one "
     "watched batch, in their order. Its rows may be mixed, sorted or augmented in the loop."
 )
+_UNCOLLATED = (
+    "Some sample indices are -1: the samples could not be followed through collate_fn by their "
+    "values. To keep them, have it pass on a number that differs between samples, such as an id."
+)
 
 
 class BatchTracker(StepListener):
@@ -64,6 +68,8 @@ class BatchTracker(StepListener):
         step.batch_size = step.batch_size or _size(step, arrived, step.mode in self._reads_ahead)
         if step.recorded and not step.batches and any(b.indices is not None for b in arrived):
             self._reporter.emit(Note(_UNTRACED))
+        if step.recorded and any(b.indices is not None and -1 in b.indices for b in step.batches):
+            self._reporter.emit(Note(_UNCOLLATED))
 
     def on_step_error(self, step: Step, error: BaseException) -> None:
         self._arrived.clear()
@@ -85,6 +91,8 @@ class BatchTracker(StepListener):
         if not self._recent or len(loaders) > 1:  # an index would not say of which dataset
             return None
         found = self._recent.by_identity(given)
+        if found is not None and not self._recent.agrees(given, found, by_value):
+            return None
         if found is None and by_value:
             found = self._recent.by_value(given, self._likely(step))
         return found if found is not None and found.mode == step.mode else None
@@ -103,7 +111,9 @@ class BatchTracker(StepListener):
 
     def _trace_call(self, step: Step, call: Call, by_value: bool) -> None:
         given = tensors.arrays_in([*call.args, *call.kwargs.values()])
-        batch = self._find(step, given, False)
+        # Beside one of a batch's tensors, the other inputs are compared if there is time.
+        is_held = by_value and self._recent.by_identity(given) is not None
+        batch = self._find(step, given, is_held)
         for earlier in step.calls[-8:-1] if batch is None else ():
             # One network may feed another, as an encoder feeds a head.
             outputs = tensors.arrays_in(earlier.output) if earlier.batch is not None else []
@@ -111,7 +121,9 @@ class BatchTracker(StepListener):
                 outputs and made_from(list(map(tensors.as_array, given)), outputs, earlier.size)
             ):
                 batch = earlier.batch
-        call.batch = batch = batch or (self._find(step, given, True) if by_value else None)
+        call.batch = batch = batch or (
+            self._find(step, given, True) if by_value and not is_held else None
+        )
         if batch is not None:
             call.size = batch.size
             step.batches += [] if batch in step.batches else [batch]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from hapi_probe.bridge import tensors
-from hapi_probe.bridge.loader.rows import same_rows
+from hapi_probe.bridge.loader.rows import moves_rows, proves_rows
 from hapi_probe.step import LoadedBatch
 
 _REMEMBERED, _COMPARED = 64, 8
+_COPIED = 2
 
 
 def let_go(batch: LoadedBatch) -> None:
@@ -29,28 +31,83 @@ def arrays_of(batch: LoadedBatch) -> list[Any]:
     return [array for reference in batch.remains if (array := reference()) is not None]
 
 
+def _versions(batch: LoadedBatch) -> dict[int, int]:
+    return {id(array): getattr(array, "inplace_version", 0) for array in arrays_of(batch)}
+
+
 class RecentBatches(collections.deque[LoadedBatch]):
-    """The batches that were handed over lately, the latest last."""
+    """The batches that were handed over lately, the latest last.
+
+    A tensor that is changed in place keeps its identity but maybe not its rows, so it is compared
+    with a copy. Copies are made of the first batch, and of the rest once one has been changed.
+    """
 
     def __init__(self) -> None:
         super().__init__(maxlen=_REMEMBERED)
+        self._versions: dict[int, dict[int, int]] = {}
+        self._copies: dict[int, list[Any]] = {}
+        self._sees_changes = False
+
+    def append(self, batch: LoadedBatch) -> None:
+        if self and not self._sees_changes:
+            self._sees_changes = self._is_changed(self[-1])
+        if len(self) == _REMEMBERED:
+            self._versions.pop(id(self[0]), None)
+        if len(self) >= _COPIED:
+            self._copies.pop(id(self[-_COPIED]), None)
+        if (self._sees_changes or not self) and batch.positions is not None:
+            eager = (array for array in arrays_of(batch) if hasattr(array, "inplace_version"))
+            self._copies[id(batch)] = [tensors.snapshot(array) for array in eager]
+        self._versions[id(batch)] = _versions(batch)
+        super().append(batch)
+
+    def _is_changed(self, batch: LoadedBatch) -> bool:
+        return not _versions(batch).items() <= self._versions.get(id(batch), {}).items()
+
+    def _originals(self, batch: LoadedBatch) -> list[Any]:
+        """The batch's arrays as they were handed over, or none if those values are gone."""
+        return self._copies.get(id(batch), []) if self._is_changed(batch) else arrays_of(batch)
 
     def by_identity(self, given: Sequence[Any]) -> LoadedBatch | None:
-        """The latest batch that holds one of these very tensors as a field with its rows."""
+        """The latest batch that holds one of these very tensors, unchanged, with its rows."""
         for batch in reversed(self):
+            handed = self._versions.get(id(batch), {})
             ids = {id(array) for array in arrays_of(batch)}
-            if any(id(one) in ids and tensors.first_length(one) == batch.size for one in given):
-                return batch
+            own = [
+                one for one in given if id(one) in ids and tensors.first_length(one) == batch.size
+            ]
+            if own:
+                changed = any(
+                    getattr(one, "inplace_version", 0) != handed.get(id(one)) for one in own
+                )
+                return None if changed else batch
         return None
+
+    def agrees(self, given: Sequence[Any], batch: LoadedBatch, by_value: bool) -> bool:
+        """Whether the inputs beside the batch's own tensors leave its rows in place.
+
+        Without `by_value`, only if no field is missing that they could have been made from.
+        """
+        arrays = arrays_of(batch)
+        others = [one for one in _without(given, arrays) if tensors.first_length(one) == batch.size]
+        if not others:
+            return True
+        if by_value:
+            made = [tensors.as_array(one) for one in given]
+            return made_from(made, self._originals(batch), batch.size)
+        missing = _without(arrays, given)
+        return all(callable(a.shape) or math.prod(a.shape[1:]) == 1 for a in missing)
 
     def by_value(self, given: Sequence[Any], likely: LoadedBatch | None) -> LoadedBatch | None:
         """The one batch whose rows these were made from. If several fit, only `likely` can be."""
         made = [tensors.as_array(tensor) for tensor in given]
-        if likely is not None and made_from(made, arrays_of(likely), likely.size):
+        if likely is not None and made_from(made, self._originals(likely), likely.size):
             return likely
-        alive = [(batch, arrays) for batch in self if (arrays := arrays_of(batch))][-_COMPARED:]
+        alive = [(b, arrays) for b in self if (arrays := self._originals(b))][-_COMPARED:]
         fitting = [
-            (b, arrays) for b, arrays in alive if b.size > 1 and made_from(made, arrays, b.size)
+            (b, arrays)
+            for b, arrays in alive
+            if b is not likely and b.size > 1 and made_from(made, arrays, b.size)
         ]
         if len(fitting) > 1:
             fitting = [
@@ -61,12 +118,20 @@ class RecentBatches(collections.deque[LoadedBatch]):
         return fitting[0][0] if len(fitting) == 1 else None
 
 
+def _without(arrays: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    ids = set(map(id, others))
+    return [array for array in arrays if id(array) not in ids]
+
+
 def made_from(made: Sequence[np.ndarray], sources: Sequence[Any], rows: int) -> bool:
-    """Whether one of `made` has the rows of one of `sources`, on its first axis or time-major."""
+    """Whether one of `made` has the rows of one of `sources`, and none has them in another order.
+
+    The rows may be on the first axis or time-major.
+    """
     turned = [one.swapaxes(0, 1) for one in made if len(one) != rows and one.shape[1:2] == (rows,)]
-    return any(
-        same_rows(one, source)
-        for source in map(tensors.as_array, sources)
-        for one in (*made, *turned)
-        if len(one) == rows
+    inputs = [one for one in (*made, *turned) if len(one) == rows]
+    fields = [tensors.as_array(source) for source in sources] if inputs else []
+    unproven = [one for one in inputs if not any(proves_rows(one, field) for field in fields)]
+    return len(unproven) < len(inputs) and not any(
+        moves_rows(one, field) for one in unproven for field in fields
     )
