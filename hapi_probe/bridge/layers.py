@@ -103,6 +103,10 @@ def switch_mode(network: Layer, training: bool) -> Callable[[], None]:
     return reset
 
 
+def hooks_of(layer: Layer) -> list[Callable[..., Any]]:
+    return [*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values()]
+
+
 def own_parameters(layer: Layer) -> list[paddle.Tensor]:
     return [parameter for parameter in layer._parameters.values() if parameter is not None]
 

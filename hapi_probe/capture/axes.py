@@ -11,7 +11,7 @@ import paddle
 from paddle import nn
 
 from hapi_probe.bridge import layers, tensors
-from hapi_probe.bridge.loader.rows import same_rows
+from hapi_probe.bridge.loader.matching import same_rows
 from hapi_probe.record import Entry
 from hapi_probe.step import Call, Step
 

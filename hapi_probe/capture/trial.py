@@ -36,6 +36,8 @@ class TrialResults(NamedTuple):
 
 
 class _RowSums(NamedTuple):
+    """A checksum of each row of a tensor."""
+
     sums: list[int]
     must_change: bool  # integers and zeros need not
 
@@ -59,8 +61,8 @@ class NetworkTrial:
         self._setup, self._options, self._step, self._call = setup, options, step, call
         self._selection = Selection(options.layers, setup.network)
         self._has_changed_a_row = False
-        # Rows with no period, so that no shift or reversal maps them onto themselves.
-        self._rows = {row for row in range(call.size) if row.bit_count() % 2}
+        # An irregular set, which a shift or a reversal does not map onto itself.
+        self._rows = {row for row in range(2, call.size) if row.bit_count() % 2} | {call.size - 1}
 
     def run(self, *, axes: bool, taps: bool) -> TrialResults:
         """Raises ChildFailed where it gives no result."""

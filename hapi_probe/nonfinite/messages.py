@@ -78,7 +78,7 @@ def _named_rows(rows: list[int], saved: SavedStep) -> str:
     if samples := saved.samples(rows):
         noun = "sample" if len(samples) == 1 else "samples"
         return f"Caused by {noun} {listing(samples, 10)} of the dataset ({where})."
-    return f"Caused by {where}; probe.watch(loader) would give indices in the dataset."
+    return f"Caused by {where}; probe.watch(loader) gives dataset indices if rows keep their order."
 
 
 def _cause(origin: Origin, saved: SavedStep) -> str:

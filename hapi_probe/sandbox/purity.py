@@ -17,7 +17,7 @@ import numpy as np
 import paddle
 import psutil
 
-from hapi_probe.bridge.layers import is_paddles
+from hapi_probe.bridge.layers import hooks_of, is_paddles
 from hapi_probe.bridge.loader.source import on_the_cpu
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.rng import RngState
@@ -35,7 +35,7 @@ def reason_not_to_try(*owners: Any) -> str | None:
         inside = owner.sublayers(include_self=True) if isinstance(owner, paddle.nn.Layer) else []
         roots.append(owner)
         for layer in inside:
-            roots += [*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values()]
+            roots += hooks_of(layer)
             roots += (
                 [] if is_paddles(layer) else [type(layer), *filter(_is_own, vars(layer).values())]
             )

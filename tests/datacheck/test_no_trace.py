@@ -14,6 +14,7 @@ from paddle.io import BatchSampler, DataLoader, TensorDataset, WeightedRandomSam
 from paddle.io.dataloader.collate import default_collate_fn
 
 from hapi_probe import check_data
+from hapi_probe.bridge.loader import iterators
 from hapi_probe.datacheck import checker
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.sandbox import process
@@ -219,6 +220,19 @@ def test_faults_are_found_where_the_model_is_tried_in_this_process(elsewhere, ch
     assert "int64" in str(fit(every(lambda x, y: (x, np.float32([y]))), check=check).error)
 
 
+@pytest.mark.timeout(60)
+def test_a_fork_does_not_wait_for_the_reader_thread_that_it_left_behind(monkeypatch):
+    def fork_again(heartbeat):
+        yield process.call_forked(lambda: "answered")
+
+    monkeypatch.setattr(iterators, "_PAUSE_PATIENCE_SECONDS", 1e4)
+    watched = DataGuard(False, None).watch(DataLoader(rows(), batch_size=1), "train")
+    for _ in watched:
+        with process.ForkedGenerator(fork_again, threaded=True) as child:
+            assert next(child) == "answered"
+        break
+
+
 def test_gradients_and_hooks_see_nothing(elsewhere):
     model, seen = prepared(), []
     model.train_batch([np.ones((2, 5), "float32")], [np.ones(2, "int64")], update=False)
@@ -245,6 +259,7 @@ def test_a_mapped_file_that_reading_changes_is_read_only_on_request():
     assert (stored <= 4).all()  # it was asked to read, and no write is dropped
 
 
+@pytest.mark.slow
 def test_a_read_that_is_stuck_on_a_threads_lock_ends_the_trial():
     lock = threading.Lock()
     with lock, nothing_left():

@@ -227,3 +227,14 @@ def test_gradients_of_an_evaluation_are_stored():
     with probe.attach(network, verbose=0), probe.step("eval"):
         (3 * network(paddle.ones([2, 6]))).sum().backward()
     assert probe.run.series("head", "gradients", "eval").at(0).tolist() == [[3] * 3] * 2
+
+
+@pytest.mark.parametrize("turns", [False, True])
+def test_a_loader_subclass_that_reorders_one_field_gives_no_indices(turns):
+    class Turning(DataLoader):
+        def __iter__(self):
+            return ([x.flip(0) if turns else x * 1, y] for x, y in super().__iter__())
+
+    probe = Probe("first")
+    prepared(Net).evaluate(Turning(numbered(), batch_size=22), verbose=0, callbacks=[probe])
+    assert known_share(probe.run.series("first", mode="eval")) == (not turns)

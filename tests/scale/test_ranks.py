@@ -3,10 +3,13 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from hapi_probe import Probe, open_run
 from tests.scale.launching import assert_merged_run_is_true, launch
 from tests.support import prepared, table
+
+pytestmark = pytest.mark.slow
 
 
 def test_fit_evaluate_and_predict_make_one_run_in_one_default_folder():

@@ -47,7 +47,7 @@ def readers_paused() -> Iterator[None]:
     """Keep every watched reader thread out of the sampler, the dataset and `collate_fn`."""
     with contextlib.ExitStack() as stack:
         for channel in list(_channels_of_threads):
-            if channel.hold():
+            if channel.pid == os.getpid() and channel.hold():  # a fork has no such thread
                 stack.callback(channel.reading.release)
         yield
 
@@ -68,6 +68,7 @@ class ReaderChannel:
         self.fault: LoaderFault | None = None
         self.reading = threading.RLock()  # held while the user's code runs in the reader thread
         self.fetcher: BatchReader | None = None
+        self.pid = os.getpid()
 
     def __iter__(self) -> Iterator[Any]:
         """The sampler's batches. It starts when Paddle would start it: that may draw numbers."""

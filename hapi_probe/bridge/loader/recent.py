@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hapi_probe.bridge import tensors
-from hapi_probe.bridge.loader.rows import moves_rows, proves_rows
+from hapi_probe.bridge.loader.matching import moves_rows, proves_rows
 from hapi_probe.step import LoadedBatch
 
 _REMEMBERED, _COMPARED = 64, 8

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import copy
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -14,14 +13,16 @@ import numpy as np
 from paddle.io import DistributedBatchSampler
 
 from hapi_probe.bridge import nested, tensors
+from hapi_probe.bridge.loader.matching import (
+    PROOF_BITS,
+    SHIFTS,
+    has_numbers,
+    in_order,
+    keeps_order,
+    spread_over,
+)
 
-_VALUES_COMPARED = 32
-# Rows count as in order once agreeing by chance is as unlikely as guessing this many bits.
-_PROOF_BITS, _LN2 = 8, math.log(2)
-_MOST_MISSES = 8
-_VALUES_ALIGNED, _ROWS_COMPARED = 256, 64
-# Where values may have moved to, as (from the end, by how many): special tokens, left padding.
-_SHIFTS = ((False, 0), (True, 0), (False, 1), (True, 1), (False, 2), (False, -1))
+_MOST_MISSES, _LN2 = 8, math.log(2)
 
 
 def as_indices(sampler_keys: Any) -> np.ndarray | None:
@@ -44,209 +45,6 @@ def padding_of(sampler: Any) -> Iterator[np.ndarray | None]:
     return (np.array(dealt) >= size if max(dealt) >= size else None for dealt in twin)
 
 
-def same_rows(made: np.ndarray, source: np.ndarray) -> bool:
-    """Whether each row of `made` can stand for the same row of `source`, as it can if alike."""
-    if made.shape[:1] != source.shape[:1] or not (_has_numbers(made) and _has_numbers(source)):
-        return False
-    return len(made) == 1 or _equal(made, source) or proves_rows(made, source)
-
-
-def proves_rows(made: np.ndarray, source: np.ndarray) -> bool:
-    """Whether the values prove that each row of `made` comes from the same row of `source`.
-
-    They do after scaling, casting, transposing, resizing, trimming, shifting, masking and noise.
-    """
-    if made.shape[:1] != source.shape[:1] or not (_has_numbers(made) and _has_numbers(source)):
-        return False
-    if _equal(made, source):  # a constant mask is equal in any order, and in any batch
-        return made.size == 1 or bool((made != (made[0] if len(made) > 1 else made.flat[0])).any())
-    if len(made) == 1:
-        return _is_rescaled(made[0], source[0])
-    # The means survive any moving of values within a row, but also a slight mixing of rows.
-    return _in_order(made, source) or (
-        _keeps_order(_row_means(made), _row_means(source)) and not moves_rows(made, source)
-    )
-
-
-def moves_rows(made: np.ndarray, source: np.ndarray) -> bool:
-    """Whether `made` holds the rows of `source` in another order, or mixed with each other."""
-    if made.shape[:1] != source.shape[:1] or not (_has_numbers(made) and _has_numbers(source)):
-        return False
-    if len(made) == 1 or min(made[0].size, source[0].size) == 1:
-        return False
-    for after, before in _aligned(made, source):
-        for nearest, mixed in _matches(after, before):
-            if len(set(nearest)) > 1 and (
-                mixed or (before[nearest] != before[: len(nearest)]).any()
-            ):
-                return True
-    return False
-
-
-def _has_numbers(array: np.ndarray) -> bool:
-    return array.dtype.kind in "biuf" and array.ndim > 0 and array.size > 0
-
-
-def _equal(made: np.ndarray, source: np.ndarray) -> bool:
-    return np.array_equal(made.reshape(len(made), -1), source.reshape(len(source), -1))
-
-
-def _picks(width: int, most: int = _VALUES_COMPARED) -> np.ndarray:
-    return np.linspace(0, width - 1, min(width, most)).astype(int)
-
-
-@functools.lru_cache(maxsize=64)
-def _alignments(
-    made: tuple[int, ...], source: tuple[int, ...]
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For rows of these shapes, the ways in which some of their flat positions may correspond."""
-    found = []
-    sizes = math.prod(made), math.prod(source)
-    for from_end, shift in _SHIFTS if len(made) < 3 else _SHIFTS[:2]:
-        starts = max(shift, 0), max(-shift, 0)
-        width = min(sizes[0] - starts[0], sizes[1] - starts[1])
-        if width > (3 if shift else 0) and (shift or not from_end or sizes[0] != sizes[1]):
-            after, before = (_picks(width, _VALUES_ALIGNED) + start for start in starts)
-            found.append((-1 - after, -1 - before) if from_end else (after, before))
-    made, source = (tuple(n for n in shape if n > 1) for shape in (made, source))
-    if len(made) == len(source) and 1 < len(made) < 5:
-        # The same relative places in both, with the channels where they were or at the other end.
-        count = min(*sizes, _VALUES_ALIGNED)
-        flat = np.random.default_rng(0).choice(sizes[0], count, replace=False)
-        places = (np.array(np.unravel_index(flat, made)).T + 0.5) / made
-        for turn in (0, -1, 1)[: len(made)]:
-            index = (np.roll(places, turn, 1) * source).astype(int)
-            found.append((flat, np.ravel_multi_index(tuple(index.T), source)))
-    return found
-
-
-def _aligned(made: np.ndarray, source: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Finite columns of both, for each alignment. `source` may be a list of rows of one shape."""
-    rows = made.reshape(len(made), -1)
-    for picks, own in _alignments(made.shape[1:], source[0].shape):
-        after = rows[:, picks].astype(np.float64)
-        before = np.array([row.flat[own] for row in source], np.float64)
-        usable = np.isfinite(after).all(0) & np.isfinite(before).all(0)
-        if usable.any():
-            yield after[:, usable], before[:, usable]
-
-
-def _in_order(made: np.ndarray, source: Any) -> bool:
-    if any(_keeps_order(after, before) for after, before in _aligned(made, source)):
-        return True
-    # So few rows are too often the nearest by chance, and mixing them looks like scaling.
-    return len(made) > 3 and any(_are_nearest(*pair) for pair in _aligned(made, source))
-
-
-def _are_nearest(made: np.ndarray, source: np.ndarray) -> bool:
-    """Whether each row is clearly nearest to its own source, with no other mixed in."""
-    for rows in np.array_split(np.arange(len(made)), math.ceil(len(made) / _ROWS_COMPARED)):
-        # Only the first group meets every source, which keeps the cost linear in the rows.
-        rivals = source[rows] if rows[0] else source
-        nearest, mixed = next(_matches(made[rows], rivals), (None, True))
-        if mixed or not np.array_equal(rivals[nearest], source[rows]):
-            return False
-    return True
-
-
-def _matches(made: np.ndarray, source: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
-    """The nearest source of each of the first rows, and whether others are mixed into them.
-
-    There is one answer for each measure that is clear: shared values, and then correlation.
-    """
-    made = made[:_ROWS_COMPARED]
-    kinds = {row.tobytes(): number for number, row in enumerate(source)}
-    distinct = np.array(list(kinds.values()))
-    if len(distinct) < 2:
-        return
-    # A mask writes one value everywhere, which says nothing of where a row came from.
-    values, counts = np.unique(made, return_counts=True)
-    told = made != values[counts.argmax()]
-    if np.isin(made[0][told[0]], source).sum() * 2 >= told[0].sum():
-        differs = (made[:, None] != source[distinct]) & told[:, None]
-        best = _clearly_least(differs.sum(2), 2)
-        if best is not None and told.sum() >= _PROOF_BITS:
-            foreign = differs[np.arange(len(made)), best]
-            borrowed = (foreign[:, None] & ~differs).sum(2).max(1).sum()
-            yield distinct[best], bool(borrowed > max(_PROOF_BITS, 0.8 * foreign.sum()))
-    if made.size >= 4 * _PROOF_BITS and made.shape[1] > 3:
-        after, before = _standardized(made), _standardized(source)
-        # Not a matrix product, which would wake the threads of BLAS beside Paddle's.
-        distances = (after**2).sum(1)[:, None] + (before[distinct] ** 2).sum(1)
-        distances -= 2 * np.einsum("ik,jk->ij", after, before[distinct])
-        # Among a few rows, one is often the nearest by chance.
-        best = _clearly_least(distances.clip(1e-9), 1.5 if len(distinct) > 5 else 3)
-        if best is not None:
-            yield distinct[best], _is_mixed(after, before, distinct[best])
-
-
-def _clearly_least(distances: np.ndarray, factor: float) -> np.ndarray | None:
-    least, second = np.partition(distances, 1, axis=1)[:, :2].T
-    return distances.argmin(1) if (least * factor < second).all() else None
-
-
-def _standardized(rows: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return np.nan_to_num((rows - rows.mean(0)) / rows.std(0), posinf=0, neginf=0)
-
-
-def _is_mixed(made: np.ndarray, source: np.ndarray, nearest: np.ndarray) -> bool:
-    """Whether what its nearest source leaves unexplained of a row tends to be some other row."""
-    own = source[nearest]
-    rest = made - own * (made * own).mean(0)
-    spread = rest.std(0)
-    if spread.max() < 1e-3:
-        return False
-    others = source * spread  # only the columns that were changed, as by cutmix
-    lengths = np.outer(np.linalg.norm(rest, axis=1), np.linalg.norm(others, axis=1))
-    likeness = np.einsum("ik,jk->ij", rest, others) / (lengths + 1e-12)
-    likeness[np.arange(len(made)), nearest] = 0
-    columns = (spread**2).sum() ** 2 / (spread**4).sum()
-    chance = math.sqrt(2 * math.log(len(source)) / columns)
-    return bool(np.quantile(likeness.max(1), 0.6) > min(0.9, chance + 0.3))
-
-
-def _is_rescaled(made: np.ndarray, source: np.ndarray) -> bool:
-    """Whether a lone row has the values of `source`, perhaps scaled channel by channel."""
-    for picks, own in _alignments(made.shape, source.shape):
-        after, before = made.flat[picks].astype(np.float64), source.flat[own].astype(np.float64)
-        channel = np.zeros_like(picks)
-        if made.ndim > 2:
-            channel = np.unravel_index(picks % made.size, made.shape)[np.argmin(made.shape)]
-        usable = np.isfinite(after) & np.isfinite(before)
-        parts = [usable & (channel == number) for number in np.unique(channel)]
-        if all(_is_linear(after[part], before[part]) for part in parts) or (
-            _keeps_order(after[usable, None], before[usable, None])
-        ):
-            return True
-    return False
-
-
-def _is_linear(made: np.ndarray, source: np.ndarray) -> bool:
-    kinds = len(np.unique(source))
-    if kinds < 4 or not np.ptp(made):  # a line can be drawn through so few
-        return kinds > 1 and np.array_equal(made, source)
-    return bool(np.allclose(_standardized(made), _standardized(source), rtol=0, atol=1e-4))
-
-
-def _row_means(rows: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return rows.reshape(len(rows), -1).mean(1, np.float64, keepdims=True)
-
-
-def _keeps_order(made: np.ndarray, source: np.ndarray) -> bool:
-    """Whether, column by column, the rows that are larger in `source` are so in `made`."""
-    usable = np.isfinite(made).all(0) & np.isfinite(source).all(0)
-    order = np.argsort(source[:, usable], axis=0, kind="stable")
-    rises, own = (
-        np.diff(np.take_along_axis(rows[:, usable].astype(np.float64), order, 0), axis=0)
-        for rows in (made, source)
-    )
-    return bool(
-        (rises >= 0).all() and not rises[own == 0].any() and (rises > 0).sum() >= _PROOF_BITS
-    )
-
-
 class RowOrder:
     """Follows samples through a user's `collate_fn` by their values, in every batch."""
 
@@ -259,12 +57,12 @@ class RowOrder:
         """Each row's position in `samples` (-1 if unproven); None if rows were lost or added."""
         n = len(samples)
         arrays = [tensors.as_array(array) for array in tensors.arrays_in(batch)]
-        arrays = [array for array in arrays if array.shape[:1] == (n,) and _has_numbers(array)]
+        arrays = [array for array in arrays if array.shape[:1] == (n,) and has_numbers(array)]
         if not arrays or any(sample is None for sample in samples):
             return None
         fields = list(_numeric_fields(samples))
         keys: list[tuple[list[bytes], list[bytes]]] = []
-        for from_end, shift in _SHIFTS[:-1]:
+        for from_end, shift in SHIFTS[:-1]:
             pairs = list(_picked_values(fields, arrays, from_end, shift))
             found = ((_keys(before), _keys(after)) for before, after in pairs)
             # Only a field that reached the batch with its values says where each sample went.
@@ -276,7 +74,7 @@ class RowOrder:
             counts = collections.Counter(before)
             bits = (math.lgamma(n + 1) - sum(math.lgamma(c + 1) for c in counts.values())) / _LN2
             proven = not self._reorders and (
-                bits >= _PROOF_BITS or any(_keeps_order(made, source) for source, made in pairs)
+                bits >= PROOF_BITS or any(keeps_order(made, source) for source, made in pairs)
             )
             if proven or len(counts) == n:
                 break
@@ -290,11 +88,11 @@ class RowOrder:
         self, fields: list[list[np.ndarray]], arrays: list[np.ndarray], bits: float
     ) -> bool:
         """Whether the order shows over several batches, or in values that collation changed."""
-        if bits and self._bits >= _PROOF_BITS:
+        if bits and self._bits >= PROOF_BITS:
             return True
         even = (rows for rows in fields if len(rows) > 1 and len({row.shape for row in rows}) == 1)
         kept = self._misses < _MOST_MISSES and any(
-            _in_order(array, rows) for rows in even if rows[0].size > 1 for array in arrays
+            in_order(array, rows) for rows in even if rows[0].size > 1 for array in arrays
         )
         self._misses = 0 if kept else self._misses + 1
         return kept
@@ -303,7 +101,7 @@ class RowOrder:
 def _numeric_fields(samples: Sequence[Any]) -> Iterator[list[np.ndarray]]:
     for column in zip(*(nested.fields(s, whole_lists=True) for s in samples), strict=False):
         values = [np.atleast_1d(tensors.as_array(value)) for _, value in column]
-        if all(map(_has_numbers, values)):
+        if all(map(has_numbers, values)):
             yield values
 
 
@@ -318,7 +116,7 @@ def _picked_values(
             is_plain = width == shortest and not (from_end or shift)
             if width < 2 and not is_plain:
                 continue
-            picks = _picks(width)
+            picks = spread_over(width)
             picks, moved = (-1 - picks, -1 - picks - shift) if from_end else (picks, picks + shift)
             before = np.array([value.flat[picks] for value in values])
             # Zeros and ones turn up somewhere in any mask.

@@ -179,7 +179,10 @@ class _Reading:
         """What is known of the inner batch that this one was made from, if there is one."""
         recent, arrays = self.watched.inner, tensors.arrays_in(batch.value)
         found = recent.by_identity(arrays)
-        if found is None and recent and paddle.get_device() == "cpu":  # else each step would wait
+        by_value = paddle.get_device() == "cpu"  # else each step would wait
+        if found is not None and by_value and not recent.agrees(arrays, found, by_value):
+            found = None
+        elif found is None and recent and by_value:
             found = recent.by_value(arrays, None)
         if found is None or found.size != batch.size:
             return dataclasses.replace(batch, loader=unwatched(self.loader))

@@ -12,7 +12,7 @@ import paddle
 
 from hapi_probe.bridge import nested, tensors
 from hapi_probe.bridge.hapi import ModelInputs
-from hapi_probe.bridge.loader.rows import same_rows
+from hapi_probe.bridge.loader.matching import same_rows
 from hapi_probe.bridge.nested import Path
 from hapi_probe.datacheck.batch import Batch, keys_of
 from hapi_probe.step import Call, LoadedBatch
