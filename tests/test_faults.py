@@ -222,16 +222,17 @@ def test_a_slow_disk_slows_training_and_drops_nothing(monkeypatch):
 
     def release():
         with contextlib.suppress(AssertionError):  # the test's own assertion then says more
-            wait_until(lambda: len(reached) >= 3, 20)
+            wait_until(lambda: len(reached) >= 4, 20)
         time.sleep(0.5)
         reached.append("released")
         disk_is_free.set()
 
     monkeypatch.setattr(LocalFolder, "write", slow_write)
-    monkeypatch.setattr(writer_thread, "QUEUE_BYTES", 450_000)  # three steps, with their inputs
+    # Four steps fit: once the queue is half full, their inputs are no longer copied.
+    monkeypatch.setattr(writer_thread, "QUEUE_BYTES", 450_000)
     threading.Thread(target=release).start()
     run_steps(Probe("0", out="run", every=1, health=False), 30, reached.append)
-    assert reached.index("released") == 3
+    assert reached.index("released") == 4
     assert (checked_steps(), open_run("run").status) == (30, "finished")
 
 
