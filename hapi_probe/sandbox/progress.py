@@ -13,6 +13,7 @@ import psutil
 LOCKED_SECONDS, POLLING_SECONDS = 1.0, 15.0
 _LOOK_SECONDS = 0.25
 _BUSY_SHARE = 0.2
+_POLLS = 10  # one long sleep wakes a few times at most
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())
 _FUTEX_PRIVATE = 0x80
 
@@ -44,7 +45,7 @@ class Progress:
                 return ", waiting for a lock that another thread held when the trial began"
             if idle > POLLING_SECONDS and self._had_threads:
                 waits = all("futex" in (task / "wchan").read_text() for task in tasks)
-                polls = wakings - self._wakings > POLLING_SECONDS
+                polls = wakings - self._wakings > _POLLS
                 if (waits or polls) and not (child.children() or child.net_connections()):
                     return ", waiting for a thread of the training process"
         return None

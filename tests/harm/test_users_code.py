@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import gc
 import inspect
 import logging
 import multiprocessing
+import os
 import pickle
 import weakref
 from pathlib import Path
@@ -225,3 +227,25 @@ def test_rows_that_the_network_sorts_get_no_index(size):
     probe = Probe("0", every=1, dashboard=False)
     prepared(lambda: Sorting(*mlp())).fit(table(32), batch_size=size, verbose=0, callbacks=[probe])
     assert set(probe.run.series("0").samples[:]) == {-1}
+
+
+def test_a_worker_finalizes_none_of_its_parents_garbage():
+    class Cycle:
+        def __del__(self):
+            Path(f"finalized-{os.getpid()}").touch()
+
+    def read(index):
+        gc.collect()
+        return table(4)[index]
+
+    with attached(check=False) as (probe, _, _), probe.step():
+        gc.disable()
+        try:
+            cycle = Cycle()
+            cycle.own = cycle
+            del cycle
+            assert len(list(probe.watch(DataLoader(Computed(4, read), num_workers=1)))) == 4
+        finally:
+            gc.enable()
+    gc.collect()
+    assert [path.name for path in Path().glob("finalized-*")] == [f"finalized-{os.getpid()}"]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import gc
 import glob
 import mmap
 import multiprocessing
@@ -282,7 +283,14 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
             for i in range(len(self._shared)):
                 self._shared[i] = -1
             self._worker_init_fn = _install_in_worker(self._channel, self._shared)
-        super()._init_workers()
+        # A worker that collected the garbage of an earlier pass would wait on its queue for good.
+        was_frozen = gc.get_freeze_count()
+        try:
+            gc.freeze()
+            super()._init_workers()
+        finally:
+            if not was_frozen:
+                gc.unfreeze()
         self._worker_init_fn = self._channel.source.worker_init_fn
         self._watch_workers()
 
