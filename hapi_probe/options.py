@@ -12,6 +12,7 @@ from hapi_probe.errors import OptionError
 from hapi_probe.record import KINDS
 from hapi_probe.text import closest, listing
 
+PATIENCE = 60
 IF_EXISTS = ("rotate", "error", "append", "replace")
 Schedule = int | Callable[[int], bool]
 Reducer = Callable[[Any], Any]
@@ -30,6 +31,7 @@ class Options:
     reduce: Reducer | Mapping[str, Reducer] | None
     max_rows: int | None
     check: str | bool
+    patience: float | None
     health: str | bool
     profile: range | None
     dashboard: bool
@@ -57,6 +59,8 @@ class Options:
             _refuse("max_rows", self.max_rows, "a whole number from 1 up")
         if not (self.max_bytes is None or _is_size(self.max_bytes)):
             _refuse("max_bytes", self.max_bytes, "a number of bytes")
+        if not (self.patience is None or (_is_size(self.patience) and self.patience)):
+            _refuse("patience", self.patience, "a number of seconds above 0, or None")
         if not (self.profile is None or _is_span(self.profile)):
             _refuse("profile", self.profile, "a range of consecutive steps, as in range(10, 15)")
         check_choice("check", self.check, ("quick", "full", False))

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import paddle
 
 from hapi_probe.bridge import hapi
+from hapi_probe.causes.finder import CAUSE_CODES
 from hapi_probe.datacheck.rules import WARNING_CODES
 from hapi_probe.errors import OptionError, RunNotFoundError, UnsupportedError
 from hapi_probe.health.monitor import HEALTH_CODES
@@ -18,7 +19,7 @@ from hapi_probe.loops.batch_calls import BatchSteps, model_session
 from hapi_probe.loops.fit import FitLoop
 from hapi_probe.loops.plain import PlainStep, attach_network
 from hapi_probe.nonfinite.investigate import CODE
-from hapi_probe.options import Options, Reducer, Schedule, as_tuple, check_choice
+from hapi_probe.options import PATIENCE, Options, Reducer, Schedule, as_tuple, check_choice
 from hapi_probe.record import MODES
 from hapi_probe.session import shutdown
 from hapi_probe.session.recorder import Recorder
@@ -44,6 +45,7 @@ class Probe(paddle.callbacks.Callback):
         reduce: A function of a tensor, or a dict of these by glob, applied before it is kept.
         max_rows: Keep only the first rows of each batch.
         check: The data check before the first step: "quick", "full" or False.
+        patience: Seconds without a batch before a "loader-blocks" warning; None for never.
         health: "warn", "stop" (raise `HealthError` on a non-finite loss or gradient) or False.
         profile: A range of training steps to run Paddle's profiler over.
         dashboard: Write VisualDL logs.
@@ -66,6 +68,7 @@ class Probe(paddle.callbacks.Callback):
         reduce: Reducer | Mapping[str, Reducer] | None = None,
         max_rows: int | None = None,
         check: Literal["quick", "full", False] = "quick",
+        patience: float | None = PATIENCE,
         health: Literal["warn", "stop", False] = "warn",
         profile: range | None = None,
         dashboard: bool = True,
@@ -86,6 +89,7 @@ class Probe(paddle.callbacks.Callback):
             reduce=reduce,
             max_rows=max_rows,
             check=check,
+            patience=patience,
             health=health,
             profile=profile,
             dashboard=dashboard,
@@ -95,7 +99,7 @@ class Probe(paddle.callbacks.Callback):
             ignore=as_tuple(ignore),
             storage_options=storage_options,
         )
-        options.check_values([*WARNING_CODES, *HEALTH_CODES, CODE])
+        options.check_values([*WARNING_CODES, *HEALTH_CODES, *CAUSE_CODES, CODE])
         self._recorder = Recorder(options)
         self._calls: list[FitLoop] = []  # more than one while a callback evaluates inside `fit`
         self._attachment: Attachment | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
@@ -45,6 +45,8 @@ class LoadedBatch:
     positions: np.ndarray | None = None  # the same, or the rows' positions in a stream
     padding: np.ndarray | None = None  # the rows that only fill up this rank's share
     has_nonfinite: bool = False  # if the reader looked
+    arrays: list[Any] | None = None  # those in `value`, once somebody has asked for them
+    versions: dict[int, int] = field(default_factory=dict)  # of its tensors, when handed over
     remains: Sequence[Callable[[], Any]] = ()  # weak references to its tensors, once let go
 
     @property
@@ -170,6 +172,11 @@ class StepListener:
 
     def on_gradients_cleared(self, step: Step | None, owner: Optimizer | Layer) -> None: ...
 
+    def on_state_loaded(
+        self, step: Step | None, layer: Layer, state: Mapping[str, Any], unused: Sequence[str]
+    ) -> None:
+        """`set_state_dict` has run, and found no place for the `unused` keys."""
+
     def on_step_error(self, step: Step, error: BaseException) -> None:
         """The step raised, and is dropped. One that a HealthError stopped ends as usual."""
 
@@ -209,6 +216,10 @@ class Reporter(Protocol):
 
     @property
     def keeps_tensors(self) -> bool: ...
+
+    @property
+    def found_codes(self) -> set[str]:
+        """The codes of all findings so far, the health rules' included."""
 
     @property
     def room(self) -> int:

@@ -79,3 +79,7 @@ def duration(seconds: float) -> str:
         if seconds >= start:
             return f"{seconds / scale:.1f} {unit}"
     return f"{seconds * 1e3:.{0 if seconds >= 0.01 else 2}f} ms"
+
+
+def is_our_file(name: str) -> bool:
+    return name.startswith(os.path.dirname(__file__) + os.sep)

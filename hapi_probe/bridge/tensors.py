@@ -17,6 +17,7 @@ from hapi_probe.bridge.compat import StaticTensor
 
 LARGE_VALUES = 65_536
 _TENSORS = (paddle.Tensor, np.ndarray)
+_EAGER = frozenset(_TENSORS)
 _ARRAYS = (*_TENSORS, StaticTensor)
 _NUMPY_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16"}
 
@@ -39,8 +40,9 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
 
 def arrays_in(value: Any) -> list[Any]:
     """The arrays, and the tensors of either graph mode, in a nested value that have an axis."""
-    flat = type(value) in (list, tuple) and all(isinstance(item, _ARRAYS) for item in value)
-    found = value if flat else (item for _, item in nested.leaves(value))
+    if type(value) in (list, tuple) and _EAGER.issuperset(map(type, value)):
+        return [item for item in value if item.ndim]
+    found = (item for _, item in nested.leaves(value))
     return [item for item in found if isinstance(item, _ARRAYS) and len(_shape(item))]
 
 

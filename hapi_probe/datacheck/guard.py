@@ -33,6 +33,7 @@ from hapi_probe.errors import (
     best_effort,
     warn,
 )
+from hapi_probe.options import PATIENCE
 from hapi_probe.record import Finding, Note
 from hapi_probe.step import LoadedBatch, Reporter, Step, StepListener
 
@@ -50,6 +51,7 @@ class DataGuard(StepListener):
         model: paddle.Model | paddle.nn.Layer | None,
         *,
         ignore: Iterable[str] = (),
+        patience: float | None = PATIENCE,
         verbose: bool = True,
         ranks: tuple[int, int] | None = None,
         reporter: Reporter | None = None,
@@ -57,13 +59,13 @@ class DataGuard(StepListener):
     ) -> None:
         self._check, self._model, self._verbose, self._ranks = check, model, verbose, ranks
         self._ignore, self._reporter, self._names_nan = set(ignore), reporter, names_nan
-        self.checks, self.times_reading = bool(check), verbose
+        self.checks, self.times_reading, self.patience = bool(check), verbose, patience
+        self.training: LoaderMonitor | None = None  # that of the latest training loader
         # On a device, the detector makes a step wait only for a batch that is known to hold one.
         self.wants_nonfinite = names_nan or paddle.get_device() != "cpu"
         self.warnings: dict[tuple[str, str | None], list[DataWarning]] = {}
         self._rules = Rules()
         self._rules_noted: set[str] = set()
-        self._train: Source | None = None
         self._trained = CheckResult()
         self._tried: set[tuple[int, str]] = set()
         # By split. The user's own reader may make a DataLoader for each of many files.
@@ -122,13 +124,13 @@ class DataGuard(StepListener):
         else:
             monitors = self._of_iterables.setdefault(id(loader), {})
         if split not in monitors:
-            source = Source.of(loader)
-            self._train = source if split == "train" else self._train
-            train = None if split == "train" else self._train
+            source, trained = Source.of(loader), self.training
+            train = None if split == "train" or trained is None else trained.request.source
             request = CheckRequest(
                 source, split, train, self._check != "full", self._ranks, self._rules
             )
             monitors[split] = LoaderMonitor(request, self)
+            self.training = monitors[split] if split == "train" else trained
         return monitors[split]
 
     def tell(self, problems: Problems, split: str, footer: str = "", tried: int = 0) -> None:
@@ -201,7 +203,7 @@ class DataGuard(StepListener):
             return rebuilt and (*rebuilt, None, None)
         feed = ModelInputs.of(self._model)
         if batch.value is None:  # the loop has read ahead
-            batch = dataclasses.replace(batch, value=[*step.inputs, *step.labels])
+            batch = dataclasses.replace(batch, value=[*step.inputs, *step.labels], arrays=None)
         earlier = [
             w.previous for w in self._watched if w.latest is batch and w.previous.value is not None
         ]

@@ -12,11 +12,12 @@ import paddle
 
 from hapi_probe.bridge import nested, tensors
 from hapi_probe.bridge.loader.source import BatchInfo, LoaderFault, ReadFailure
+from hapi_probe.bridge.loader.watchdog import Whereabouts
 from hapi_probe.datacheck import check
 from hapi_probe.datacheck.explain.read_errors import death
 from hapi_probe.datacheck.problem import Problem, Problems
 from hapi_probe.datacheck.reader import CheckRequest
-from hapi_probe.datacheck.rules import aliasing
+from hapi_probe.datacheck.rules import aliasing, stalls
 from hapi_probe.datacheck.rules.passes import EndedPass
 from hapi_probe.datacheck.timing import TransformTimer
 from hapi_probe.errors import best_effort
@@ -28,6 +29,8 @@ class Guard(Protocol):
 
     checks: bool  # the data rules are on
     times_reading: bool
+    patience: float | None
+    training: LoaderMonitor | None
     slowest_parts: dict[str, tuple[str, float]]  # of reading each split, in seconds a sample
     wants_nonfinite: bool  # to know of the batches that hold NaN or infinity
 
@@ -43,6 +46,7 @@ class LoaderMonitor:
 
     def __init__(self, request: CheckRequest, guard: Guard) -> None:
         self.request, self._guard = request, guard
+        self.patience = guard.patience
         self._explainer = request.explainer()
         self._marks = aliasing.WorkerMarks(request.source)
         self._passes = self._batches = 0
@@ -83,6 +87,9 @@ class LoaderMonitor:
         if info is not None and info.marks and not self._passes:
             self._marks.add(info.worker, info.marks)
             self._tell(self.request.rules.judge(self._marks))
+
+    def on_stall(self, seconds: float, reader: Whereabouts) -> None:
+        self._tell(self.request.rules.judge(stalls.Stall(self._explainer, seconds, reader)))
 
     def on_handed(self, batch: LoadedBatch) -> None:
         self._batches += 1

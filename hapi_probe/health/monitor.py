@@ -65,6 +65,7 @@ class HealthMonitor:
 
     def __init__(self, ignore: Collection[str] = ()) -> None:
         self._ignore = ignore
+        self.reported: tuple[str, ...] = ()  # also those that are ignored
         self._rules = {code: check.make() for code, check in RULES.items()}
 
     def observe(self, record: StepRecord, on_fault: OnFault | None = None) -> list[Finding]:
@@ -82,6 +83,7 @@ class HealthMonitor:
             if attempt.error is not None:
                 del self._rules[code]
             if symptom is not None:
+                self.reported += (code,)
                 for done in (code, *symptom.explains):
                     self._rules.pop(done, None)
                 if code not in self._ignore:

@@ -78,6 +78,11 @@ class Recorder:
         return self.is_waiting or (self._writer is not None and self._writer.keeps_tensors)
 
     @property
+    def found_codes(self) -> set[str]:
+        from_health = () if self._monitor is None else self._monitor.reported
+        return {*(finding.code for finding in self.findings), *from_health}
+
+    @property
     def room(self) -> int:
         queued = 0 if self._writer is None else self._writer.queued_bytes
         return writer_thread.QUEUE_BYTES // 2 - queued  # summarising takes memory too

@@ -15,6 +15,7 @@ from hapi_probe.bridge.gradients import learning_rates
 from hapi_probe.bridge.loader.watched import WatchedLoader
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.transfer import Transfer
+from hapi_probe.causes.finder import CauseFinder
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.errors import (
     OUTSIDE_ERRORS,
@@ -84,6 +85,7 @@ class Session:
             options.check,
             setup.model,
             ignore=options.ignore,
+            patience=options.patience,
             verbose=verbose,
             ranks=None if recorder.rank is None else ranks.rank_and_count(),
             reporter=recorder,
@@ -91,6 +93,8 @@ class Session:
         )
         self._tracker = BatchTracker(recorder)
         listeners: list[StepListener] = [self._tracker, capture, self.guard]
+        if options.health:  # ahead of the capture, whose own calls of the loss it is not to see
+            listeners.insert(1, CauseFinder(setup, options, recorder))
         if options.profile is not None:
             listeners.append(Profiling(options.profile, recorder))
         if detects:

@@ -16,7 +16,7 @@ import multiprocessing.connection
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from paddle.base import core
@@ -32,6 +32,7 @@ from hapi_probe.bridge.loader.source import (
     ReadFailure,
     Source,
 )
+from hapi_probe.bridge.loader.watchdog import Whereabouts
 
 _InThread = dataloader_iter._DataLoaderIterSingleProcess
 _InWorkers = dataloader_iter._DataLoaderIterMultiProcess
@@ -70,6 +71,7 @@ class ReaderChannel:
         self.reading = threading.RLock()  # held while the user's code runs in the reader thread
         self.fetcher: BatchReader | None = None
         self.pid = os.getpid()
+        self.find_reader: Callable[[], Whereabouts | None] = lambda: None  # the one waited for
 
     def __iter__(self) -> Iterator[Any]:
         """The sampler's batches. It starts when Paddle would start it: that may draw numbers."""

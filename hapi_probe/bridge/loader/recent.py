@@ -21,18 +21,21 @@ _COPIED = 2
 def let_go(batch: LoadedBatch) -> None:
     """From now on the batch's tensors are known only for as long as the user holds them."""
     if batch.value is not None:
-        arrays = filter(tensors.is_tensor, tensors.arrays_in(batch.value))
-        batch.value, batch.remains = None, [weakref.ref(array) for array in arrays]
+        batch.remains = list(map(weakref.ref, filter(tensors.is_tensor, arrays_of(batch))))
+        batch.value = batch.arrays = None
 
 
 def arrays_of(batch: LoadedBatch) -> list[Any]:
-    if batch.value is not None:
-        return tensors.arrays_in(batch.value)
-    return [array for reference in batch.remains if (array := reference()) is not None]
+    if batch.value is None:
+        return [array for reference in batch.remains if (array := reference()) is not None]
+    if batch.arrays is None:
+        batch.arrays = tensors.arrays_in(batch.value)
+    return batch.arrays
 
 
-def _versions(batch: LoadedBatch) -> dict[int, int]:
-    return {id(array): getattr(array, "inplace_version", 0) for array in arrays_of(batch)}
+def _is_changed(batch: LoadedBatch, arrays: Sequence[Any]) -> bool:
+    """Whether one of these arrays of the batch has been changed in place."""
+    return any(getattr(a, "inplace_version", 0) != batch.versions.get(id(a)) for a in arrays)
 
 
 class RecentBatches(collections.deque[LoadedBatch]):
@@ -44,43 +47,32 @@ class RecentBatches(collections.deque[LoadedBatch]):
 
     def __init__(self) -> None:
         super().__init__(maxlen=_REMEMBERED)
-        self._versions: dict[int, dict[int, int]] = {}
         self._copies: dict[int, list[Any]] = {}
         self._sees_changes = False
 
     def append(self, batch: LoadedBatch) -> None:
         if self and not self._sees_changes:
-            self._sees_changes = self._is_changed(self[-1])
-        if len(self) == _REMEMBERED:
-            self._versions.pop(id(self[0]), None)
-        if len(self) >= _COPIED:
+            self._sees_changes = _is_changed(self[-1], arrays_of(self[-1]))
+        if self._copies and len(self) >= _COPIED:
             self._copies.pop(id(self[-_COPIED]), None)
         if (self._sees_changes or not self) and batch.positions is not None:
             eager = (array for array in arrays_of(batch) if hasattr(array, "inplace_version"))
             self._copies[id(batch)] = [tensors.snapshot(array) for array in eager]
-        self._versions[id(batch)] = _versions(batch)
+        batch.versions = {id(a): getattr(a, "inplace_version", 0) for a in arrays_of(batch)}
         super().append(batch)
-
-    def _is_changed(self, batch: LoadedBatch) -> bool:
-        return not _versions(batch).items() <= self._versions.get(id(batch), {}).items()
 
     def _originals(self, batch: LoadedBatch) -> list[Any]:
         """The batch's arrays as they were handed over, or none if those values are gone."""
-        return self._copies.get(id(batch), []) if self._is_changed(batch) else arrays_of(batch)
+        arrays = arrays_of(batch)
+        return self._copies.get(id(batch), []) if _is_changed(batch, arrays) else arrays
 
     def by_identity(self, given: Sequence[Any]) -> LoadedBatch | None:
         """The latest batch that holds one of these very tensors, unchanged, with its rows."""
         for batch in reversed(self):
-            handed = self._versions.get(id(batch), {})
-            ids = {id(array) for array in arrays_of(batch)}
-            own = [
-                one for one in given if id(one) in ids and tensors.first_length(one) == batch.size
-            ]
+            ids = set(map(id, arrays_of(batch)))
+            own = [a for a in given if id(a) in ids and tensors.first_length(a) == batch.size]
             if own:
-                changed = any(
-                    getattr(one, "inplace_version", 0) != handed.get(id(one)) for one in own
-                )
-                return None if changed else batch
+                return None if _is_changed(batch, own) else batch
         return None
 
     def agrees(self, given: Sequence[Any], batch: LoadedBatch, by_value: bool) -> bool:

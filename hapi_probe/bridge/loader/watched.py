@@ -18,13 +18,22 @@ from hapi_probe.bridge.loader.iterators import ReaderChannel, ThreadIterator, Wo
 from hapi_probe.bridge.loader.recent import RecentBatches, let_go
 from hapi_probe.bridge.loader.rows import as_indices
 from hapi_probe.bridge.loader.source import BatchInfo, LoaderFault, ReaderListener, Source
+from hapi_probe.bridge.loader.watchdog import Watchdog, Whereabouts, stack_of_thread
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.errors import ProbeError
 from hapi_probe.step import Clock, LoadedBatch
 
+# A DataLoader inside the user's own reader knows more of where it is stuck, and so speaks first.
+_INNER_FIRST_SECONDS = 1.5
+
 
 class LoaderListener(ReaderListener, Protocol):
     """Judges one loader. Beyond `ReaderListener`, all of it runs in the user's thread."""
+
+    patience: float | None
+
+    def on_stall(self, seconds: float, reader: Whereabouts) -> None:
+        """No batch has come for `patience` seconds. This alone runs in the watchdog's thread."""
 
     def on_read(self, batch: LoadedBatch, info: BatchInfo | None) -> None:
         """A batch has come from this loader, for the loop or for a reader of the user's."""
@@ -127,12 +136,18 @@ class _Reading:
         self._is_ours = inner or getattr(type(loader), "__iter__", None) is DataLoader.__iter__
         self.count, self._pid = 0, os.getpid()
         self._iterator: Any = None
+        self._thread, patience = threading.get_ident(), self._listener.patience
+        if patience is not None and not self._is_ours:
+            patience += _INNER_FIRST_SECONDS
+        self._watchdog = Watchdog(patience, self._stalled)
         try:
-            if self._is_ours:
-                start = WorkerIterator.start if loader.num_workers else ThreadIterator
-                self._iterator = start(loader, self._channel)
-            else:
-                self._iterator = self._guarding_inner(iter, loader)
+            self._watchdog.start()
+            with self._watchdog:
+                if self._is_ours:
+                    start = WorkerIterator.start if loader.num_workers else ThreadIterator
+                    self._iterator = start(loader, self._channel)
+                else:
+                    self._iterator = self._guarding_inner(iter, loader)
         except BaseException as error:
             self._end("start", error)
 
@@ -140,10 +155,12 @@ class _Reading:
         if self._iterator is None:
             raise StopIteration
         try:
-            if self._is_ours:
-                value = next(self._iterator)
-            else:
-                value = self._guarding_inner(next, self._iterator)
+            with self._watchdog:
+                if self._is_ours:
+                    value = next(self._iterator)
+                else:
+                    self._thread = threading.get_ident()
+                    value = self._guarding_inner(next, self._iterator)
         except BaseException as error:
             self._end("worker", error)
             raise StopIteration from None
@@ -164,6 +181,10 @@ class _Reading:
             self._listener.on_handed(batch)
             watched.on_batch(batch)
         return value
+
+    def _stalled(self, seconds: float) -> None:
+        found = self._channel.find_reader() or Whereabouts(stack=stack_of_thread(self._thread))
+        self._listener.on_stall(seconds, found)
 
     def _guarding_inner(self, action: Callable[[Any], Any], subject: Any) -> Any:
         patches, outer = Patches(), _inside.owner
@@ -186,7 +207,7 @@ class _Reading:
             found = recent.by_value(arrays, None)
         if found is None or found.size != batch.size:
             return dataclasses.replace(batch, loader=unwatched(self.loader))
-        return dataclasses.replace(found, value=batch.value)
+        return dataclasses.replace(found, value=batch.value, arrays=None)
 
     def _describe(self, batch: LoadedBatch) -> BatchInfo | None:
         channel, source = self._channel, self._channel.source
@@ -232,6 +253,7 @@ class _Reading:
     def close(self) -> None:
         if self._pid != os.getpid():  # a fork collected its copy: the workers are not its own
             return
+        self._watchdog.stop()
         if isinstance(self._iterator, ThreadIterator | WorkerIterator | _WatchedIterator):
             self._iterator.finish()
         self._iterator = None

@@ -11,7 +11,7 @@ from typing import Any
 
 from hapi_probe.bridge.loader.source import portable
 from hapi_probe.datacheck.problem import Problem
-from hapi_probe.datacheck.rules import aliasing, loss, passes, scaling
+from hapi_probe.datacheck.rules import aliasing, loss, passes, scaling, stalls
 from hapi_probe.errors import best_effort
 
 # For each code, the class of the facts that its rule judges, and the rule. They run in order.
@@ -22,6 +22,7 @@ RULES: dict[str, tuple[type, Callable[[Any], Iterable[Problem]]]] = {
     "early-end": (passes.EndedPass, passes.early_end),
     "empty-epoch": (passes.EndedPass, passes.empty_epoch),
     "eval-scale": (scaling.TwoSplits, scaling.eval_scale),
+    "loader-blocks": (stalls.Stall, stalls.loader_blocks),
     "nonfinite-data": (loss.TriedBatch, loss.find_nonfinite_samples),
     "repeated-by-workers": (aliasing.WorkerMarks, aliasing.repeated_by_workers),
     "scaled-twice": (scaling.Scales, scaling.scaled_twice),

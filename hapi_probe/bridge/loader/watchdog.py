@@ -1,0 +1,117 @@
+"""Notice a loader that gives nothing, and find out where its reader is."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import mmap
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from hapi_probe.errors import best_effort
+
+Stack = tuple[traceback.FrameSummary, ...]  # the innermost call last
+_LOOK_SECONDS = 1.0
+_DUMP_SECONDS = 0.2
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+class Whereabouts(NamedTuple):
+    """Where a reader is. Each part is None or empty if it is not known."""
+
+    sample: int | None = None
+    worker: int | None = None
+    stack: Stack = ()
+
+
+def stack_of_thread(ident: int | None) -> Stack:
+    frame = sys._current_frames().get(ident or 0)
+    return () if frame is None else tuple(traceback.extract_stack(frame))
+
+
+class Position:
+    """What a reader is reading, in memory that its forks share with the process that made it."""
+
+    def __init__(self) -> None:
+        self._home = os.getpid()
+        self.index = memoryview(mmap.mmap(-1, 8)).cast("q")  # one cell; -1 between samples
+        self._reader = memoryview(mmap.mmap(-1, 24)).cast("q")  # process, thread, file of stacks
+        self.index[0] = -1
+
+    def claim(self) -> None:
+        """In the thread that reads. A fork gets ready to write its stack when it is asked to."""
+        pid, file = os.getpid(), 0
+        if pid != self._home and sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                file = os.memfd_create("stacks")
+                # SIGURG is ignored by default, so it can harm no process.
+                faulthandler.register(signal.SIGURG, file, all_threads=True, chain=True)
+        self._reader[0], self._reader[1], self._reader[2] = pid, threading.get_ident(), file
+
+    def whereabouts(self, worker: int | None = None) -> Whereabouts:
+        pid, thread, file = self._reader
+        index = None if self.index[0] < 0 else self.index[0]
+        if pid == os.getpid():
+            return Whereabouts(index, worker, stack_of_thread(thread))
+        return Whereabouts(index, worker, _stack_of_fork(pid, thread, file) if file else ())
+
+
+def _stack_of_fork(pid: int, thread: int, file: int) -> Stack:
+    with contextlib.suppress(OSError):  # it has just ended
+        path = Path(f"/proc/{pid}/fd/{file}")
+        earlier = path.stat().st_size
+        os.kill(pid, signal.SIGURG)
+        time.sleep(_DUMP_SECONDS)
+        dump = path.read_bytes()[earlier:].decode("unicode_escape", "replace")
+        own = dump.partition(f"{thread:016x}")[2].partition("\n\n")[0]
+        found = reversed(_FRAME.findall(own))
+        return tuple(traceback.FrameSummary(name, int(line), call) for name, line, call in found)
+    return ()
+
+
+class Watchdog:
+    """A thread that calls `on_stall` with the seconds, once a `with watchdog:` has lasted too long.
+
+    It is a thread because the one that waits may be anywhere in the user's own reader.
+    """
+
+    def __init__(self, patience: float | None, on_stall: Callable[[float], None]) -> None:
+        self._on_stall = on_stall
+        self._since: float | None = None
+        self._stopped = threading.Event()
+        self._thread: threading.Thread | None = None
+        if patience is not None:
+            self._thread = threading.Thread(
+                target=self._watch, args=(patience,), name="hapi-probe-watchdog", daemon=True
+            )
+
+    def start(self) -> None:
+        if self._thread is not None:
+            self._thread.start()
+
+    def __enter__(self) -> None:
+        self._since = time.monotonic()
+
+    def __exit__(self, *exception: object) -> None:
+        self._since = None
+
+    def stop(self) -> None:
+        self._stopped.set()
+        thread = self._thread
+        if thread is not None and thread.is_alive() and thread is not threading.current_thread():
+            thread.join(_LOOK_SECONDS)
+
+    def _watch(self, patience: float) -> None:
+        while not self._stopped.wait(min(patience / 4, _LOOK_SECONDS)):
+            if (since := self._since) is not None and time.monotonic() - since > patience:
+                with best_effort("telling of a loader that blocks"):
+                    self._on_stall(time.monotonic() - since)
+                return
