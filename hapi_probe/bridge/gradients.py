@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -118,3 +118,20 @@ def _stored_values(gradient: Any) -> np.ndarray:
     if gradient.is_selected_rows():
         return np.array(gradient.get_selected_rows().get_tensor())
     return tensors.to_numpy(gradient.values())
+
+
+def scheduler_of(optimizer: Optimizer) -> paddle.optimizer.lr.LRScheduler | None:
+    rate = getattr(optimizer, "_learning_rate", None)
+    return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
+
+
+def any_gradient(parameters: Iterable[paddle.Tensor]) -> bool:
+    """Whether one of them has a gradient that is not all zeros. This waits for a device."""
+    with tensors.no_grad_eager():
+        for gradient in map(gradient_of, parameters):
+            if gradient is None:
+                continue
+            values: Any = gradient if gradient.is_dense() else _stored_values(gradient)
+            if (tensors.peek(values) if tensors.on_host(values) else values.astype("bool")).any():
+                return True
+    return False

@@ -189,3 +189,16 @@ def no_grad_eager() -> Iterator[None]:
     eager = contextlib.nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard()
     with eager, paddle.no_grad(), amp.switched_off():
         yield
+
+
+def thinned(tensor: paddle.Tensor, most: int) -> paddle.Tensor:
+    """A flat copy, where the tensor is, of at most so many of its values at even distances."""
+    with no_grad_eager():
+        flat = tensor.detach().reshape([-1])
+        stride = -(-flat.shape[0] // most) | 1  # an even one could keep to one column
+        return snapshot(flat[::stride] if stride > 1 else flat)
+
+
+def share_memory(one: Any, other: Any) -> bool:
+    both = all(isinstance(t, paddle.Tensor) and t._is_initialized() for t in (one, other))
+    return both and one.is_dense() and other.is_dense() and one.data_ptr() == other.data_ptr()

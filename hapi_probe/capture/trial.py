@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import zlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import paddle
@@ -24,6 +24,8 @@ from hapi_probe.options import Options
 from hapi_probe.sandbox import process
 from hapi_probe.sandbox.purity import reason_not_to_try
 from hapi_probe.step import Call, Step, TrainingSetup
+
+T = TypeVar("T")
 
 
 class TrialResults(NamedTuple):
@@ -50,44 +52,95 @@ def _ignore(*offered: Any) -> None:
     pass
 
 
-class NetworkTrial:
+class CallTrial:
     """Runs a call of the network a few more times: in a fork, or else as a validation pass would.
 
-    Shapes and integers stay as they are. Half the rows of each floating-point input, and of the
-    output of each embedding of an input, are changed; an axis is the batch if those alone follow.
+    Shapes and integers stay as they are. What can be changed is half the `rows` of each
+    floating-point input, and of the output of each embedding of an input.
     """
 
-    def __init__(self, setup: TrainingSetup, options: Options, step: Step, call: Call) -> None:
-        self._setup, self._options, self._step, self._call = setup, options, step, call
-        self._selection = Selection(options.layers, setup.network)
-        self._has_changed_a_row = False
+    def __init__(self, setup: TrainingSetup, call: Call) -> None:
+        self.setup, self.call = setup, call
+        self.has_changed_a_row = False
         # An irregular set, which a shift or a reversal does not map onto itself.
-        self._rows = {row for row in range(2, call.size) if row.bit_count() % 2} | {call.size - 1}
+        self.rows = {row for row in range(2, call.size) if row.bit_count() % 2} | {call.size - 1}
 
-    def run(self, *, axes: bool, taps: bool) -> TrialResults:
-        """Raises ChildFailed where it gives no result."""
-        network, loss = self._setup.network, self._setup.loss
+    def apart(self, work: Callable[[bool], T], *also_run: Any) -> T:
+        """The result of `work`, which is told whether it is in a fork. Raises ChildFailed."""
+        network = self.setup.network
         forked = process.can_fork_with(network)
-        judges = hapi.judges_of(self._setup.model) if taps and self._setup.model else []
-        if reason := reason_not_to_try(network, *judges):
+        if reason := reason_not_to_try(network, *also_run):
             raise process.ChildFailed(reason)
 
-        def work() -> TrialResults:
+        def isolated() -> T:
             if forked:
                 process.refuse_writes()
             with (
-                isolated_run(network, loss, forked=forked),
+                isolated_run(network, self.setup.loss, forked=forked),
                 ranges.ranges_checked(),
                 paddle.no_grad(),
             ):
                 layers.set_training(network, False)
-                verdicts = self._axes() if axes else {}
-                complete = taps and forked and self._run_whole_steps()
-                if taps and not (axes or complete):
-                    self._forward()
-                return TrialResults(verdicts, self._selection.tapped, complete)
+                return work(forked)
 
-        return process.call_forked(work) if forked else work()
+        return process.call_forked(isolated) if forked else isolated()
+
+    def forward(self, change: Callable[[Any], Any]) -> Any:
+        args, kwargs = tensors.map_tensors(change, (self.call.args, self.call.kwargs))
+        return self.call.layer(*args, **kwargs)  # type: ignore[misc]
+
+    @contextlib.contextmanager
+    def embeddings_changed(self) -> Iterator[None]:
+        hooks = layers.Hooks()
+        try:
+            for layer in layers.named_layers(self.setup.network).values():
+                if layers.vocabulary(layer) is not None:
+                    hooks.after(layer, self._change_embedded)
+            yield
+        finally:
+            hooks.remove()
+
+    def changed(self, tensor: Any) -> Any:
+        """Rows moved half-way to others, so that they stay among the values that are allowed."""
+        if tuple(tensor.shape[:1]) != (self.call.size,) or "float" not in tensors.dtype_name(
+            tensor
+        ):
+            return tensors.snapshot(tensor)
+        values = tensors.to_numpy(tensor)
+        differs = functools.partial(_differ, values[0])
+        if (second := next(filter(differs, values), None)) is not None:
+            self.has_changed_a_row = True
+            rows = list(self.rows)
+            values[rows] = [v / 2 + (values[0] if differs(v) else second) / 2 for v in values[rows]]
+        return tensors.like(tensor, values)
+
+    def _change_embedded(self, layer: paddle.nn.Layer, inputs: tuple[Any, ...], output: Any) -> Any:
+        """Ids that are not the input's, such as positions, may be as many as the rows by chance."""
+        ids = [tensors.as_array(tensor) for tensor in tensors.arrays_in(inputs)]
+        given = tensors.arrays_in([self.call.args, self.call.kwargs])
+        return self.changed(output) if made_from(ids, given, self.call.size) else None
+
+
+class NetworkTrial(CallTrial):
+    """Finds the taps, and the batch axes: an axis is the batch if the changed rows alone follow."""
+
+    def __init__(self, setup: TrainingSetup, options: Options, step: Step, call: Call) -> None:
+        super().__init__(setup, call)
+        self._options, self._step = options, step
+        self._selection = Selection(options.layers, setup.network)
+
+    def run(self, *, axes: bool, taps: bool) -> TrialResults:
+        """Raises ChildFailed where it gives no result."""
+
+        def work(forked: bool) -> TrialResults:
+            verdicts = self._axes() if axes else {}
+            complete = taps and forked and self._run_whole_steps()
+            if taps and not (axes or complete):
+                self._forward()
+            return TrialResults(verdicts, self._selection.tapped, complete)
+
+        model = self.setup.model
+        return self.apart(work, *(hapi.judges_of(model) if taps and model else ()))
 
     @contextlib.contextmanager
     def _traced(self, sink: Sink) -> Iterator[None]:
@@ -100,14 +153,13 @@ class NetworkTrial:
 
     def _forward(self, sink: Sink = _ignore, change: Any = tensors.snapshot) -> Any:
         """The output, or None if the user's code fails in this mode or on these values."""
-        args, kwargs = tensors.map_tensors(change, (self._call.args, self._call.kwargs))
         with self._traced(sink), best_effort("trying the network", expected=True):
-            return self._call.layer(*args, **kwargs)  # type: ignore[misc]
+            return self.forward(change)
         return None
 
     def _run_whole_steps(self) -> bool:
         """Run the network, the loss and the metrics. Only under hapi are they all known."""
-        setup, labels = self._setup, self._step.labels
+        setup, labels = self.setup, self._step.labels
         if setup.model is None or layers.waits_for_ranks(setup.network):
             return False
         for training in (False, True):
@@ -126,17 +178,12 @@ class NetworkTrial:
         return True
 
     def _axes(self) -> dict[Key, tuple[bool | None, bool | None]]:
-        generators, hooks = RngState.now(), layers.Hooks()
+        generators = RngState.now()
         before = self._row_sums(tensors.snapshot)
         rewind(generators)
-        try:
-            for layer in self._selection.named.values():
-                if layers.vocabulary(layer) is not None:
-                    hooks.after(layer, self._change_embedded)
-            after = self._row_sums(self._changed)
-        finally:
-            hooks.remove()
-        shared = before.keys() & after.keys() if self._has_changed_a_row else ()
+        with self.embeddings_changed():
+            after = self._row_sums(self.changed)
+        shared = before.keys() & after.keys() if self.has_changed_a_row else ()
         found = {key: list(map(self._follows, before[key], after[key])) for key in shared}
         return {key: (whole, kept) for key, (whole, kept) in found.items()}
 
@@ -155,31 +202,11 @@ class NetworkTrial:
         return found
 
     def _checksums(self, tensor: Any) -> _RowSums | None:
-        if tuple(tensor.shape[:1]) != (self._call.size,):
+        if tuple(tensor.shape[:1]) != (self.call.size,):
             return None
         values = tensors.to_numpy(tensors.dense(tensor))
         sums = [zlib.crc32(row.tobytes()) for row in values]
-        return _RowSums(sums, values.dtype.kind == "f" and bool(values[list(self._rows)].any()))
-
-    def _changed(self, tensor: Any) -> Any:
-        """Rows moved half-way to others, so that they stay among the values that are allowed."""
-        if tuple(tensor.shape[:1]) != (self._call.size,) or "float" not in tensors.dtype_name(
-            tensor
-        ):
-            return tensors.snapshot(tensor)
-        values = tensors.to_numpy(tensor)
-        differs = functools.partial(_differ, values[0])
-        if (second := next(filter(differs, values), None)) is not None:
-            self._has_changed_a_row = True
-            rows = list(self._rows)
-            values[rows] = [v / 2 + (values[0] if differs(v) else second) / 2 for v in values[rows]]
-        return tensors.like(tensor, values)
-
-    def _change_embedded(self, layer: paddle.nn.Layer, inputs: tuple[Any, ...], output: Any) -> Any:
-        """Ids that are not the input's, such as positions, may be as many as the rows by chance."""
-        ids = [tensors.as_array(tensor) for tensor in tensors.arrays_in(inputs)]
-        given = tensors.arrays_in([self._call.args, self._call.kwargs])
-        return self._changed(output) if made_from(ids, given, self._call.size) else None
+        return _RowSums(sums, values.dtype.kind == "f" and bool(values[list(self.rows)].any()))
 
     def _follows(self, before: _RowSums | None, after: _RowSums | None) -> bool | None:
         """Whether the first axis is the batch, in order; None if all rows mix, or none can tell."""
@@ -190,4 +217,4 @@ class NetworkTrial:
             return False if before.must_change else None
         if len(changed) == len(before.sums) and set(before.sums).isdisjoint(after.sums):
             return None
-        return changed <= self._rows
+        return changed <= self.rows

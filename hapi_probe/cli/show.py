@@ -25,8 +25,8 @@ def run(options: argparse.Namespace) -> int:
     facts["layers"], facts["hardest"] = _layers(opened, options), _hardest(opened)
     sections = [
         _opening(facts),
-        *(_mode_lines(name, mode) for name, mode in facts["modes"].items()),
         _finding_lines(facts),
+        *(_mode_lines(name, mode) for name, mode in facts["modes"].items()),
         *_layer_tables(facts["layers"]),
         _hardest_lines(facts["hardest"]),
     ]

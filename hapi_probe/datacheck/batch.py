@@ -84,6 +84,8 @@ class TrialRead:
     keys: list[Any] | None = None  # of each row
     layouts: list[Layout] = dataclasses.field(default_factory=list)  # of each sample
     marks: list[bytes] | None = None
+    failed: list[Any] = dataclasses.field(default_factory=list)  # where the dataset hid an error
+    drawn: set[str] = dataclasses.field(default_factory=set)  # the generators that it drew from
     problems: list[Problem] = dataclasses.field(default_factory=list)
     rules_off: dict[str, BaseException] = dataclasses.field(default_factory=dict)
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from hapi_probe.bridge.hapi import ModelInputs
 from hapi_probe.bridge.loader.source import Source
+from hapi_probe.bridge.loader.watchdog import TrialWatch
 from hapi_probe.bridge.ranges import OutOfRange
 from hapi_probe.datacheck import plan
 from hapi_probe.datacheck.access import reason_not_to_read
@@ -28,10 +30,14 @@ Work = Callable[[Heartbeat, bool], Generator[Any, None, None]]
 
 
 @contextlib.contextmanager
-def _with_model(work: Work, feed: ModelInputs | None) -> Iterator[Iterator[Any]]:
+def _with_model(
+    work: Work, feed: ModelInputs | None, waiting: Callable[[], None] = lambda: None
+) -> Iterator[Iterator[Any]]:
     """A network on the CPU runs in a fork, and one on a device in this process."""
     if feed is not None and feed.runs and process.can_fork_with(feed.network):
-        with ForkedGenerator(lambda beat: work(beat, True), process.MODEL_SECONDS) as child:
+        with ForkedGenerator(
+            lambda beat: work(beat, True), process.MODEL_SECONDS, waiting=waiting
+        ) as child:
             yield child
     else:
         with contextlib.closing(work(Heartbeat(), False)) as items:
@@ -48,6 +54,8 @@ def check_split(
     """Read and judge a split. `good` is a batch that the model is known to take."""
     if (reason := reason_not_to_read(request.source, request.is_optional)) is not None:
         return CheckResult(notes=[not_tried(request.split, reason)])
+    watch = TrialWatch(request.patience or math.inf, request.source.workers or 1, request.on_stall)
+    request = dataclasses.replace(request, watch=watch)
 
     def work(heartbeat: Heartbeat, forked: bool) -> Generator[Any, None, None]:
         if forked:
@@ -61,7 +69,7 @@ def check_split(
             and (reason := reason_not_to_try(feed.network, feed.loss, *feed.metrics))
         ):
             raise ChildFailed(reason)
-        with _with_model(work, feed) as items:
+        with _with_model(work, feed, watch.look) as items:
             while not isinstance(result := next(items), CheckResult):
                 progress(result)
     except ChildFailed as failure:
@@ -71,6 +79,7 @@ def check_split(
         result.notes.append(f"The model was not tried on the {request.split} data: {failure}.")
         return result
     request.rules.off |= result.rules_off
+    request.drawn_in_trial |= result.drawn
     first = result.problems.first_error()
     if first is not None and first.error is not None and result.checked and not result.readable:
         if request.source.workers:

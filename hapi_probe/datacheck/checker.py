@@ -23,7 +23,7 @@ from hapi_probe.datacheck.model_trial import ModelTrial, TrialResult
 from hapi_probe.datacheck.problem import Problem, Problems, cause_of
 from hapi_probe.datacheck.reader import CheckRequest, start_reader
 from hapi_probe.datacheck.report import Fields
-from hapi_probe.datacheck.rules import aliasing, loss, scaling
+from hapi_probe.datacheck.rules import aliasing, hidden_failures, loss, scaling
 from hapi_probe.errors import format_error
 from hapi_probe.sandbox.process import ChildFailed, ForkedGenerator, Heartbeat
 
@@ -54,6 +54,7 @@ class CheckResult:
     good: Batch | None = None  # a batch that the model took
     notes: list[str] = dataclasses.field(default_factory=list)  # what was skipped
     remarks: list[str] = dataclasses.field(default_factory=list)  # for a report, not for a run
+    drawn: set[str] = dataclasses.field(default_factory=set)  # generators that reading drew from
     rules_off: dict[str, BaseException] = dataclasses.field(default_factory=dict)
 
 
@@ -76,6 +77,7 @@ class SplitChecker:
         self._seconds, self._model_seconds = deadline - clock(), 0.0
         self._marks = aliasing.WorkerMarks(request.source)
         self._samples_only = request.quick and (plan.size_of(request.source) or 0) > _QUICK_SAMPLES
+        self._failed = hidden_failures.FailedReads(self.explainer, is_full=not request.quick)
         self._seen = SeenBatches()
         self._told: set[str] = set()
         self._unexplained: list[tuple[Batch, TrialResult, TrialRead]] = []
@@ -111,6 +113,9 @@ class SplitChecker:
             outcome.notes.append(f"The model fails, {why}: {format_error(error)}")
         outcome.scales.normalize = scaling.normalization(self.request.source.dataset)
         outcome.problems.extend(self.request.rules.judge(outcome.scales))
+        self._failed.reads = outcome.checked
+        if self.request.only is None:
+            outcome.problems.extend(self.request.rules.judge(self._failed))
         outcome.rules_off = self.request.rules.off
         yield outcome
 
@@ -229,6 +234,8 @@ class SplitChecker:
         outcome.batches += 1
         outcome.readable += read.readable
         outcome.problems.extend(read.problems)
+        outcome.drawn |= read.drawn
+        self._failed.failed += read.failed
         if read.batch is None:
             outcome.checked += read.count
             return

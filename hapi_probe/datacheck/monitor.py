@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+import sys
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import paddle
 
+from hapi_probe import text
 from hapi_probe.bridge import nested, tensors
 from hapi_probe.bridge.loader.source import BatchInfo, LoaderFault, ReadFailure
 from hapi_probe.bridge.loader.watchdog import Whereabouts
@@ -17,7 +20,7 @@ from hapi_probe.datacheck import check
 from hapi_probe.datacheck.explain.read_errors import death
 from hapi_probe.datacheck.problem import Problem, Problems
 from hapi_probe.datacheck.reader import CheckRequest
-from hapi_probe.datacheck.rules import aliasing, stalls
+from hapi_probe.datacheck.rules import aliasing, augmentation, splits, stalls
 from hapi_probe.datacheck.rules.passes import EndedPass
 from hapi_probe.datacheck.timing import TransformTimer
 from hapi_probe.errors import best_effort
@@ -41,16 +44,28 @@ class Guard(Protocol):
         """Judge a batch that is about to reach the loop, if it has to be."""
 
 
+class BatchFacts(NamedTuple):
+    """What the reader of an early pass tells of a batch."""
+
+    hashes: np.ndarray | None  # of its rows
+    drawn: dict[str, int]  # where the generators stood that it drew from, for a worker's first
+
+
 class LoaderMonitor:
     """The `LoaderListener` of one loader."""
 
     def __init__(self, request: CheckRequest, guard: Guard) -> None:
         self.request, self._guard = request, guard
-        self.patience = guard.patience
+        self.patience = request.patience = guard.patience
+        request.on_stall = functools.partial(self.on_stall, in_trial=True)
         self._explainer = request.explainer()
         self._marks = aliasing.WorkerMarks(request.source)
         self._passes = self._batches = 0
         self._rows = 0.0
+        self.samples = splits.SplitSamples(request.source)
+        self._draws = augmentation.Draws(self.samples, request.drawn_in_trial)
+        self._comparisons = 0
+        self.evaluations = 0  # of a training loader: how many others evaluate it
 
     def explain(self, failure: ReadFailure) -> list[Problem]:
         return self._explainer.explain(failure)
@@ -59,6 +74,27 @@ class LoaderMonitor:
         if self._guard.checks and not self._passes and self.request.source.workers > 1:
             with best_effort("fingerprinting a worker's samples"):
                 return aliasing.marks(self.request.source, samples, batches_read)
+        return None
+
+    def before_batch(self, batches_read: int) -> dict[str, int] | None:
+        """Only a worker has the generators to itself."""
+        request = self.request
+        if batches_read or self._passes > 1 or request.split != "train":
+            return None
+        if self._guard.checks and request.source.workers:
+            with best_effort("reading the random generators"):
+                return augmentation.generator_states(request.source)
+        return None
+
+    def after_batch(
+        self, batch: Any, rows: int, batches_read: int, before: dict[str, int] | None
+    ) -> BatchFacts | None:
+        if self._passes > 1 or not self._guard.checks or self.request.split == "predict":
+            return None
+        with best_effort("describing a batch"):
+            drawn = augmentation.drawn_since(self.request.source, before or {})
+            wanted = self.samples.wants_hashes(batch, rows, batches_read)
+            return BatchFacts(splits.row_hashes(batch, rows) if wanted else None, drawn)
         return None
 
     def has_nonfinite(self, batch: Any) -> bool:
@@ -86,13 +122,27 @@ class LoaderMonitor:
             self._guard.slowest_parts[self.request.split] = slowest
         if info is not None and info.marks and not self._passes:
             self._marks.add(info.worker, info.marks)
-            self._tell(self.request.rules.judge(self._marks))
+            problems = self.request.rules.judge(self._marks)
+            self._draws.is_repeated_by_workers |= bool(problems)
+            self._tell(problems)
+        if info is not None and info.facts is not None:
+            self.samples.add(batch.indices, info.facts.hashes)
+            if info.facts.drawn and self._passes < 2:
+                self._draws.starts[self._passes, info.worker] = info.facts.drawn
 
-    def on_stall(self, seconds: float, reader: Whereabouts) -> None:
-        self._tell(self.request.rules.judge(stalls.Stall(self._explainer, seconds, reader)))
+    def on_stall(self, seconds: float, reader: Whereabouts, in_trial: bool = False) -> None:
+        stall = stalls.Stall(self._explainer, seconds, reader, in_trial)
+        try:
+            self._tell(self.request.rules.judge(stall))
+        except Warning as warning:  # the user's filter raised it where nobody would see
+            text.SafeStream(sys.stderr).write(f"{type(warning).__name__}: {warning}\n")
 
     def on_handed(self, batch: LoadedBatch) -> None:
         self._batches += 1
+        if self._batches == 1 and (trained := self._training_to_compare()) is not None:
+            trained.evaluations += 1
+            sources = splits.TwoSources(trained.request.source, self.request.source)
+            self._tell(self.request.rules.judge(sources))
         self._guard.inspect(self.request, batch)
 
     def on_pass_end(self, batches: int) -> None:
@@ -100,6 +150,21 @@ class LoaderMonitor:
         self._passes += 1
         ended = EndedPass(request.source, request.split, batches, rows, self._batches > 0)
         self._tell(request.rules.judge(ended))
+        self.samples.passes = self._passes
+        if self._guard.checks and request.split == "train" and self._passes <= 2:
+            self._tell(request.rules.judge(self._draws))
+        trained = self._training_to_compare()
+        # After the first training pass, and after the second, which shows whether it is random.
+        if trained is not None and self._comparisons < min(trained.samples.passes, 2):
+            self._comparisons = trained.samples.passes
+            self._tell(
+                request.rules.judge(
+                    splits.BothSplits(trained.samples, self.samples, trained.evaluations == 1)
+                )
+            )
+
+    def _training_to_compare(self) -> LoaderMonitor | None:
+        return self._guard.training if self._guard.checks and self.request.split == "eval" else None
 
     def on_fault(self, fault: LoaderFault) -> None:
         request, source = self.request, self.request.source

@@ -17,13 +17,14 @@ from hapi_probe.bridge.loader.source import (
     portable,
     row_order,
 )
+from hapi_probe.bridge.loader.watchdog import TrialWatch, Whereabouts
 from hapi_probe.bridge.state import generator_restorer, isolated_run
 from hapi_probe.datacheck import access, plan
 from hapi_probe.datacheck.batch import TrialRead, plain
 from hapi_probe.datacheck.explain.read_errors import ReadErrorExplainer
 from hapi_probe.datacheck.fields import Layout, layout_of
 from hapi_probe.datacheck.problem import index_of
-from hapi_probe.datacheck.rules import Rules, aliasing
+from hapi_probe.datacheck.rules import Rules, aliasing, augmentation, hidden_failures
 from hapi_probe.errors import best_effort
 from hapi_probe.sandbox.process import CannotIsolate, ForkedGenerator, Heartbeat
 
@@ -43,6 +44,10 @@ class CheckRequest:
     rules: Rules = dataclasses.field(default_factory=Rules)
     only: list[list[Any]] | None = None
     is_optional: bool = False  # nobody asked for it, so it takes no risk with the data
+    patience: float | None = None
+    on_stall: Callable[[float, Whereabouts], None] = lambda seconds, reader: None
+    drawn_in_trial: set[str] = dataclasses.field(default_factory=set)  # generators, by their names
+    watch: TrialWatch | None = None  # for the length of one check
 
     def explainer(self) -> ReadErrorExplainer:
         return ReadErrorExplainer(self.source, self.split, self.train)
@@ -62,13 +67,19 @@ def start_reader(
     fork = fork and access.can_read_in_a_fork(objects)
     if not fork:
         request = dataclasses.replace(request, source=access.stand_in(source))
+
+    def wait() -> None:
+        waiting()
+        if request.watch is not None:
+            request.watch.look()
+
     with (
         contextlib.nullcontext() if fork else isolated_run(*filter(generator_restorer, objects)),
         ForkedGenerator(
             lambda heartbeat: Reader(request, number, readers, fork, heartbeat).reads(),
             threaded=not source.workers and not source.yields_batches,
             fork=fork,
-            waiting=waiting,
+            waiting=wait,
         ) as reader,
     ):
         yield reader
@@ -88,6 +99,8 @@ class Reader:
         self._plan: Iterator[list[Any]] = iter(())
         self._opening = TrialRead()
         self._reads_few = request.is_optional and not forked
+        self._number, self._tracer = number, hidden_failures.ReadTracer(self.source.dataset)
+        self._claim()
         stage = "sampler"
         try:
             self._plan = self._batches(number, readers)
@@ -99,6 +112,17 @@ class Reader:
         except Exception as error:
             self._plan = iter(())
             self._fail(self._opening, ReadFailure(stage, error))
+
+    def _claim(self) -> None:
+        """In the thread that goes on with the reading."""
+        if (watch := self.request.watch) is not None:
+            watch.positions[self._number].claim()
+            watch.begin(self._number)
+
+    def _begin(self, index: int | None = None) -> None:
+        self.heartbeat.beat(index)
+        if self.request.watch is not None:
+            self.request.watch.begin(self._number, index)
 
     def _batches(self, number: int, readers: int) -> Iterator[list[Any]]:
         request, source = self.request, self.source
@@ -112,6 +136,19 @@ class Reader:
         return iter(list(share)) if drawn_at_random else share
 
     def reads(self) -> Generator[TrialRead, None, None]:
+        watch = self.request.watch
+        self._claim()
+        try:
+            for read in self._reads():
+                if watch is not None:
+                    watch.end(self._number)
+                yield read
+                self._begin()
+        finally:
+            if watch is not None:
+                watch.end(self._number)
+
+    def _reads(self) -> Generator[TrialRead, None, None]:
         if self._opening.problems:
             yield self._opening
         on_place = on_the_cpu if self.forked else contextlib.nullcontext
@@ -125,8 +162,12 @@ class Reader:
                 self._fail(read, ReadFailure("sampler", error))
                 yield read
                 return
+            # Only a fork has the generators to itself.
+            is_first = self.forked and not number and self.request.split == "train"
+            before = augmentation.generator_states(self.source) if is_first else {}
             with on_place():
                 self._read(read, keys, number)
+            read.drawn = set(augmentation.drawn_since(self.source, before))
             self.heartbeat.beat()
             if self._stream is not None and not read.count:
                 return
@@ -139,9 +180,12 @@ class Reader:
         for key in keys[:_SAMPLES_WITHOUT_FORK] if self._reads_few else keys:
             if self.heartbeat.is_stopped:
                 return
-            self.heartbeat.beat(index_of(key))
+            self._begin(index_of(key))
             try:
-                sample = source.dataset[key] if self._stream is None else next(self._stream)
+                if self._stream is None:
+                    sample = self._tracer.read(key, read.failed.append)
+                else:
+                    sample = next(self._stream)
             except (Exception, SystemExit) as error:
                 if self._stream is not None:
                     self._plan = iter(())
@@ -156,7 +200,7 @@ class Reader:
                 good.append((key, sample))
                 if number < _BATCHES_WATCHED_FOR_ALIASING:
                     first.add(key, sample)
-        self.heartbeat.beat()
+        self._begin()
         read.readable = len(good)
         if source.stream and source.drop_last and read.count < wanted and not read.problems:
             read.count = 0

@@ -58,6 +58,21 @@ RULES = {
     ),
 }
 HEALTH_CODES = tuple(RULES)
+_EXPLODING = ("exploding-activations", "exploding-gradients", "saturated-units")
+_STILL = ("stuck-weights", "vanishing-gradients")
+# For a cause that is found elsewhere, the rules here that would only tell of its symptoms.
+_SYMPTOMS = {
+    "activation-twice": (*_EXPLODING, "vanishing-gradients"),
+    "gradients-discarded": (*_STILL, "collapsed-activations"),
+    "gradients-not-cleared": HEALTH_CODES,
+    "graph-cut": _STILL,
+    "learning-rate-gone": _STILL,
+    "not-in-optimizer": (*_STILL, "exploding-gradients"),
+    "one-class-only": HEALTH_CODES,
+    "optimizer-not-stepped": (*_STILL, "exploding-gradients"),
+    "scheduler-not-stepped": _STILL,
+    "softmax-axis": (*_STILL, "collapsed-activations"),
+}
 
 
 class HealthMonitor:
@@ -67,6 +82,10 @@ class HealthMonitor:
         self._ignore = ignore
         self.reported: tuple[str, ...] = ()  # also those that are ignored
         self._rules = {code: check.make() for code, check in RULES.items()}
+
+    def on_cause(self, finding: Finding) -> None:
+        for code in _SYMPTOMS.get(finding.code, ()):
+            self._rules.pop(code, None)
 
     def observe(self, record: StepRecord, on_fault: OnFault | None = None) -> list[Finding]:
         """A rule that raises is switched off, and `on_fault` is told."""

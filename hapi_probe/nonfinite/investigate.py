@@ -89,7 +89,8 @@ def investigate(
             lines.append(f"It could not be traced: {format_error(tracing.error)}")
     # Gradients and weights are shared, so every rank sees them go bad.
     elsewhere = reporter.rank is not None and (
-        (of_gradient and found.kind == "unknown") or (found.kind == "weight" and reporter.rank > 0)
+        (of_gradient and found.kind in ("unknown", "loss-gradient"))
+        or (found.kind == "weight" and reporter.rank > 0)
     )
     if elsewhere:
         lines[1:] = ["This rank's batch does not cause it: it probably came from another rank."]

@@ -31,6 +31,8 @@ _FIXES = {
     "loss": f"look in the loss for {_OPERATIONS}; prefer a loss that takes logits.",
     "gradient": "look there for a root, a norm or a power at zero, or a `where` over a "
     "non-finite branch, and add a small epsilon.",
+    "loss-gradient": "look in the loss for a root, a norm or a power at zero, or a `where` over a "
+    "non-finite branch, and add a small epsilon.",
 }
 
 
@@ -55,6 +57,8 @@ def layer_of(origin: Origin) -> str | None:
     """What `Finding.layer` holds."""
     if origin.kind in ("input", "label", "loss"):
         return origin.kind
+    if origin.kind == "loss-gradient":
+        return "loss"
     return layers.ROOT_NAME if origin.name == "" else origin.name
 
 
@@ -85,6 +89,11 @@ def _cause(origin: Origin, saved: SavedStep) -> str:
     name, nonfinite = f"'{printable(origin.name)}'", origin.nonfinite
     if origin.kind == "gradient":
         return f"It reaches the parameter {name} first{_more(origin)}.{_birth(origin, saved)}"
+    if origin.kind == "loss-gradient":
+        return (
+            "It was born in the loss function's backward pass: the network's own is finite on "
+            f"this batch. It reaches the parameter {name} first{_more(origin)}."
+        )
     if origin.kind == "loss":
         hint = " Given the loss, replay names the samples." if saved.loss is None else ""
         return f"The network's outputs are finite: the loss itself made it.{hint}"

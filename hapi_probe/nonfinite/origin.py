@@ -14,6 +14,7 @@ import numpy as np
 import paddle
 
 from hapi_probe.bridge import layers, tensors
+from hapi_probe.bridge.gradients import gradient_of
 from hapi_probe.bridge.nested import as_list
 from hapi_probe.bridge.state import isolated_run
 from hapi_probe.errors import best_effort
@@ -28,7 +29,8 @@ _MOST_SOURCES = 32  # each takes another pass
 class Origin:
     """Where a non-finite value was born."""
 
-    kind: str  # "input", "label", "weight", "layer", "loss", "gradient" or "unknown"
+    kind: str  # "input", "label", "weight", "layer", "loss", "gradient",
+    # "loss-gradient" or "unknown"
     name: str | None = None  # of the layer or the parameter; "" is the network itself
     rows: list[int] = field(default_factory=list)
     every_row: bool = False
@@ -58,7 +60,18 @@ def of_gradient(first: TracedPass, seen: list[str]) -> Origin:
     """The origin of non-finite gradients under a finite loss; `seen` names the real step's."""
     saved = first.saved
     if not first.fails:
-        return Origin("unknown", _nearest_to_loss(first, seen), others=seen)
+        nearest = _nearest_to_loss(first, seen)
+        # A plain loop's loss cannot be run again. What it sends back spoils the last layer too.
+        trained = [
+            n
+            for n, p in layers.named_parameters(saved.network).items()
+            if gradient_of(p) is not None
+        ]
+        last = _nearest_to_loss(first, trained) or ""
+        is_last = nearest is not None and nearest.rpartition(".")[0] == last.rpartition(".")[0]
+        return Origin(
+            "loss-gradient" if is_last and saved.loss is None else "unknown", nearest, others=seen
+        )
     if first.nonfinites:  # a ReLU can hide a NaN from the loss, but not from the gradients
         replaced = attempt(saved, _replace_all, backward=True)
         if replaced is not None and not replaced.fails:

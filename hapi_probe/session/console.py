@@ -17,6 +17,7 @@ from hapi_probe.record import (
     FINGERPRINTS,
     RESERVED_COLUMNS,
     TIMES,
+    Finding,
     StepRecord,
     is_learning_rate,
 )
@@ -64,7 +65,8 @@ class Console:
             return
         with contextlib.suppress(StoreError, OSError):  # the writer has warned already
             run = Run(folder, run_id=root["id"])
-            lines = [line for mode in self._first_epochs for line in self._epoch_lines(run, mode)]
+            lines = [_finding_line(finding) for finding in run.findings]
+            lines += [line for mode in self._first_epochs for line in self._epoch_lines(run, mode)]
             lines += _written(run, self._recorder.options.dashboard)
             _say(lines)
 
@@ -126,6 +128,13 @@ class Console:
                 f"{text.printable(slowest[0])}, at {text.duration(slowest[1])} a sample"
             )
         return lines
+
+
+def _finding_line(finding: Finding) -> str:
+    """What was seen, and the fix. The warning and `show` have the lines between."""
+    first, *rest = (line.strip() for line in finding.message.split("\n"))
+    fixes = [line for line in rest if line.startswith("Fix:")]
+    return text.printable(" ".join([f"[{finding.code}]", first, *fixes[:1]]))
 
 
 def _written(run: Run, dashboard: bool) -> list[str]:

@@ -24,7 +24,7 @@ from hapi_probe.errors import (
 )
 from hapi_probe.health.monitor import HealthMonitor
 from hapi_probe.options import Options
-from hapi_probe.record import FINGERPRINTS, Bundle, Event, Note, StepRecord, Trace
+from hapi_probe.record import FINGERPRINTS, Bundle, Event, Finding, Note, StepRecord, Trace
 from hapi_probe.stats.fingerprint import fingerprint
 from hapi_probe.stats.summary import digest
 from hapi_probe.store.folder import Folder, LocalFolder
@@ -163,6 +163,8 @@ class WriterThread:
         event, size = self._queue.popleft()
         events = [event]
         started = time.monotonic()
+        if isinstance(event, Finding) and self._monitor is not None:
+            self._monitor.on_cause(event)
         if isinstance(event, StepRecord) and event.entries:
             self._summarise(event)
             if self._monitor is not None:

@@ -137,6 +137,7 @@ def test_no_sample_is_blamed_for_a_row_that_was_sorted(every):
                 order = paddle.argsort(x[:, 1])
                 network(x[order], mask).mean().backward()
                 optimizer.step()
+                optimizer.clear_grad()
     assert [finding.samples for finding in probe.run.findings] == [[]]
 
 

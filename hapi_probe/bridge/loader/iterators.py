@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
 import gc
 import glob
 import mmap
@@ -23,7 +24,7 @@ from paddle.base import core
 from paddle.io.dataloader import dataloader_iter
 from paddle.io.dataloader.worker import _DatasetKind
 
-from hapi_probe.bridge.loader.rows import padding_of
+from hapi_probe.bridge.loader.rows import as_indices, padding_of
 from hapi_probe.bridge.loader.source import (
     BatchInfo,
     BatchReader,
@@ -32,7 +33,7 @@ from hapi_probe.bridge.loader.source import (
     ReadFailure,
     Source,
 )
-from hapi_probe.bridge.loader.watchdog import Whereabouts
+from hapi_probe.bridge.loader.watchdog import Position, Whereabouts, stack_of_thread
 
 _InThread = dataloader_iter._DataLoaderIterSingleProcess
 _InWorkers = dataloader_iter._DataLoaderIterMultiProcess
@@ -71,6 +72,7 @@ class ReaderChannel:
         self.reading = threading.RLock()  # held while the user's code runs in the reader thread
         self.fetcher: BatchReader | None = None
         self.pid = os.getpid()
+        self.arrived = threading.Event()  # a batch has, or the end
         self.find_reader: Callable[[], Whereabouts | None] = lambda: None  # the one waited for
 
     def __iter__(self) -> Iterator[Any]:
@@ -110,6 +112,17 @@ class ReaderChannel:
             before = progress
         return True
 
+    def await_batch(self, is_over: Callable[[], bool]) -> None:
+        """Wait here and not in Paddle's queue, where Ctrl-C cannot reach."""
+        while not self.infos and not is_over():
+            self.arrived.wait(_POLL_SECONDS)
+            self.arrived.clear()
+
+    def add(self, info: BatchInfo) -> None:
+        self.infos.append(info)
+        if not self.arrived.is_set():
+            self.arrived.set()
+
     def fail(self, stage: str, error: BaseException) -> None:
         if self.fault is None:
             self.fault = LoaderFault(self.explainer.explain(ReadFailure(stage, error)), error)
@@ -123,7 +136,7 @@ class ReaderChannel:
         if batch is None:
             self.fault = info.fault
         else:
-            self.infos.append(info)
+            self.add(info)
         return batch
 
 
@@ -154,6 +167,16 @@ class ThreadIterator(_InThread):  # type: ignore[valid-type,misc]
         channel.fetcher = BatchReader(channel.source, channel.explainer, stream)
         self._dataset_fetcher = channel
         super()._init_thread()
+        channel.find_reader = functools.partial(_find_in_thread, channel.fetcher, self._thread)
+
+    def __next__(self) -> Any:
+        if len(self._places) == 1:
+            self._channel.await_batch(self._thread_done_event.is_set)
+        return super().__next__()
+
+    def _exit_thread_expectedly(self) -> None:
+        super()._exit_thread_expectedly()
+        self._channel.arrived.set()
 
     def _thread_loop(self, place: Any) -> None:
         try:
@@ -179,6 +202,12 @@ class ThreadIterator(_InThread):  # type: ignore[valid-type,misc]
             dataloader_iter._loader = None
 
 
+def _find_in_thread(reader: BatchReader, thread: threading.Thread) -> Whereabouts:
+    indices = as_indices(reader.keys[len(reader.samples) :][:1])
+    sample = None if indices is None else int(indices[0])
+    return Whereabouts(sample, None, stack_of_thread(thread.ident))
+
+
 def _drop_reader(iterator: Any) -> None:
     """Free the C++ reader now, though a traceback may keep the iterator.
 
@@ -194,13 +223,23 @@ def _free_shared_memory(pid: int) -> None:
             os.unlink(path)
 
 
+class _Shared:
+    """Memory that a loader shares with its workers."""
+
+    def __init__(self, workers: int) -> None:
+        self.is_watched = mmap.mmap(-1, 1)
+        self.is_watched[0] = True
+        self.positions = [Position() for _ in range(workers)]
+
+
 class _WorkerReader:
     """In a worker: sends a note along with each batch, as long as the loader is watched."""
 
     def __init__(
-        self, channel: ReaderChannel, number: int, shared: memoryview, start: Any, drop: bool
+        self, channel: ReaderChannel, number: int, shared: _Shared, start: Any, drop: bool
     ) -> None:
         self.shared = shared
+        shared.positions[number].claim()
         self.paddles: Any = None
         self.error: BaseException | None = None
         try:
@@ -212,11 +251,11 @@ class _WorkerReader:
             channel.explainer,
             getattr(self.paddles, "dataset_iter", None),
             worker=number,
-            position=shared[number + 1 :],
+            position=shared.positions[number].index,
         )
 
     def fetch(self, sampler_keys: Any) -> Any:
-        if self.shared[0]:
+        if self.shared.is_watched[0]:
             if self.error is not None:
                 return [None, self.fetcher.failed(ReadFailure("start", self.error))]
             return list(self.fetcher.fetch(sampler_keys))
@@ -225,7 +264,7 @@ class _WorkerReader:
         return self.paddles.fetch(sampler_keys)
 
 
-def _install_in_worker(channel: ReaderChannel, shared: memoryview) -> Any:
+def _install_in_worker(channel: ReaderChannel, shared: _Shared) -> Any:
     def install(number: int) -> None:
         create, pending = _DatasetKind.create_fetcher, [channel.source.worker_init_fn]
 
@@ -250,7 +289,7 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
     _channel: Any
     _loader: Any
     _shutdown = True
-    _shared: memoryview | None = None  # whether watched, then the index each worker is reading
+    _shared: _Shared | None = None
     _watchdog: tuple[threading.Thread, int] | None = None
     _died: int | None = None
     _dismissed: frozenset[int] = frozenset()  # workers whose part of a stream has ended
@@ -281,9 +320,7 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
 
     def _init_workers(self) -> None:
         if multiprocessing.get_start_method() == "fork":
-            self._shared = memoryview(mmap.mmap(-1, 8 * (self._num_workers + 1))).cast("q")
-            for i in range(len(self._shared)):
-                self._shared[i] = -1
+            self._shared = _Shared(self._num_workers)
             self._worker_init_fn = _install_in_worker(self._channel, self._shared)
         # A worker that collected the garbage of an earlier pass would wait on its queue for good.
         was_frozen = gc.get_freeze_count()
@@ -301,13 +338,35 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
         core._erase_process_pids(id(self))
         self._timeout = _POLL_SECONDS
         if self._shared is not None:
-            self._shared[0] = 1
+            self._shared.is_watched[0] = True
+        self._channel.find_reader = self._find_worker
         wake, waker = os.pipe()
         thread = threading.Thread(
             target=self._await_death, args=(wake,), name="hapi_probe-workers", daemon=True
         )
         self._watchdog = (thread, waker)
         thread.start()
+
+    def _find_worker(self) -> Whereabouts | None:
+        """The one whose batch is next."""
+        if (task := self._task_infos.get(self._rcvd_idx)) is None:
+            return None
+        if self._shared is None:
+            return Whereabouts(worker=task[0])
+        return self._shared.positions[task[0]].whereabouts(task[0])
+
+    def __next__(self) -> Any:
+        if len(self._places) == 1 and self._channel is not None:
+            self._channel.await_batch(self._is_over)
+        return _InWorkers.__next__(self)
+
+    def _is_over(self) -> bool:
+        return self._thread_done_event.is_set() or self._batches_outstanding < 1
+
+    def _exit_thread_expectedly(self) -> None:
+        _InWorkers._exit_thread_expectedly(self)
+        if self._channel is not None:
+            self._channel.arrived.set()
 
     def _await_death(self, wake: int) -> None:
         alive = {worker.sentinel: number for number, worker in enumerate(self._workers)}
@@ -330,7 +389,7 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
     def _note_death(self, number: int) -> None:
         if self._died is None:
             self._died = number
-            index = -1 if self._shared is None else self._shared[number + 1]
+            index = -1 if self._shared is None else self._shared.positions[number].index[0]
             code = self._workers[number].exitcode
             self._channel.fault = LoaderFault(
                 None, None, number, code or 0, index if index >= 0 else None
@@ -371,7 +430,7 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
         if info.fault is not None:
             channel.fault = info.fault
             return None
-        channel.infos.append(info)
+        channel.add(info)
         return batch
 
     def _try_shutdown_all(self, timeout: float | None = None) -> None:
@@ -403,6 +462,7 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
         loader, self._loader = self._loader, None
         if loader is None:
             return
+        self._channel.find_reader = lambda: None
         whole = self._channel.fault is None and self._batches_outstanding < len(self._places)
         if not (self._persistent_workers and whole):
             # After half a pass, Paddle's reset would hand out that pass's leftovers.
@@ -413,7 +473,7 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
             return
         self._stop_watchdog()
         if self._shared is not None:
-            self._shared[0] = 0
+            self._shared.is_watched[0] = False
         core._set_process_pids(id(self), tuple(worker.pid for worker in self._workers))
         self.__class__ = _InWorkers
         self._channel = None

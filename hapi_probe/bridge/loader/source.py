@@ -142,6 +142,7 @@ class BatchInfo:
     stream_start: int | None = None
     worker: int = 0
     marks: Any = None
+    facts: Any = None  # what the listener made of the batch
     has_nonfinite: bool = False
     seconds: dict[str, float] | None = None  # for a sample, in each part of reading, if timed
     fault: LoaderFault | None = None
@@ -163,6 +164,11 @@ class ReaderListener(Protocol):
 
     def mark(self, samples: list[Any], batches_read: int) -> Any: ...
 
+    def before_batch(self, batches_read: int) -> Any:
+        """Its result is given to `after_batch`."""
+
+    def after_batch(self, batch: Any, rows: int, batches_read: int, before: Any) -> Any: ...
+
     def has_nonfinite(self, batch: Any) -> bool: ...
 
     def timer(self) -> ReadTimer | None: ...
@@ -183,6 +189,7 @@ class BatchReader:
         self.source, self.explainer, self.stream = source, explainer, stream
         self.worker, self.position = worker, position
         self.samples: list[Any] = []
+        self.keys: list[Any] = []  # of the batch that is being read
         self._order, self._timer = RowOrder(), explainer.timer()
         self._batches = self._streamed = 0
 
@@ -192,9 +199,11 @@ class BatchReader:
         samples: list[Any] = []
         self.samples = samples
         keys, stage = [], "read"
+        before = self.explainer.before_batch(self._batches)
         try:
             keys = list(sampler_keys) if source.batched else [sampler_keys]
             if self.stream is None:
+                self.keys = keys
                 self._read(keys, stopped)
             else:
                 keys = list(range(start, start + len(keys)))
@@ -213,14 +222,15 @@ class BatchReader:
             return None, self.failed(ReadFailure(stage, error, keys, samples))
         if batch is None:
             return None, self.failed(ReadFailure("none", None, keys, samples))
-        self._batches += 1
         collating = time.perf_counter() - began
+        facts = self.explainer.after_batch(batch, len(samples), self._batches, before)
+        self._batches += 1
         seconds = self._timer.finish_batch(len(samples), collating) if self._timer else None
         self._timer = None if seconds else self._timer
         order = row_order(source, self._order, samples, batch)
         position = None if self.stream is None else start
         nonfinite = self.explainer.has_nonfinite(batch)
-        return batch, BatchInfo(order, position, self.worker or 0, marks, nonfinite, seconds)
+        return batch, BatchInfo(order, position, self.worker or 0, marks, facts, nonfinite, seconds)
 
     def _read(self, keys: list[Any], stopped: Callable[[], bool]) -> None:
         dataset, keep, timer = self.source.dataset, self.samples.append, self._timer

@@ -115,3 +115,30 @@ class Watchdog:
                 with best_effort("telling of a loader that blocks"):
                     self._on_stall(time.monotonic() - since)
                 return
+
+
+class TrialWatch:
+    """The watchdog of a trial's readers. It has no thread, which would change how a fork fares.
+
+    The process that made it calls `look` while it waits, however many forks down the readers are.
+    """
+
+    def __init__(
+        self, patience: float, readers: int, on_stall: Callable[[float, Whereabouts], None]
+    ) -> None:
+        self._patience, self._on_stall, self._home = patience, on_stall, os.getpid()
+        self.positions = [Position() for _ in range(readers)]
+        self._since = memoryview(mmap.mmap(-1, 8 * readers)).cast("d")  # 0 while one is idle
+
+    def begin(self, reader: int, index: int | None = None) -> None:
+        self.positions[reader].index[0] = -1 if index is None else index
+        self._since[reader] = time.monotonic()
+
+    def end(self, reader: int) -> None:
+        self._since[reader] = 0.0
+
+    def look(self) -> None:
+        for reader, since in enumerate(self._since) if os.getpid() == self._home else ():
+            if since and (seconds := time.monotonic() - since) > self._patience:
+                self.end(reader)
+                self._on_stall(seconds, self.positions[reader].whereabouts())

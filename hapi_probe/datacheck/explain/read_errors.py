@@ -90,6 +90,8 @@ class ReadErrorExplainer:
                 what = "could not be read: it raised StopIteration."
             code = None if source.workers else "early-end"
             return [self.about(key, what, lines=lines, code=code, cause="stop")]
+        if (first := _error_before_recursion(error)) is not None:
+            return [self._retried(key, first)]
         cause, lines = cause_of(error), []
         if failed := _failed_step(error):
             compose, at, given = failed
@@ -107,6 +109,19 @@ class ReadErrorExplainer:
         return [
             self.about(key, f"could not be read: {format_error(error)}", lines=lines, cause=cause)
         ]
+
+    def _retried(self, key: Any, first: BaseException) -> Problem:
+        lines = [
+            *_users_line(first),
+            "The dataset answers a failed read by reading again, and did so until Python's "
+            "recursion limit, which hides this error.",
+            "Fix: mend this error. If every read fails, look at the data's root folder.",
+        ]
+        what = f"could not be read: {format_error(first)}"
+        problem = self.about(key, what, lines=lines, cause=cause_of(first))
+        named = getattr(first, "filename", None)
+        is_path = isinstance(first, OSError) and isinstance(named, str | os.PathLike)
+        return dataclasses.replace(problem, file=str(named)) if is_path else problem
 
     def _none(self, failure: ReadFailure) -> list[Problem]:
         keys = failure.keys[: len(failure.samples)]
@@ -271,6 +286,15 @@ def _failed_step(error: BaseException) -> tuple[Any, int, Any] | None:
             if running:
                 found = (names["self"], running[0], names.get(frame.f_code.co_varnames[1]))
     return found
+
+
+def _error_before_recursion(error: BaseException) -> BaseException | None:
+    """The first of the errors that were being handled when the recursion limit was reached."""
+    chain = [error]
+    while (earlier := chain[-1].__context__) is not None and len(chain) < 100_000:
+        chain.append(earlier)
+    is_recursion = any(isinstance(each, RecursionError) for each in chain)
+    return chain[-1] if is_recursion and not isinstance(chain[-1], RecursionError) else None
 
 
 def _users_line(error: BaseException) -> list[str]:

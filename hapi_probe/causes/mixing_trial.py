@@ -1,0 +1,142 @@
+"""The trial of whether a network keeps the rows of a batch apart."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from paddle import nn
+
+from hapi_probe.bridge import layers, tensors
+from hapi_probe.bridge.rng import RngState
+from hapi_probe.bridge.state import rewind
+from hapi_probe.capture.trial import CallTrial
+from hapi_probe.errors import best_effort
+
+
+class Mixing(NamedTuple):
+    """Where rows first mix: `inside` a layer of Paddle's, or `after` one and `before` another."""
+
+    shape: tuple[int, ...]  # of the network's output
+    inside: str | None = None
+    given: tuple[int, ...] = ()  # the shape of that layer's input
+    after: str | None = None
+    before: str | None = None
+    is_even: bool = False  # the rows' places in the batch make no difference
+
+
+class _Passed(NamedTuple):
+    """A tensor that went into a layer or came out of it."""
+
+    name: str
+    is_output: bool
+    shape: tuple[int, ...]
+    sums: list[int]  # of the rows that are left alone, along each axis as long as the batch
+
+
+class MixingTrial(CallTrial):
+    """Changes some rows, and sees if the others' outputs follow. A sound network runs twice."""
+
+    def run(self) -> Mixing | None:
+        """Raises ChildFailed where it gives no result."""
+        return self.apart(lambda forked: self._find())
+
+    def _find(self) -> Mixing | None:
+        generators = RngState.now()
+        plain = self._output(tensors.snapshot)
+        rewind(generators)
+        with self.embeddings_changed():
+            changed = self._output(self.changed)
+        if plain is None or changed is None or plain.shape != changed.shape:
+            return None
+        others = sorted(set(range(len(plain))) - self.rows)
+        if not self.has_changed_a_row or _are_close(plain[others], changed[others]):
+            return None
+        again = self._output(tensors.snapshot)
+        if again is None or not _are_close(plain, again):  # it draws numbers, or keeps a state
+            return None
+        mixing = self._locate(plain.shape)
+        layer = layers.named_layers(self.setup.network).get(mixing.inside)  # type: ignore[arg-type]
+        if isinstance(layer, nn.MultiHeadAttention) and mixing.given[0] > 1:
+            return mixing  # with a first axis of one, it is meant to attend over the batch
+        shifted = self._output(_shifted)
+        if shifted is None or shifted.shape != plain.shape:
+            return None
+        # Sorted, since the columns of a matrix of similarities move with the rows.
+        rows = [np.sort(each.reshape(len(plain), -1)) for each in (np.roll(plain, 1, 0), shifted)]
+        leak = np.abs(plain[others] - changed[others]).max()
+        return mixing._replace(is_even=not np.abs(rows[0] - rows[1]).max() > 0.1 * leak)
+
+    def _output(self, change: Any) -> np.ndarray | None:
+        """The first output of floats with a row for each sample."""
+        with best_effort("trying the network", expected=True):
+            for output in tensors.arrays_in([self.forward(change)]):
+                if output.shape[0] == self.call.size and "float" in tensors.dtype_name(output):
+                    return tensors.to_numpy(tensors.dense(output))
+        return None
+
+    def _locate(self, shape: tuple[int, ...]) -> Mixing:
+        plain = self._passed(tensors.snapshot)
+        with self.embeddings_changed():
+            changed = self._passed(self.changed)
+        named, after = layers.named_layers(self.setup.network), None
+        for number, (one, other) in enumerate(zip(plain, changed, strict=False)):
+            if one.sums and all(a != b for a, b in zip(one.sums, other.sums, strict=False)):
+                # Attention and recurrent layers have sublayers, and mix between those.
+                owner = next((n for n in _outer(one.name) if _works_along_axis(named[n])), None)
+                entered = [p for p in plain[:number] if p.name == owner and not p.is_output]
+                if entered and self.call.size in entered[-1].shape[:2]:
+                    return Mixing(shape, owner, entered[-1].shape)
+                return Mixing(shape, after=after, before=None if one.is_output else one.name)
+            after = one.name if one.is_output else after
+        return Mixing(shape, after=after)
+
+    def _passed(self, change: Any) -> list[_Passed]:
+        found: list[_Passed] = []
+        others, hooks = sorted(set(range(self.call.size)) - self.rows), layers.Hooks()
+
+        def note(name: str, is_output: bool, value: Any) -> None:
+            for tensor in tensors.arrays_in([value])[:1]:
+                values = tensors.to_numpy(tensors.dense(tensor))
+                axes = [
+                    axis for axis, length in enumerate(values.shape) if length == self.call.size
+                ]
+                sums = [zlib.crc32(values.take(others, axis).tobytes()) for axis in axes]
+                found.append(_Passed(name, is_output, values.shape, sums))
+
+        try:
+            for name, layer in layers.named_layers(self.setup.network).items():
+                if name:
+                    hooks.before(layer, lambda _, args, kwargs, n=name: note(n, False, args))  # type: ignore[misc]
+                    hooks.after(layer, lambda _, args, output, n=name: note(n, True, output))  # type: ignore[misc]
+            self._output(change)
+        finally:
+            hooks.remove()
+        return found
+
+
+def _outer(name: str) -> list[str]:
+    """The layer's name, and those of the layers that hold it."""
+    parts = name.split(".")
+    return [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
+
+
+def _works_along_axis(layer: nn.Layer) -> bool:
+    return isinstance(layer, nn.MultiHeadAttention) or hasattr(layer, "time_major")
+
+
+def _shifted(tensor: Any) -> Any:
+    """Each row one place on. The values stay, so that no index can leave its range."""
+    if not tensor.ndim:
+        return tensors.snapshot(tensor)
+    return tensors.like(tensor, np.roll(tensors.to_numpy(tensor), 1, 0))
+
+
+def _are_close(one: np.ndarray, other: np.ndarray) -> bool:
+    """Apart from rounding. Values that are not finite prove nothing."""
+    if one.shape != other.shape:
+        return False
+    finite = np.isfinite(one) & np.isfinite(other)
+    size = float(np.abs(one[finite]).max(initial=0))
+    return bool((np.abs(one[finite] - other[finite]) <= 1e-4 * size).all())
