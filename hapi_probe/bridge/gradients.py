@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,17 +57,24 @@ def gradient_of(parameter: paddle.Tensor) -> paddle.Tensor | None:
 
 def gradients_for(loss: paddle.Tensor, parameters: Sequence[paddle.Tensor]) -> list[Any]:
     """The parameters' gradients of `loss`, None where there is none. `.grad` stays as it is."""
-    # Recompute runs a real backward pass even inside `paddle.grad`, which adds to `.grad`.
-    before = [gradient_of(parameter) for parameter in parameters]
-    saved = tensors.copies(g for g in before if g is not None and g.is_dense())
-    tensors.put((gradient, paddle.zeros_like(gradient)) for gradient, _ in saved)
-    try:
+    with gradients_kept(parameters):
         found = list(paddle.grad([loss], list(parameters), allow_unused=True))
         for n, parameter in enumerate(parameters):
             added = gradient_of(parameter)
             if not tensors.has_values(found[n]) and added is not None and added.is_dense():
                 found[n] = tensors.snapshot(added)
         return [gradient if tensors.has_values(gradient) else None for gradient in found]
+
+
+@contextlib.contextmanager
+def gradients_kept(parameters: Sequence[paddle.Tensor]) -> Iterator[None]:
+    """A block in which `.grad` starts from zero, and after which it is as before."""
+    # Recompute runs a real backward pass even inside `paddle.grad`, which adds to `.grad`.
+    before = [gradient_of(parameter) for parameter in parameters]
+    saved = tensors.copies(g for g in before if g is not None and g.is_dense())
+    tensors.put((gradient, paddle.zeros_like(gradient)) for gradient, _ in saved)
+    try:
+        yield
     finally:
         tensors.put(saved)
         for parameter, gradient in zip(parameters, before, strict=True):
