@@ -11,9 +11,13 @@ from paddle.nn import Layer
 
 from hapi_probe import globs
 from hapi_probe.bridge import layers as bridge
+from hapi_probe.bridge.attention import has_attention
 from hapi_probe.errors import OptionError, UnknownNameError
 from hapi_probe.options import as_tuple
 from hapi_probe.text import closest, listing
+
+# The part of a `MultiHeadAttention` that it does not return.
+ATTENTION = ":attention"
 
 
 @dataclass
@@ -25,6 +29,12 @@ class _Choice:
     pattern: str | None = None  # for a string, which can also name a tap
     narrows: bool = False  # it names a call or a part, not the whole layer
     gave: set[str] = field(default_factory=set)  # the layers and taps that it got a tensor from
+
+    @property
+    def names_attention(self) -> bool:
+        """The weights grow with the square of a sequence's length, so no glob stands for them."""
+        part = globs.split_series(self.label)[2]
+        return self.narrows and f"{part}:".startswith(f"{ATTENTION}:")
 
 
 def _takes_two(item: Any) -> bool:
@@ -56,6 +66,8 @@ class Selection:
         self._choices = [] if option is None else [self._choose(c) for c in as_tuple(option)]
         chosen = {name for choice in self._choices for name in choice.layers}
         self.layers = {n: layer for n, layer in self.named.items() if self.innermost or n in chosen}
+        asked = {name for c in self._choices if c.names_attention for name in c.layers}
+        self.with_attention = [x for n, x in self.layers.items() if n in asked and has_attention(x)]
         self._wanted: dict[tuple[str, str, bool], bool] = {}
         self._offered: dict[str, None] = {}
         self._ran: set[str] = set()
@@ -80,6 +92,15 @@ class Selection:
             self.tapped += [series] * tapped
             self._wanted[key] = self.innermost or bool(takers)
         return self._wanted[key]
+
+    def wants_attention(self, owner: str, series: str) -> bool:
+        takers = [
+            c for c in self._choices if c.names_attention and self._takes(c, owner, series, False)
+        ]
+        for choice in takers:
+            choice.gave.add(owner)
+        self._offered[series] = None
+        return bool(takers)
 
     def note_call(self, name: str) -> None:
         self._ran.add(name)
@@ -111,7 +132,7 @@ class Selection:
             if not choice.layers and not choice.gave:
                 lines.append(f"The tap {choice.label!r} never ran on a recorded step.")
             elif choice.narrows and not choice.gave and self._ran.intersection(silent):
-                hint = closest(choice.label, self._offered)
+                hint = self._attention_hint(choice) or closest(choice.label, self._offered)
                 lines.append(f"No output has a part or a call named {choice.label!r}. {hint}")
             elif not (choice.narrows and choice.gave):
                 for name in silent:
@@ -125,6 +146,18 @@ class Selection:
         if empty:
             lines.append(f"Chosen, and returned no tensor: {listing(empty, 20)}.")
         return lines
+
+    def _attention_hint(self, choice: _Choice) -> str | None:
+        if not choice.names_attention or any(ATTENTION in name for name in self._offered):
+            return None
+        others = [n for n, x in self.named.items() if has_attention(x) and n not in choice.layers]
+        inside = [n for n in others if n.startswith(tuple(f"{c}." for c in choice.layers))]
+        if others and not any(has_attention(self.named[name]) for name in choice.layers):
+            return f"Choose from: {listing(name + ATTENTION for name in inside or others)}."
+        return (
+            "Only the `forward` of paddle.nn.MultiHeadAttention gives that. In one of your own, "
+            'mark the weights with tap("attention", weights).'
+        )
 
     @staticmethod
     def _takes(choice: _Choice, owner: str, series: str, tapped: bool) -> bool:
@@ -166,7 +199,23 @@ class Selection:
             raise UnknownNameError(label)
         return _Choice(names[0], names)
 
+    def _way_to_gradient(self, name: str) -> str:
+        for series, parameter in bridge.named_parameters(self.network).items():
+            if name in (series, parameter.name):
+                layer = series.rpartition(".")[0] or self.root_name
+                return (
+                    f'Choose {layer!r} with capture="weight_gradients", and read the series '
+                    f"{series!r}."
+                )
+        if name in self.named:
+            return f'Choose {name!r} with capture="gradients".'
+        kinds = 'capture="gradients" for its output or "weight_gradients" for its parameters'
+        return f"Choose a layer, with {kinds}. {closest(name, self.named)}"
+
     def _no_match(self, pattern: str, taps: Iterable[str]) -> UnknownNameError:
+        if pattern.endswith("@GRAD"):
+            way = self._way_to_gradient(pattern.removesuffix("@GRAD"))
+            return UnknownNameError(f"{pattern!r} in `layers` is no layer. {way}")
         shared: Any = self.network
         for key in pattern.split("."):
             shared = None if shared is None else dict(bridge.children(shared)).get(key)

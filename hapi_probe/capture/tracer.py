@@ -10,17 +10,26 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from hapi_probe import taps
+from hapi_probe import globs, taps
 from hapi_probe.bridge import layers as bridge
 from hapi_probe.bridge import tensors
+from hapi_probe.bridge.attention import AttentionWeights
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.static import ir
-from hapi_probe.capture.selection import Selection
+from hapi_probe.capture.selection import ATTENTION, Selection
 from hapi_probe.errors import OUTSIDE_ERRORS, OnFault, best_effort
 
 # (series name, kind, tensor, layer class). The tensor may be changed as soon as this returns.
 Sink = Callable[[str, str, Any, str], None]
 TAP_CLASS = "tap"
+# The health rules know that a softmax's values may all be alike.
+_ATTENTION_CLASS = "Softmax"
+
+
+def input_parts(args: Any, kwargs: Any) -> list[tuple[str, Any]]:
+    """A call's tensors by position or keyword, as `:0` and `:mask`. A lone one needs no part."""
+    given = [*tensors.parts(args), *tensors.parts(kwargs)]
+    return [("", given[0][1])] if len(given) == 1 and given[0][0].count(":") == 1 else given
 
 
 class Tracer:
@@ -46,7 +55,7 @@ class Tracer:
         self._names = {id(layer): name for name, layer in selection.layers.items()}
         self._ancestors = _ancestors(selection) if selection.innermost else {}
         self._traced, self._hooks = traced, bridge.Hooks(traced)
-        self._patches = Patches()
+        self._patches, self._attention = Patches(), AttentionWeights()
         self._forget()
 
     def start(self) -> None:
@@ -56,10 +65,13 @@ class Tracer:
             if self._inputs:
                 self._hooks.before(layer, self._before)
             self._hooks.after(layer, self._after)
+        for layer in self._selection.with_attention:
+            self._hooks.before(layer, self._attention.begin)
         taps.listeners.append(self._tapped)
 
     def stop(self) -> None:
         self._hooks.remove()
+        self._attention.close()
         self._patches.remove()
         if self._tapped in taps.listeners:
             taps.listeners.remove(self._tapped)
@@ -74,9 +86,7 @@ class Tracer:
 
     def _before(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if bridge.backward_call() is None:
-            given = [*tensors.parts(args), *tensors.parts(kwargs)]
-            if len(given) == 1 and given[0][0].count(":") == 1:
-                given = [("", given[0][1])]
+            given = input_parts(args, kwargs)
             # Copied now, since the layer may work in place.
             copies = [(part, tensors.snapshot(t)) for part, t in given if tensors.has_values(t)]
             self._given[id(layer)].append(copies)
@@ -86,14 +96,17 @@ class Tracer:
             self._outer |= ancestors
         waiting = self._given.get(id(layer))
         given = waiting.pop() if waiting else []
+        attention = self._attention.end(layer)
         if id(layer) not in self._outer:
-            self._offer(self._names[id(layer)], output, given, type(layer).__name__)
+            self._offer(self._names[id(layer)], output, given, type(layer).__name__, attention)
 
     def _tapped(self, name: str, value: Any) -> None:
         if threading.get_ident() == self._thread and (self._traced or paddle.in_dynamic_mode()):
-            self._offer(name, value, [], TAP_CLASS)
+            self._offer(name, value, [], TAP_CLASS, [])
 
-    def _offer(self, owner: str, output: Any, given: list[tuple[str, Any]], cls: str) -> None:
+    def _offer(
+        self, owner: str, output: Any, given: list[tuple[str, Any]], cls: str, attention: list[Any]
+    ) -> None:
         try:
             sink: Sink | None = self._sink
             if bridge.backward_call() is None:
@@ -104,7 +117,15 @@ class Tracer:
                 return
             wanted = False
             leaf = ir.is_variable if self._traced else tensors.is_tensor
-            for series, tensor in tensors.parts(output, call, leaf):
+            parts = tensors.parts(output, call, leaf)
+            # A subclass may return a part of that name itself.
+            if attention and not any(globs.matches_series(call + ATTENTION, n) for n, _ in parts):
+                weights = attention[0] if len(attention) == 1 else attention
+                for series, tensor in tensors.parts(weights, call + ATTENTION, leaf):
+                    if self._selection.wants_attention(owner, series):
+                        wanted = True
+                        sink(series, "outputs", tensor, _ATTENTION_CLASS)
+            for series, tensor in parts:
                 if (self._traced or tensors.has_values(tensor)) and self._selection.wants(
                     owner, series, tapped=cls is TAP_CLASS
                 ):
