@@ -28,6 +28,7 @@ from hapi_probe.errors import (
 from hapi_probe.taps import tap
 
 if TYPE_CHECKING:
+    from hapi_probe.capture.layer_gradients import layer_gradients
     from hapi_probe.capture.layer_outputs import layer_outputs
     from hapi_probe.datacheck.check_data import check_data
     from hapi_probe.datacheck.report import DataReport
@@ -46,6 +47,7 @@ _HOMES = {
     "Run": "store.run",
     "Series": "store.series",
     "check_data": "datacheck.check_data",
+    "layer_gradients": "capture.layer_gradients",
     "layer_outputs": "capture.layer_outputs",
     "open_run": "store.run",
     "replay": "nonfinite.replay",
@@ -76,6 +78,7 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "check_data",
+    "layer_gradients",
     "layer_outputs",
     "open_run",
     "replay",

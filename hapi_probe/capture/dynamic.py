@@ -49,7 +49,8 @@ class DynamicCapture(Capture):
         self._tried: set[int] = set()
         self._steps = 0
         self._recorded: set[str] = set()
-        self._had_gradient: dict[str, bool] = {}
+        self._had_gradient: dict[str, dict[str, bool]] = {}  # by mode and name
+        self._modes_with_backward = {"train"}
 
     @property
     def has_unknown_names(self) -> bool:
@@ -105,9 +106,11 @@ class DynamicCapture(Capture):
             self._outcomes.add(step, outputs, step.labels)
         if collector is None:
             return
-        for name, arrived in () if gradients is None else gradients.finish():
-            if arrived or step.mode == "train":
-                self._had_gradient[name] = self._had_gradient.get(name) or arrived
+        if gradients is not None:
+            had = self._had_gradient.setdefault(step.mode, {})
+            had.update((name, had.get(name) or arrived) for name, arrived in gradients.finish())
+            if gradients.saw_backward:
+                self._modes_with_backward.add(step.mode)
         collector.finish()
         self._recorded.update(entry.name for entry in collector.entries)
         self._selection.confirm_taps()
@@ -120,13 +123,31 @@ class DynamicCapture(Capture):
         self._collector = self._gradients = None
 
     def missing_outputs(self) -> list[str]:
-        if missed := [repr(name) for name, had in self._had_gradient.items() if not had]:
-            reason = "they are frozen, are integers, or do not lead to the loss"
-            self._reporter.emit(Note(f"No gradient reached {listing(missed, 50)}: {reason}."))
+        for mode, names in self._had_gradient.items():
+            missed = [repr(name) for name, had in names.items() if not had]
+            if missed and (reason := self._why_no_gradient(mode)):
+                self._reporter.emit(Note(f"No gradient reached {listing(missed, 50)}{reason}."))
         if self._options.tensors and (doubtful := [repr(name) for name, _ in self._axes.in_doubt]):
             reason = "another axis or a table is as long as the batch, and no trial told them apart"
             self._reporter.emit(Note(f"{listing(doubtful, 20)} got no sample indices: {reason}."))
         return [*self._selection.missing_outputs(), *unused_reducers(self._options, self._recorded)]
+
+    def _why_no_gradient(self, mode: str) -> str | None:
+        """None for an ordinary evaluation, of which nobody expects gradients."""
+        reason = "they are frozen, are integers, or do not lead to the loss"
+        if mode == "train":
+            return f": {reason}"
+        if mode in self._modes_with_backward:
+            return (
+                f" in {mode} steps: {reason}. `paddle.grad` stops at what it is asked for, and "
+                "fills no `.grad`"
+            )
+        if "train" in self._had_gradient or self._setup.model is not None:
+            return None
+        return (
+            f" in {mode} steps: no backward pass went through them inside `with probe.step`. Move "
+            "it there, outside `no_grad`, or use layer_gradients"
+        )
 
     def _try_network(self, step: Step, call: Call) -> None:
         """Ask the trial what watching may not show, if anything depends on it."""

@@ -11,7 +11,7 @@ import paddle
 
 from hapi_probe.bridge import tensors, training
 from hapi_probe.bridge.gradients import gradient_of, loss_scale, parameters_of
-from hapi_probe.bridge.layers import backward_call
+from hapi_probe.bridge.layers import backward_call, frames
 from hapi_probe.capture.collector import Collector
 from hapi_probe.errors import OUTSIDE_ERRORS, best_effort
 from hapi_probe.record import Entry, Note
@@ -23,6 +23,9 @@ class Gradients:
 
     An output's gradient is held, since a later backward pass may add to it. Where there is no
     room for that, it becomes an entry at once.
+
+    In training, `paddle.grad` is part of computing the loss, as in a gradient penalty. Outside
+    training it counts as a backward pass, unless it builds a graph or the step has a `backward()`.
     """
 
     def __init__(
@@ -35,6 +38,11 @@ class Gradients:
         self._updated: set[int] = set()
         self._leaf_hooks: list[Any] = []
         self._is_open = True
+        self._last_pass: str | None = None  # as `backward_call` names it
+
+    @property
+    def saw_backward(self) -> bool:
+        return self._last_pass is not None
 
     def follow(self, name: str, output: Any, layer_class: str, call: Call | None) -> None:
         self._followed.setdefault(name, (layer_class, call))
@@ -47,6 +55,7 @@ class Gradients:
                 self._leaf_hooks.append(handle)
 
     def after_backward(self) -> None:
+        self._counts(backward_call() or "backward")  # `recompute` has one inside `paddle.grad`
         for name, parameter in self._parameters.items():
             # After its update, as in a GAN's second half, a gradient is only a by-product.
             if parameter.stop_gradient or (
@@ -82,9 +91,21 @@ class Gradients:
         self._collector.entries += self._of_weights.values()
         yield from ((name, name in self._of_weights) for name in self._parameters)
 
+    def _counts(self, call: str) -> bool:
+        """Whether the running pass is recorded. The first `backward()` displaces `paddle.grad`."""
+        if call == "grad":
+            is_training = self._collector.step.mode == "train"
+            if is_training or self._last_pass == "backward" or _builds_a_graph():
+                return False
+        elif self._last_pass == "grad":
+            self._of_outputs.clear()
+        self._last_pass = call
+        return True
+
     def _arrived(self, name: str, gradient: Any) -> None:
-        # `paddle.grad`, as in a gradient penalty, is part of computing the loss.
-        if not self._is_open or not tensors.has_values(gradient) or backward_call() == "grad":
+        if not self._is_open or not tensors.has_values(gradient):
+            return
+        if not self._counts(backward_call() or "backward"):
             return
         with (
             best_effort(
@@ -118,3 +139,8 @@ class Gradients:
             return gradient / loss_scale(scaler).item()
         wide = "float64" if tensors.dtype_name(gradient) == "float64" else "float32"
         return gradient.detach().astype(wide) / loss_scale(scaler).astype(wide).reshape([])
+
+
+def _builds_a_graph() -> bool:
+    """Whether the running `paddle.grad` was given `create_graph=True`."""
+    return any(f.f_code.co_name == "grad" and f.f_locals.get("create_graph") for f in frames())

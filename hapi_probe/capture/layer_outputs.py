@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,15 +23,7 @@ def layer_outputs(
 
     The network runs in eval mode, and each layer's mode is then restored.
     """
-    if isinstance(network, paddle.Model):
-        network = network.network
-    if not isinstance(network, paddle.nn.Layer):
-        raise OptionError(f"layer_outputs takes a Layer or a Model first, not {network!r}.")
-    if not paddle.in_dynamic_mode():
-        raise UnsupportedError(
-            "layer_outputs needs dynamic mode. For a static program, use "
-            "probe.attach(executor, program)."
-        )
+    selection = Selection(layers, checked_network(network, "layer_outputs"))
     found: dict[str, np.ndarray] = {}
 
     def keep(name: str, kind: str, tensor: Any, layer_class: str) -> None:
@@ -38,21 +32,35 @@ def layer_outputs(
     def as_tensor(value: Any) -> Any:
         return paddle.to_tensor(value) if isinstance(value, np.ndarray) else value
 
-    selection = Selection(layers, network)
-    tracer = Tracer(selection, keep)
-    modes = [(layer, layer.training) for layer in selection.named.values()]
-    try:
-        tracer.start()
-        set_training(selection.network, False)
-        with paddle.no_grad():
-            selection.network(
-                *map(as_tensor, inputs), **{k: as_tensor(v) for k, v in keywords.items()}
-            )
-    finally:
-        tracer.stop()
-        for layer, training in modes:
-            layer.training = training
+    with traced_in_eval_mode(selection, Tracer(selection, keep)), paddle.no_grad():
+        selection.network(*map(as_tensor, inputs), **{k: as_tensor(v) for k, v in keywords.items()})
     selection.confirm_taps()
     for line in selection.missing_outputs():
         warn(RecordingWarning(line))
     return found
+
+
+def checked_network(network: Any, function: str) -> paddle.nn.Layer:
+    if isinstance(network, paddle.Model):
+        network = network.network
+    if not isinstance(network, paddle.nn.Layer):
+        raise OptionError(f"{function} takes a Layer or a Model first, not {network!r}.")
+    if not paddle.in_dynamic_mode():
+        raise UnsupportedError(
+            f"{function} needs dynamic mode. For a static program, use "
+            "probe.attach(executor, program)."
+        )
+    return network
+
+
+@contextlib.contextmanager
+def traced_in_eval_mode(selection: Selection, tracer: Tracer) -> Iterator[None]:
+    modes = [(layer, layer.training) for layer in selection.named.values()]
+    try:
+        tracer.start()
+        set_training(selection.network, False)
+        yield
+    finally:
+        tracer.stop()
+        for layer, training in modes:
+            layer.training = training
