@@ -59,7 +59,7 @@ def _grammar() -> tuple[_Parser, dict[str, _Parser]]:
     for name, purpose, add_arguments in (
         ("ls", "list the runs in a folder", _ls),
         ("show", "a run's status, metrics, time, findings and layers", _show),
-        ("export", "write a series or the metrics to .npy, .npz or .csv", _export),
+        ("export", "write a series or the metrics to .npy, .npz, .csv or .zarr", _export),
         ("plot", "draw distributions, feature maps or curves to a PNG", _plot),
         ("diff", "the first step and layer at which two runs diverge", _diff),
         ("board", "serve runs in VisualDL on 127.0.0.1", _board),
@@ -87,7 +87,9 @@ def _show(parser: _Parser) -> None:
 def _export(parser: _Parser) -> None:
     parser.add_argument("run", metavar="RUN", help=_RUN)
     parser.add_argument("name", nargs="?", metavar="NAME", help="a series, `metrics` or `epochs`")
-    parser.add_argument("-o", "--output", required=True, metavar="FILE", help=".npy, .npz or .csv")
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help=".npy, .npz, .csv or .zarr"
+    )
     parser.add_argument(
         "--metrics", action="store_true", help="the metrics, whatever NAME could be"
     )

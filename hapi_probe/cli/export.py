@@ -20,6 +20,8 @@ _TABLES = ("metrics", "epochs")
 
 
 def run(options: argparse.Namespace) -> int:
+    if "://" in options.output:
+        raise OptionError("An export is written on this machine. Give -o a path, not a URL.")
     path = Path(options.output).expanduser()
     checked_suffix(path, SUFFIXES)
     if options.metrics == bool(options.name):
@@ -41,7 +43,8 @@ def run(options: argparse.Namespace) -> int:
                 files = export_series(series, path, advance)
             if lacking := len(series.steps) - len(series.tensor_steps):
                 output.complain(f"Left out {text.counted(lacking, 'step')} with no tensor kept.")
-    size = text.size(files[0].stat().st_size)
+    inside = files[0].rglob("*") if files[0].is_dir() else files[:1]
+    size = text.size(sum(file.stat().st_size for file in inside if file.is_file()))
     indices = f", and their sample indices to {files[1]}" if len(files) > 1 else ""
     line = f"Wrote {text.counted(rows, 'row')} to {files[0]} ({size}){indices}."
     output.report(options.json, {"files": list(map(str, files)), "rows": rows}, [line])

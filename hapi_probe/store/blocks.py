@@ -64,9 +64,15 @@ class Blocks:
         cells = self.index[block].tolist()
         return tuple(cells[layout.SHAPE : layout.SHAPE + cells[layout.NDIM]])
 
+    @property
+    def row_shapes(self) -> np.ndarray:
+        """For each block, the shape of a row; -1 for an axis that only other blocks have."""
+        axes = int(self.index[:, layout.NDIM].max(initial=1))
+        return self.index[:, layout.SHAPE + 1 : layout.SHAPE + axes]
+
     def first_unlike(self) -> int | None:
         """The first block whose rows differ in shape from those of block 0."""
-        row_shapes = self.index[:, layout.SHAPE + 1 :]
+        row_shapes = self.row_shapes
         unlike = np.flatnonzero((row_shapes != row_shapes[:1]).any(axis=1))
         return int(unlike[0]) if len(unlike) else None
 
@@ -88,7 +94,7 @@ class Blocks:
         return reader.read(start, start + int(np.prod(lengths))).reshape(shape)
 
     def rows(self, blocks: np.ndarray, within: np.ndarray, into: np.ndarray) -> None:
-        """Fill `into` with row `within[i]` of block `blocks[i]`."""
+        """Put row `within[i]` of block `blocks[i]` at the start of each axis of `into[i]`."""
         for group in groups_of(self._array_ids()[blocks]):
             reader = self._tensors(blocks[group[0]])
             if reader.spec.row_shape == into.shape[1:]:
@@ -96,7 +102,8 @@ class Blocks:
                 continue
             for same_block in groups_of(blocks[group]):
                 chosen = group[same_block]
-                into[chosen] = self.tensor(blocks[chosen[0]])[within[chosen]]
+                rows = self.tensor(blocks[chosen[0]])[within[chosen]]
+                into[(chosen, *map(slice, rows.shape[1:]))] = rows
 
     def samples(self) -> np.ndarray:
         """The dataset index of every row, or -1."""

@@ -14,13 +14,19 @@ _ITERATION_BYTES = 8 * 1024 * 1024
 
 
 class Rows:
-    """A series' rows as a lazy, read-only array of shape `[rows, ...]`."""
+    """A series' rows as a lazy, read-only array of shape `[rows, ...]`.
 
-    def __init__(self, blocks: Blocks, like: Blocks, chosen: np.ndarray | None) -> None:
+    Each axis is as long as in the longest row. `fill` stands where a shorter row has no value.
+    """
+
+    def __init__(
+        self, blocks: Blocks, like: Blocks, chosen: np.ndarray | None, fill: complex | None = None
+    ) -> None:
         # `like` gives the shape and dtype, which an empty selection has too.
-        self._blocks, self._chosen = blocks, chosen
+        self._blocks, self._chosen, self._fill = blocks, chosen, fill
         self._starts = np.append(0, blocks.row_counts.cumsum())
-        self.shape = (int(self._starts[-1]) if chosen is None else len(chosen), *like.shape(0)[1:])
+        count = int(self._starts[-1]) if chosen is None else len(chosen)
+        self.shape = (count, *like.row_shapes.max(axis=0).tolist())
         self.dtype = like.dtype()
 
     @property
@@ -61,7 +67,7 @@ class Rows:
         if isinstance(first, slice):
             positions = np.arange(*first.indices(len(self)))
             if not all(part is Ellipsis or isinstance(part, int | slice) for part in rest):
-                return self._read(positions)[:, *rest]
+                return self._read(positions)[(slice(None), *rest)]
             return self._read(positions, (slice(None), *rest))
         wanted = np.asarray(first)
         if wanted.dtype == bool:
@@ -74,7 +80,7 @@ class Rows:
         if ((wanted < -len(self)) | (wanted >= len(self))).any():
             raise IndexError(f"Row {first!r} is out of range: there are {len(self)} rows.")
         positions, inverse = np.unique(wanted % max(len(self), 1), return_inverse=True)
-        return self._read(positions)[inverse.reshape(wanted.shape), *rest]
+        return self._read(positions)[(inverse.reshape(wanted.shape), *rest)]
 
     def _rows_a_piece(self) -> int:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -92,6 +98,8 @@ class Rows:
             some = positions[start : start + count]
             blocks = np.searchsorted(self._starts, some, side="right") - 1
             piece = np.empty((len(some), *self.shape[1:]), self.dtype)
+            if self._fill is not None:
+                piece.fill(self._fill)
             self._blocks.rows(blocks, some - self._starts[blocks], piece)
             result[start : start + count] = piece[keep]
         return result

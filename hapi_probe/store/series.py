@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import itertools
+import numbers
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,7 +16,11 @@ from hapi_probe.record import Digest, Summary
 from hapi_probe.stats.summary import bin_edges, merge_digests, merge_summaries
 from hapi_probe.store.blocks import Blocks
 from hapi_probe.store.rows import Rows
+from hapi_probe.store.zarr_arrays import as_zarr
 from hapi_probe.text import counted, listing, printable
+
+if TYPE_CHECKING:
+    import zarr
 
 _DIGESTS_A_READ = 256
 
@@ -67,7 +72,8 @@ class Series:
             shapes = listing(list(blocks.shape(block)) for block in range(len(blocks)))
             raise ShapeError(
                 f"At step {step} the ranks' tensors of {self._title} differ in shape ({shapes}). "
-                "Read one at a time, with open_run(path, rank=0)."
+                f"Fill them up to one shape with series.select(steps={step}).padded(0), or read "
+                "one at a time, with open_run(path, rank=0)."
             )
         tensors = [blocks.tensor(block) for block in range(len(blocks))]
         tensor = tensors[0] if len(tensors) == 1 else np.concatenate([*map(np.atleast_1d, tensors)])
@@ -115,16 +121,45 @@ class Series:
     def values(self) -> Rows:
         """The rows of every kept tensor end to end, read when sliced."""
         blocks = self._row_blocks()
-        like = blocks if len(blocks) else self._all_blocks[:1]
-        if not like.has_tensor.any():
-            raise self._no_tensors("")
+        like = self._with_tensors(blocks)
         if (other := blocks.first_unlike()) is not None:
-            raise ShapeError(
-                f"The rows of {self._title} differ in shape: step {blocks.steps[0]} is "
-                f"{list(blocks.shape(0))} and step {blocks.steps[other]} is "
-                f"{list(blocks.shape(other))}. Read a step at a time, with series.at(step)."
-            )
+            raise self._unlike_rows(blocks, other)
         return Rows(blocks, like, self._chosen_rows(blocks))
+
+    def padded(self, fill: complex = 0) -> np.ndarray:
+        """All rows as one array, with the end of each axis filled up to the longest row's.
+
+        `row_shapes` tells which part of each row is its own.
+        """
+        return self.padded_rows(fill)[:]
+
+    def padded_rows(self, fill: complex | None = None) -> Rows:
+        """As `padded`, read when sliced. `fill` defaults to NaN, or 0 for a type without NaN."""
+        blocks = self._row_blocks()
+        chosen = self._chosen_rows(blocks)
+        like = self._with_tensors(blocks)
+        if chosen is not None and len(chosen):  # another rank's rows may be longer
+            like = blocks[np.unique(np.repeat(np.arange(len(blocks)), blocks.row_counts)[chosen])]
+        if (other := _first_with_other_axes(like)) is not None:
+            raise self._unlike_rows(like, other)
+        dtype = like.dtype()
+        if fill is None:
+            fill = np.nan if dtype.kind in "fc" else 0
+        if not _holds(dtype, fill):
+            raise OptionError(
+                f"{self._title} is {dtype}, which cannot hold the fill value {fill!r}. Give a "
+                "number of that type, such as 0; `series.row_shapes` tells where the filling is."
+            )
+        return Rows(blocks, like, chosen, np.array(fill).astype(dtype).item())
+
+    def to_zarr(self) -> zarr.Array:
+        """`values` as a read-only `zarr.Array`, which reads from the run when it is sliced."""
+        return as_zarr(self.values, self.description)
+
+    @property
+    def description(self) -> dict[str, str]:
+        """What the series is, as attributes for a zarr array."""
+        return {key: getattr(self, key) for key in ("name", "kind", "mode", "layer_class")}
 
     @property
     def samples(self) -> np.ndarray:
@@ -138,6 +173,13 @@ class Series:
         """For each row of `values`, its step."""
         blocks = self._row_blocks()
         return self._of_chosen_rows(blocks, np.repeat(blocks.steps, blocks.row_counts))
+
+    @property
+    def row_shapes(self) -> np.ndarray:
+        """For each row, its own shape: `[rows, axes]`, with -1 for an axis that it lacks."""
+        blocks = self._row_blocks()
+        shapes = self._with_tensors(blocks).row_shapes[: len(blocks)]
+        return self._of_chosen_rows(blocks, np.repeat(shapes, blocks.row_counts, axis=0))
 
     @property
     def summary(self) -> dict[str, np.ndarray]:
@@ -195,6 +237,30 @@ class Series:
         kept = self._blocks.has_tensor
         return self._blocks[kept] if kept.any() and not kept.all() else self._blocks
 
+    def _with_tensors(self, blocks: Blocks) -> Blocks:
+        """The blocks that give rows their shape and dtype: for an empty selection, the first."""
+        like = blocks if len(blocks) else self._all_blocks[self._all_blocks.has_tensor][:1]
+        if not like.has_tensor.any():
+            raise self._no_tensors("")
+        return like
+
+    def _unlike_rows(self, blocks: Blocks, other: int) -> ShapeError:
+        advice = (
+            "Fill them up to one shape with series.padded(0), export them to .npz with each row's "
+            "shape, or read a step at a time, with series.at(step)."
+        )
+        if (with_other_axes := _first_with_other_axes(blocks)) is not None:
+            other = with_other_axes
+            advice = (
+                "No padding can add an axis. Read a step at a time, with series.at(step), or "
+                "export them to .npz."
+            )
+        return ShapeError(
+            f"The rows of {self._title} differ in shape: step {blocks.steps[0]} is "
+            f"{list(blocks.shape(0))} and step {blocks.steps[other]} is "
+            f"{list(blocks.shape(other))}. {advice}"
+        )
+
     def _chosen_rows(self, blocks: Blocks) -> np.ndarray | None:
         if self._only_samples is None:
             return None
@@ -210,6 +276,25 @@ class Series:
         if self._all_blocks.were_to_hold_tensors():
             advice = "`series.tensor_steps` lists the steps that have one, and `run.notes` says why"
         return UnknownNameError(f"{self._title} has only summaries{where}, no tensors. {advice}.")
+
+
+def _first_with_other_axes(blocks: Blocks) -> int | None:
+    axes = (blocks.row_shapes >= 0).sum(axis=1)
+    return next(iter(np.flatnonzero(axes != axes[0]).tolist()), None)
+
+
+def _holds(dtype: np.dtype, fill: Any) -> bool:
+    """Whether the number survives in this type. A float may be rounded, but not to infinity."""
+    if not isinstance(fill, numbers.Number | np.bool_):
+        return False
+    given = np.array(fill)
+    if given.dtype.kind not in ("biufc" if dtype.kind == "c" else "biuf"):
+        return False
+    with np.errstate(all="ignore"):
+        held = given.astype(dtype)
+    if dtype.kind in "fc":
+        return bool(np.isfinite(held) == np.isfinite(given))
+    return held.item() == given.item()
 
 
 def _integers(given: int | Iterable[int], what: str) -> np.ndarray:

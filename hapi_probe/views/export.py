@@ -1,4 +1,4 @@
-"""Write a series or a table to .npy, .npz or .csv, a few megabytes at a time."""
+"""Write a series or a table to .npy, .npz, .csv or .zarr, a few megabytes at a time."""
 
 from __future__ import annotations
 
@@ -16,19 +16,25 @@ import numpy as np
 
 from hapi_probe.errors import ShapeError, UnknownNameError
 from hapi_probe.record import is_absent
+from hapi_probe.store.layout import key_for
 from hapi_probe.store.rows import Rows
 from hapi_probe.store.series import Series
 from hapi_probe.text import printable
 from hapi_probe.views.files import checked_suffix, output_file
+from hapi_probe.views.zarr_export import Column, write_group
 
-SUFFIXES = (".npy", ".npz", ".csv")
+SUFFIXES = (".npy", ".npz", ".csv", ".zarr")
 _CELLS_A_WRITE = 100_000
 
 # Called with the number of rows that have just been written.
 Advance = Callable[[int], None]
 
 
-def export_series(series: Series, path: Path, advance: Advance = lambda rows: None) -> list[Path]:
+def _unreported(rows: int) -> None:
+    pass
+
+
+def export_series(series: Series, path: Path, advance: Advance = _unreported) -> list[Path]:
     """Write a series, and return the files: a .npy gets its sample indices in a second one."""
     suffix = checked_suffix(path, SUFFIXES)
     if not len(series.tensor_steps):
@@ -36,17 +42,18 @@ def export_series(series: Series, path: Path, advance: Advance = lambda rows: No
             f"'{series.name}' has only summaries there, no tensors. Export those with --summary, "
             "or record with `tensors=True`."
         )
+    indices = {"samples": series.samples, "steps": series.row_steps}
     try:
         arrays = {"values": series.values}
     except ShapeError:
-        if suffix != ".npz":
-            raise ShapeError(
-                f"The rows of '{series.name}' differ in shape from step to step. Export to .npz, "
-                "which gets an array for each step, or choose a step with --steps."
-            ) from None
-        steps = series.tensor_steps.tolist()
-        arrays = {f"values_{step}": series.select(steps=step).values for step in steps}
-    indices = {"samples": series.samples, "steps": series.row_steps}
+        arrays, indices["shapes"] = _unlike_rows(series, suffix), series.row_shapes
+    if suffix == ".zarr":
+        described = {**series.description, "coordinates": "samples steps"}
+        columns = {name: Column(rows, described) for name, rows in arrays.items()}
+        for name, index in indices.items():
+            columns[name] = Column(index, {}, ("row", "axis")[: index.ndim])
+        write_group(path, columns, advance)
+        return [path]
     written = [path]
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(output_file(path))
@@ -54,7 +61,8 @@ def export_series(series: Series, path: Path, advance: Advance = lambda rows: No
             with zipfile.ZipFile(file, "w") as archive:
                 for name, rows in arrays.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        _write_npy(member, rows, advance)
+                        # The same rows follow again, step by step.
+                        _write_npy(member, rows, _unreported if name == "padded" else advance)
                 _add_arrays(archive, indices)
         elif suffix == ".npy":
             _write_npy(file, arrays["values"], advance)
@@ -69,6 +77,9 @@ def export_series(series: Series, path: Path, advance: Advance = lambda rows: No
 def export_table(table: Mapping[str, np.ndarray], path: Path) -> list[Path]:
     """Write a table: a structured array in .npy, and in .csv empty cells for absent values."""
     suffix = checked_suffix(path, SUFFIXES)
+    if suffix == ".zarr":
+        write_group(path, {key_for(n): Column(column, {"name": n}) for n, column in table.items()})
+        return [path]
     with output_file(path) as file:
         if suffix == ".npz":
             with zipfile.ZipFile(file, "w") as archive:
@@ -81,6 +92,21 @@ def export_table(table: Mapping[str, np.ndarray], path: Path) -> list[Path]:
             for cells in zip(*map(_cells, table.values()), strict=True):
                 file.write(f"{','.join(cells)}\n".encode())
     return [path]
+
+
+def _unlike_rows(series: Series, suffix: str) -> dict[str, Rows]:
+    """The arrays for rows of several shapes: all of them padded, and in .npz each step's too."""
+    can_pad = bool((series.row_shapes >= 0).all())
+    if not (suffix == ".npz" or (suffix == ".zarr" and can_pad)):
+        formats = ".npz or .zarr" if can_pad else ".npz"
+        raise ShapeError(
+            f"The rows of '{printable(series.name)}' differ in shape. Export to {formats}, which "
+            "also gets each row's shape, or choose a step with --steps."
+        ) from None
+    arrays = {"padded": series.padded_rows()} if can_pad else {}
+    for step in series.tensor_steps.tolist() if suffix == ".npz" else ():
+        arrays[f"values_{step}"] = series.select(steps=step).padded_rows()  # ranks may differ
+    return arrays
 
 
 def _write_npy(file: IO[bytes], rows: Rows, advance: Advance) -> None:

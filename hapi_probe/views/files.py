@@ -14,7 +14,8 @@ from hapi_probe.text import listing
 
 
 def checked_suffix(path: Path, choices: Sequence[str]) -> str:
-    if path.is_dir():
+    is_group = path.suffix.lower() == ".zarr" and ".zarr" in choices
+    if path.is_dir() and not is_group:
         raise OptionError(f"{path} is a folder. Name a file, such as {path / 'out'}{choices[0]}.")
     if path.suffix.lower() not in choices:
         raise OptionError(f"{path} must end in one of {listing(choices)}, which sets its format.")

@@ -1,0 +1,104 @@
+"""Write arrays that share their rows to a zarr group that xarray opens."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hapi_probe.errors import OptionError
+from hapi_probe.interrupts import signals_held
+from hapi_probe.store import layout
+from hapi_probe.store.folder import LocalFolder
+from hapi_probe.store.rows import Rows
+from hapi_probe.store.zarr_arrays import CHUNK_KEY, create_array, import_zarr
+from hapi_probe.text import listing
+
+# The root's attribute that lists the arrays, by which a later export knows what it may replace.
+_EXPORTED = "hapi_probe_export"
+
+
+class Column(NamedTuple):
+    """An array of the group. Its axes are `row`, `axis_1` and so on, unless they are named."""
+
+    values: Rows | np.ndarray
+    attributes: dict[str, Any]
+    dimensions: Sequence[str] = ()
+
+
+def write_group(
+    path: Path, columns: Mapping[str, Column], advance: Callable[[int], None] = lambda rows: None
+) -> None:
+    """The group appears whole or not at all. `advance` is told of the rows of each `Rows`."""
+    zarr = import_zarr()
+    with _replacing_export(Path(os.path.realpath(path)), path) as folder:
+        # A store, since zarr would take some texts for URLs.
+        store = zarr.storage.LocalStore(folder)
+        zarr.create_group(store, zarr_format=3, attributes={_EXPORTED: " ".join(columns)})
+        for name, (values, attributes, dimensions) in columns.items():
+            array = create_array(store, values, dimensions, name=name, attributes=attributes)
+            count = array.chunks[0]
+            for start in range(0, len(values), count):
+                piece = values[start : start + count]
+                with signals_held():  # zarr's thread would go on writing while we clean up
+                    array[start : start + count] = piece
+                advance(len(piece) if isinstance(values, Rows) else 0)
+        with warnings.catch_warnings():
+            # xarray warns if this is missing, and zarr that format 3 does not specify it yet.
+            warnings.filterwarnings("ignore", "Consolidated metadata")
+            zarr.consolidate_metadata(store)
+
+
+@contextlib.contextmanager
+def _replacing_export(target: Path, shown: Path) -> Iterator[Path]:
+    """A new folder that takes the place of `target`, if the block raises nothing."""
+    _refuse_other_files(target, shown)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    work = Path(tempfile.mkdtemp(".partial", ".", target.parent))
+    new, old = work / "new", work / "old"
+    try:
+        yield new
+        _refuse_other_files(target, shown)
+        with signals_held():
+            if target.exists():
+                target.rename(old)
+            try:
+                new.rename(target)
+            except OSError:
+                if old.exists():
+                    old.rename(target)
+                raise
+    except OSError as error:
+        error.filename, error.filename2 = str(shown), None
+        raise
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _refuse_other_files(target: Path, shown: Path) -> None:
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise OptionError(f"{shown} is a file, and a .zarr export is a folder. Give another name.")
+    folder, own = LocalFolder(target), set()
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+        own = set(json.loads(folder.read(layout.METADATA) or b"")["attributes"][_EXPORTED].split())
+
+    def is_own(key: str) -> bool:
+        array, _, file = key.rpartition("/")
+        is_zarrs = file == layout.METADATA or CHUNK_KEY.fullmatch(file) is not None
+        return is_zarrs and (array in own or (bool(own) and key == layout.METADATA))
+
+    if others := [key for key in folder.walk() if not is_own(key)]:
+        raise OptionError(
+            f"{shown} holds files that no export wrote ({listing(others, 3)}), so it is left as "
+            "it is. Give another name, or remove it yourself."
+        )
