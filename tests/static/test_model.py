@@ -253,9 +253,8 @@ def test_what_cannot_work_is_refused_before_a_folder_is_made():
     model = prepared()
     with pytest.raises(hapi_probe.UnknownNameError, match=r"Closest: .*fc\.1"):
         fit(model, "fc1")
-    for kind in ("inputs", "gradients", "weights", "weight_gradients"):
-        with pytest.raises(hapi_probe.UnsupportedError, match=kind):
-            fit(model, capture=["outputs", kind])
+    with pytest.raises(hapi_probe.UnsupportedError, match="inputs"):
+        fit(model, capture=["outputs", "inputs"])
     with fresh(), pytest.raises(hapi_probe.OptionError, match="prepare"):
         Probe().attach(paddle.Model(Net(), ROWS, LABEL))
     with fresh(), pytest.raises(hapi_probe.UnsupportedError, match="no longer builds"):

@@ -13,6 +13,7 @@ from tests.static.graphs import IR_FLAG, PIR
 from tests.support import PADDLE_2, run_python
 
 pytestmark = pytest.mark.slow
+FILES = ["test_model.py", "test_program.py", "test_gradients.py"]
 
 
 def run_pytest(file, pir, *options):
@@ -24,11 +25,11 @@ def run_pytest(file, pir, *options):
 
 
 @pytest.mark.skipif(PADDLE_2, reason="Paddle 2 has only the old IR")
-@pytest.mark.parametrize("file", ["test_model.py", "test_program.py"])
+@pytest.mark.parametrize("file", FILES)
 def test_under_the_other_ir(file):
     run_pytest(file, not PIR)
 
 
-@pytest.mark.parametrize("file", ["test_model.py", "test_program.py"])
+@pytest.mark.parametrize("file", FILES)
 def test_the_process_ends_cleanly_under_this_ir(file):
     run_pytest(file, PIR, "-m", "not slow")

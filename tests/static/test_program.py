@@ -152,7 +152,7 @@ def test_wrong_choices_are_refused_before_a_folder_is_made():
     refused(option, "no variable", 3)
     refused(option, "`mode`", mode="test")
     refused(option, "one program", others=(n.main, n.clone))
-    refused(hapi_probe.UnsupportedError, "gradients", capture="gradients")
+    refused(hapi_probe.UnsupportedError, "inputs", capture="inputs")
     if not PIR:
         n.clone._pipeline_opt = {"standalone_opt": {"num_micro_batches": 2}}
         refused(hapi_probe.UnsupportedError, "pipeline", others=(n.clone,))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ import paddle
 
 from hapi_probe.bridge import nested, tensors
 from hapi_probe.bridge.static import ir
+from hapi_probe.bridge.static.copies import OldCopy, PirCopy, is_copy_of, version_of
 from hapi_probe.errors import UnsupportedError
 from hapi_probe.text import listing
 
@@ -28,22 +27,6 @@ _PARAMETERS = (
 )
 # The ways of running a program in which Python never sees a step.
 DATASET_METHODS = ("train_from_dataset", "infer_from_dataset")
-# For each copy that is run in a program's position, a reference to that program.
-_ORIGINS: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
-
-
-@dataclass
-class _Copy:
-    """A PIR program's copy, which is run in its position."""
-
-    text: str  # of the original, which is how Paddle itself tells that a program has changed
-    program: Any
-    mapping: Any
-    added: list[Any]  # what `fetch_list` has to name beside the caller's own
-
-    def counterpart(self, item: Any) -> Any:
-        known = ir.is_variable(item) and self.mapping.has(item)
-        return self.mapping.look_up(item) if known else item
 
 
 class RunCall:
@@ -61,10 +44,7 @@ class RunCall:
         self.feed: Mapping[str, Any] = feed if isinstance(feed, Mapping) else {}
 
     def runs(self, program: Any) -> bool:
-        if self.program is program:
-            return True
-        copied = isinstance(self.program, paddle.pir.Program) and self.program in _ORIGINS
-        return copied and _ORIGINS[self.program]() is program
+        return self.program is program or is_copy_of(self.program, program)
 
 
 def refuse_unprobeable(program: Any) -> None:
@@ -103,7 +83,7 @@ class ExtraFetches:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
         self._built_in = [op.inputs[0] for op in graph.ops if op.type == "fetch"]
-        self._copies: dict[tuple[ir.Mark, ...], _Copy] = {}
+        self._copies: dict[tuple[ir.Mark, ...], PirCopy | OldCopy] = {}
 
     def run(
         self, run: Callable[..., Any], call: RunCall, marks: Sequence[ir.Mark]
@@ -113,25 +93,32 @@ class ExtraFetches:
         wanted = tuple(mark for mark in dict.fromkeys(marks) if mark not in found)
         if not wanted:
             return run(**call.arguments), found
-        if call.program is not self.graph.program:
+        graph = self.graph
+        needs_copy = any(map(graph.must_save, wanted)) or (
+            graph.is_pir and (self._built_in or graph.works_in_place)
+        )
+        if call.program is not graph.program and (graph.is_pir or needs_copy):
             raise UnsupportedError(
-                "Two Probes cannot fetch from a program that works in place or was loaded for "
-                "inference. Name all that you need in one Probe."
+                "Two Probes cannot fetch from a program that works in place, be it only on its "
+                "gradients, or that was loaded for inference. Name all that you need in one Probe."
             )
         given = nested.as_list(call.arguments.get("fetch_list"))
         own = _flat(given)
         variables = [self.graph.variables[mark.key] for mark in wanted]
         # As arrays, Paddle would refuse the sequence tensors among the added fetches.
         arguments = call.arguments | {"return_numpy": False}
-        if not self.graph.is_pir:
+        if not graph.is_pir:
             self._refuse_pruned(call, own, variables)
+        if needs_copy:
+            copy = self._copy_fetching(wanted)
+            arguments["program"] = copy.like(call.arguments.get("program"))
+            # The old IR takes operations only inside the pair that `minimize` returns.
+            asked = nested.map_leaves(copy.counterpart, own if graph.is_pir else given)
+            arguments["fetch_list"] = [*asked, *copy.added]
+        elif not graph.is_pir:
             # A loaded program's own fetches fill the first places, asked for or not.
             unasked = self._built_in[len(own) :]
             arguments["fetch_list"] = [*given, *unasked, *(mark.key for mark in wanted)]
-        elif self._built_in or self.graph.works_in_place:
-            copy = self._copy_fetching(wanted)
-            arguments["program"] = copy.program
-            arguments["fetch_list"] = [*map(copy.counterpart, own), *copy.added]
         else:
             arguments["fetch_list"] = [*given, *(variable.handle for variable in variables)]
         fetched = run(**arguments)
@@ -151,10 +138,12 @@ class ExtraFetches:
             variable = self.graph.variables[mark.key]
             if variable.role is ir.Role.FED and variable.name in call.feed and not mark.writes:
                 found[mark] = _copied(call.feed[variable.name], variable.dtype)
-            elif variable.role is ir.Role.STORED and mark.writes == 0 and variable.writes:
+            elif variable.role is ir.Role.STORED and mark.writes == 0:
                 scope = call.arguments.get("scope") or paddle.static.global_scope()
-                held = scope.find_var(variable.name)
-                found[mark] = None if held is None else _copied(held.get_tensor(), variable.dtype)
+                if (held := scope.find_var(variable.name)) is not None:
+                    found[mark] = _copied(held.get_tensor(), variable.dtype)
+                elif variable.writes:
+                    found[mark] = None
         return found
 
     def _refuse_pruned(self, call: RunCall, own: list[Any], added: list[ir.Variable]) -> None:
@@ -173,36 +162,14 @@ class ExtraFetches:
                 "change what runs. Add it to your own fetch_list, or run without pruning."
             )
 
-    def _copy_fetching(self, marks: tuple[ir.Mark, ...]) -> _Copy:
-        """A copy that saves each value before it can be overwritten."""
-        original = self.graph.program
-        text = str(original)
-        if marks in self._copies and self._copies[marks].text == text:
-            return self._copies[marks]
-        mapping = paddle.pir.IrMapping()
-        copy = self._copies[marks] = _Copy(text, original.clone(mapping), mapping, [])
-        _ORIGINS[copy.program] = weakref.ref(original)
-        with paddle.static.program_guard(copy.program):
-            for position, mark in enumerate(marks, len(self._built_in)):
-                value = mapping.look_up(self.graph.variables[mark.key].handle)
-                if mark.writes is not None and self.graph.works_in_place:
-                    value = _saved(value, mark.writes)
-                if self._built_in:
-                    # Paddle would number an added fetch from 0 again, and corrupt memory.
-                    paddle._pir_ops.fetch(value, f"probed{position}", position).persistable = True
-                else:
-                    copy.added.append(value)
-        return copy
-
-
-def _saved(value: Any, writes: int) -> Any:
-    """A new value that holds what this one does after so many writes in place."""
-    key = ir.key_of(value)
-    writers = [op for op in value.block.ops if key in ir.overwritten(op)]
-    paddle.pir.set_insertion_point_after([value.get_defining_op(), *writers[:writes]][-1])
-    saved = paddle._pir_ops.assign(value)
-    paddle.pir.reset_insertion_point_to_end()
-    return saved
+    def _copy_fetching(self, marks: tuple[ir.Mark, ...]) -> PirCopy | OldCopy:
+        known = self._copies.get(marks)
+        if known is None or known.version != version_of(self.graph.program):
+            if self.graph.is_pir:
+                self._copies[marks] = PirCopy(self.graph, marks, len(self._built_in))
+            else:
+                self._copies[marks] = OldCopy(self.graph, marks)
+        return self._copies[marks]
 
 
 def _flat(fetch_list: Sequence[Any]) -> list[Any]:

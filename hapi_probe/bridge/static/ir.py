@@ -13,6 +13,7 @@ from paddle.base import core
 
 from hapi_probe.bridge import tensors
 
+GRAD = "@GRAD"
 NO_TENSOR = "it is not a dense tensor"
 _NESTED = "it exists only inside a branch or a loop (`cond`, `while_loop`)"
 _MAIN_SLOTS = ("Out", "Y", "Output", "Loss")
@@ -42,6 +43,7 @@ class Variable:
     op_type: str = ""
     obstacle: str | None = None  # why it cannot be fetched
     writes: int = 0  # as in Mark, over the whole program
+    is_sparse: bool = False  # in the old IR, a sparse embedding's gradient: some rows of a table
 
 
 @dataclass
@@ -108,7 +110,18 @@ def overwritten(op: Any) -> set[str]:
     if not op.name().endswith("_"):
         return set()
     operands = [op.operand_source(i) for i in core.pir.get_op_inplace_info(op).values()]
-    return {key_of(value) for value in operands if value.initialized()}
+    return {key_of(value) for each in operands for value in elements(each) if value.initialized()}
+
+
+def elements(operand: Any) -> list[Any]:
+    """The values in a PIR operand: itself, unless it is a list."""
+    op = operand.get_defining_op() if operand.initialized() else None
+    return op.operands_source() if op is not None and op.name() == "builtin.combine" else [operand]
+
+
+def type_of(op: Any) -> str:
+    """A PIR operation's type, the same whether or not it works in place."""
+    return op.name().partition(".")[2].rstrip("_")
 
 
 @dataclass
@@ -144,10 +157,18 @@ class Graph:
         variable = self.variables.get(mark.key)
         if variable is None:
             return "it is not part of the program"
-        given = variable.role in (Role.FED, Role.STORED)  # read before the run, if need be
-        if variable.obstacle or given or self.is_pir or mark.writes in (None, variable.writes):
+        if variable.is_sparse and self.must_save(mark):
+            return None
+        if variable.obstacle or self.is_pir or GRAD in mark.key or not self.must_save(mark):
             return variable.obstacle
         return "a later operation overwrites it"
+
+    def must_save(self, mark: Mark) -> bool:
+        """Whether a fetch at the end of the run would not give this."""
+        variable = self.variables[mark.key]
+        if mark.writes is None or variable.role in (Role.FED, Role.STORED):  # read before the run
+            return False
+        return variable.is_sparse or mark.writes != variable.writes
 
     def needed_for(self, keys: Iterable[str]) -> set[str]:
         """Everything that is computed on the way to these variables."""
@@ -166,7 +187,7 @@ def _read_pir(graph: Graph, block: Any, counts: collections.Counter[str], nested
     """A value is named as the old IR would name it: `relu_3.tmp_0` is of the fourth relu."""
     forward = True
     for op in block.ops:
-        kind = op.name().partition(".")[2].rstrip("_")
+        kind = type_of(op)
         forward = forward and not kind.endswith("_grad")
         number, keys = counts[kind], {}
         for slot, value in enumerate(op.results()):
@@ -210,6 +231,7 @@ def _read_old(graph: Graph) -> None:
             if var.type == dense:
                 variable.shape, variable.dtype = tuple(var.shape), tensors.dtype_name(var)
                 variable.obstacle = _NESTED if block.idx else None
+            variable.is_sparse = var.type == kinds.SELECTED_ROWS and not block.idx
             graph.variables.setdefault(name, variable)
     for block in graph.program.blocks:
         for op in block.ops:

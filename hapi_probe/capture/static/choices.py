@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from paddle.nn import Layer
 
 from hapi_probe import globs
 from hapi_probe.bridge.static import ir, program_taps
+from hapi_probe.bridge.static.backward import Backward
+from hapi_probe.bridge.static.parameters import nearest_parameters, parameters_in
+from hapi_probe.capture.selection import ATTENTION
 from hapi_probe.capture.static.fetched import Target
 from hapi_probe.capture.tracer import TAP_CLASS
 from hapi_probe.errors import OptionError, UnknownNameError
@@ -51,6 +55,17 @@ class Choices:
             return [target for target in self._offered if self._is_default(target)]
         return self._in_order([target for item in as_tuple(option) for target in self._all(item)])
 
+    def weights_for(self, option: Any, chosen: list[Target]) -> list[Target]:
+        """The chosen parameters, and those of the last layers before the other chosen variables."""
+        graph, parameters = self._graph, parameters_in(self._graph)
+        keys = [target.of or target.mark.key for target in chosen]
+        wanted = parameters if option is None else nearest_parameters(graph, parameters, keys)
+        return [
+            Target(graph.variables[key].name, ir.Mark(key, 0), "", "weights", trainable)
+            for key, trainable in parameters.items()
+            if key in wanted
+        ]
+
     def one(self, item: Any, option: str) -> Target:
         """What a variable, or a whole name, stands for."""
         if ir.is_variable(item):
@@ -64,8 +79,11 @@ class Choices:
             raise OptionError(f"`{option}` holds {item!r}, which is no variable and no name.")
         if item in self._taps:
             return self._taps[item]
-        if item in self._variables:
-            return _target(self._variables[item])
+        variable = self._variables.get(item)
+        if item.endswith(ir.GRAD) and (variable is None or variable.is_sparse):
+            return self._gradient(item, option)
+        if variable is not None:
+            return _target(variable)
         raise self._no_match(item, option)
 
     def _all(self, item: Any) -> list[Target]:
@@ -76,7 +94,9 @@ class Choices:
                 return [*tapped, self.one(item, "layers")]
             if found := tapped + [t for t in self._offered if self._matches(item, t)]:
                 return found
-            raise self._no_match(item, "layers")
+            if not item.endswith(ir.GRAD):
+                raise self._no_match(item, "layers")
+            return [self._gradient(item, "layers")]
         if isinstance(item, Layer | type):
             raise OptionError(
                 f"`layers` holds {getattr(item, '__name__', type(item).__name__)}, and a program "
@@ -90,15 +110,39 @@ class Choices:
             raise UnknownNameError(f"The function in `layers` accepts none of: {names}.")
         return [self.one(item, "layers")]
 
-    def _matches(self, pattern: str, target: Target) -> bool:
+    @functools.cached_property
+    def _backward(self) -> Backward:
+        return Backward(self._graph)
+
+    def _gradient(self, name: str, option: str) -> Target:
+        """What the old IR calls `NAME@GRAD`, for any variable or tap."""
+        base = name.removesuffix(ir.GRAD)
+        if base in self._taps or base in self._variables:
+            key = self.one(base, option).mark.key
+            if not isinstance(mark := self._backward.gradient(key), str):
+                return Target(name, mark, "", of=key)
+            problem = f"No gradient was found for such variables as {base!r}: {mark}."
+        else:
+            problem = f"The program has no variable and no tap named {base!r}."
+        names = [
+            target.name + ir.GRAD
+            for target in self._offered
+            if not isinstance(self._backward.gradient(target.mark.key), str)
+        ]
+        meant = [other for other in names if self._stands_for(base, other.removesuffix(ir.GRAD))]
+        hint = f"Name each in full: {listing(meant, 20)}." if meant else closest(name, names)
+        raise UnknownNameError(f"{name!r} in `{option}` names no gradient. {problem}\n  {hint}")
+
+    @staticmethod
+    def _stands_for(pattern: str, name: str) -> bool:
         """`relu_3` and `relu_*` also stand for the results of these operations."""
+        return globs.matches(pattern, name) or globs.matches(pattern, name.partition(".tmp_")[0])
+
+    def _matches(self, pattern: str, target: Target) -> bool:
         if target.layer_class == TAP_CLASS:
             return False
         variable = self._graph.variables[target.mark.key]
-        if variable.obstacle is ir.NO_TENSOR:
-            return False
-        stem = target.name.partition(".tmp_")[0]
-        return globs.matches(pattern, target.name) or globs.matches(pattern, stem)
+        return variable.obstacle is not ir.NO_TENSOR and self._stands_for(pattern, target.name)
 
     def _is_default(self, target: Target) -> bool:
         if target.layer_class == TAP_CLASS:
@@ -121,7 +165,9 @@ class Choices:
             if (variable := self._graph.variables.get(target.mark.key)) and not variable.obstacle
         }
         lines = [f"{name!r} in `{option}` matches no variable and no tap of the program."]
-        if (hint := closest(name, shown)).startswith("Closest"):
+        if name.endswith(ATTENTION):
+            lines[0] += " A program knows no layers: attention weights are results of `softmax_*`."
+        elif (hint := closest(name, shown)).startswith("Closest"):
             lines[0] += f" {hint}"
         choices = [f"{n} {list(v.shape)}" for n, v in shown.items() if v.role is not ir.Role.STORED]
         lines.append(

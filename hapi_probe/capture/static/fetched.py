@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hapi_probe.bridge.static import ir
+from hapi_probe.bridge.static.backward import Backward
+from hapi_probe.bridge.static.parameters import parameters_in
 from hapi_probe.capture.collector import Collector, unused_reducers
 from hapi_probe.errors import UnsupportedError
 from hapi_probe.options import Options
-from hapi_probe.record import Entry
+from hapi_probe.record import WEIGHT_KINDS, Entry, Note
 from hapi_probe.step import Reporter, Step
 from hapi_probe.text import listing
 
@@ -25,6 +27,20 @@ class Target(NamedTuple):
     name: str
     mark: ir.Mark
     layer_class: str
+    kind: str = "outputs"
+    trainable: bool = False
+    of: str | None = None  # for a gradient, the key of the variable whose it is
+    scale: ir.Mark | None = None  # what it has to be divided by
+
+
+def marks_for(step: Step, targets: Iterable[Target]) -> list[ir.Mark]:
+    due = _due(step, targets)
+    return [*(target.mark for target in due), *(t.scale for t in due if t.scale is not None)]
+
+
+def _due(step: Step, targets: Iterable[Target]) -> list[Target]:
+    changing = step.mode == "train" or step.first_of_pass
+    return [target for target in targets if changing or target.kind != "weights"]
 
 
 def unfetchable(name: str, reason: str) -> UnsupportedError:
@@ -46,15 +62,17 @@ class FetchCollector:
         reporter: Reporter,
         unit_axis: Callable[[tuple[int, ...]], int],
     ) -> None:
-        if others := [repr(kind) for kind in options.capture if kind != "outputs"]:
+        if "inputs" in options.capture:
             raise UnsupportedError(
-                f"In static mode a Probe records outputs only, and `capture` holds "
-                f"{listing(others)}. Leave that out, or train in dynamic mode."
+                "In static mode a Probe cannot record 'inputs'. Leave that out of `capture`, and "
+                "choose the layer or the variable that comes before, or tap it."
             )
+        self.kinds = {k for k in options.capture if not (reporter.rank and k in WEIGHT_KINDS)}
         self._options, self._reporter, self._unit_axis = options, reporter, unit_axis
         self._skipped: dict[str, str] = {}
         self._recorded: set[str] = set()
         self._not_batched: set[str] = set()
+        self._no_gradient: dict[str, dict[str, None]] = {}  # the names, for each reason
 
     def fetchable(self, graph: ir.Graph, targets: Iterable[Target]) -> list[Target]:
         kept = []
@@ -64,6 +82,32 @@ class FetchCollector:
             else:
                 self.refuse(target.name, reason)
         return kept
+
+    def of_each_kind(
+        self, graph: ir.Graph, outputs: list[Target], weights: list[Target], learns: bool = True
+    ) -> list[Target]:
+        """What `capture` asks for. Only a program that `learns` is expected to have gradients."""
+        sources = {"gradients": outputs, "weight_gradients": weights}
+        found = self.fetchable(graph, outputs) if "outputs" in self.kinds else []
+        found += weights if "weights" in self.kinds else []
+        if self.kinds.isdisjoint(sources):
+            return found
+        backward = Backward(graph)
+        # A glob also sweeps up the optimizer's state; and no gradient is kept twice.
+        left_out = {k for k, v in graph.variables.items() if v.role is ir.Role.STORED}
+        left_out -= parameters_in(graph).keys()
+        if "weight_gradients" in self.kinds:
+            left_out |= {weight.mark.key for weight in weights}
+        sources["gradients"] = [t for t in outputs if t.mark.key not in left_out and t.of is None]
+        for kind, given in sources.items():
+            for target in given if kind in self.kinds and (learns or backward.exists) else ():
+                key = target.mark.key
+                if isinstance(mark := backward.gradient(key), str):
+                    self._no_gradient.setdefault(mark, {})[repr(target.name)] = None
+                else:
+                    scale = backward.loss_scale
+                    found.append(target._replace(mark=mark, kind=kind, of=key, scale=scale))
+        return found
 
     def refuse(self, name: str, reason: str) -> None:
         if self._options.layers is not None:
@@ -81,11 +125,12 @@ class FetchCollector:
         """Fill in the step's entries. `fed` holds the variables of each fingerprint."""
         fed_shapes = [graph.variables[mark.key].shape for mark in fed["batch"]]
         batch_varies = any(shape[:1] == (-1,) for shape in fed_shapes)
-        declared = {name: graph.variables[mark.key] for name, mark, _ in targets}
+        targets = _due(step, targets)
+        declared = {(t.name, t.kind): graph.variables[t.of or t.mark.key] for t in targets}
 
         def first_axes(entry: Entry, array: Any, kept: Any, rows: int) -> tuple[bool, bool]:
             # A declared length cannot be that of a batch which varies, even if they are equal.
-            fixed = batch_varies and declared[entry.name].shape[:1] != (-1,)
+            fixed = batch_varies and declared[entry.name, entry.kind].shape[:1] != (-1,)
             if fixed or entry.shape[:1] != (rows,):
                 self._not_batched.add(entry.name)
             whole, shape = (
@@ -98,12 +143,18 @@ class FetchCollector:
         collector = Collector(self._options, step, self._reporter, first_axes, self._unit_axis)
         for name, marks in fed.items():
             collector.add_fingerprints(name, (values.get(mark) for mark in marks))
-        empty = [name for name, mark, _ in targets if values[mark] is None]
-        for name, mark, layer_class in targets:
-            if name not in empty:
-                entry = collector.add(name, "outputs", values[mark], layer_class)
-                entry.dtype = "bfloat16" if declared[name].dtype == "bfloat16" else entry.dtype
-                self._recorded.add(name)
+        empty = []
+        for target in targets:
+            if (value := values[target.mark]) is None:
+                empty.append(target.name + ir.GRAD * (target.of is not None))
+                continue
+            if target.scale is not None:
+                value = _unscaled(value, values[target.scale])
+            entry = collector.add(target.name, target.kind, value, target.layer_class)
+            entry.trainable = target.trainable
+            if graph.variables[target.mark.key].dtype == "bfloat16" and target.scale is None:
+                entry.dtype = "bfloat16"
+            self._recorded.add(target.name)
         collector.finish()
         for name in empty:
             self._skipped[name] = NO_VALUE
@@ -111,8 +162,15 @@ class FetchCollector:
             raise unfetchable(empty[0], NO_VALUE)
 
     def missing_outputs(self) -> list[str]:
+        for reason, missed in self._no_gradient.items():
+            self._reporter.emit(Note(f"No gradient was found for {listing(missed, 50)}: {reason}."))
         by_reason: dict[str, list[str]] = {}
         for name, reason in self._skipped.items():
             by_reason.setdefault(reason, []).append(repr(name))
         lines = [f"Not recorded: {listing(names, 20)}; {why}." for why, names in by_reason.items()]
         return lines + unused_reducers(self._options, self._recorded)
+
+
+def _unscaled(gradient: np.ndarray, scale: Any) -> np.ndarray:
+    wide = np.promote_types(gradient.dtype, np.float32)
+    return np.asarray(gradient.astype(wide) / wide.type(scale.item()))

@@ -12,10 +12,11 @@ from hapi_probe.bridge.static import ir, scratch
 from hapi_probe.bridge.static.fetch import ExtraFetches, RunCall
 from hapi_probe.capture.samples import SampleOutcomes
 from hapi_probe.capture.selection import Selection
-from hapi_probe.capture.static.fetched import FetchCollector, Target, Values
+from hapi_probe.capture.static.fetched import FetchCollector, Target, Values, marks_for
 from hapi_probe.capture.tracer import Tracer
 from hapi_probe.errors import UnsupportedError, best_effort
 from hapi_probe.options import Options
+from hapi_probe.record import WEIGHT_KINDS
 from hapi_probe.step import Capture, Reporter, Step, TrainingSetup
 
 # (the user's hooks fire, `training`). A hook may change an output, and the network may have been
@@ -27,7 +28,7 @@ class ModelCapture(Capture):
     """Adds the chosen layers' variables to the fetches of hapi's programs on recorded steps."""
 
     def __init__(self, setup: TrainingSetup, options: Options, reporter: Reporter) -> None:
-        self._model = setup.model
+        self._model, self._has_optimizer = setup.model, bool(setup.optimizers)
         self._selection = selection = Selection(options.layers, setup.network)
         self.chosen, self.layer_classes = selection.labels, selection.layer_classes
         self._fetched = FetchCollector(
@@ -46,7 +47,7 @@ class ModelCapture(Capture):
     def on_step_begin(self, step: Step) -> None:
         if step.recorded:
             executor = scratch.executor_of(self._model)
-            self._patches.wrap(executor, "run", functools.partial(self._run, step.mode))
+            self._patches.wrap(executor, "run", functools.partial(self._run, step))
 
     def on_step_error(self, step: Step, error: BaseException) -> None:
         self.close()
@@ -68,7 +69,8 @@ class ModelCapture(Capture):
     def missing_outputs(self) -> list[str]:
         return [*self._selection.missing_outputs(), *self._fetched.missing_outputs()]
 
-    def _run(self, mode: str, run: Any, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, step: Step, run: Any, *args: Any, **kwargs: Any) -> Any:
+        mode = step.mode
         call, built = RunCall(args, kwargs), self._programs[mode]
         if not call.runs(built.graph.program):
             return run(*args, **kwargs)
@@ -77,7 +79,7 @@ class ModelCapture(Capture):
         ]
         if mode != "predict":
             keys += [key for key in built.outputs if not built.graph.obstacle(ir.Mark(key))]
-        marks = [*(target.mark for target in self._targets[mode]), *_marks(keys)]
+        marks = [*marks_for(step, self._targets[mode]), *_marks(keys)]
         returned, self._values = self._fetchers[mode].run(run, call, marks)
         return returned
 
@@ -133,13 +135,23 @@ class ModelCapture(Capture):
         """The targets, by the variables of the mode's real program."""
         graph, found = self._programs[mode].graph, []
         stored = {v.name: key for key, v in graph.variables.items() if v.role is ir.Role.STORED}
-        for name, mark, layer_class in targets:
+        for target in targets:
+            name, mark = target.name, target.mark
             if key := keys.get(mark.key) or stored.get(mark.key):
-                found.append(Target(name, mark._replace(key=key), layer_class))
+                found.append(target._replace(mark=mark._replace(key=key)))
             else:
                 reason = traced.obstacle(mark) or "model.prepare() did not build it"
                 self._fetched.refuse(name, reason)
-        return self._fetched.fetchable(graph, found)
+        has_weights = not self._fetched.kinds.isdisjoint(WEIGHT_KINDS)
+        weights = []
+        for name, parameter in self._selection.parameters().items() if has_weights else ():
+            if key := stored.get(parameter.name):
+                trainable = not parameter.stop_gradient
+                weights.append(Target(name, ir.Mark(key, 0), "", "weights", trainable))
+            else:
+                self._fetched.refuse(name, "model.prepare() did not build it")
+        learns = mode == "train" and self._has_optimizer
+        return self._fetched.of_each_kind(graph, found, weights, learns)
 
 
 def _marks(keys: Iterable[str]) -> list[ir.Mark]:

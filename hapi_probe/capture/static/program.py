@@ -12,10 +12,16 @@ from hapi_probe.bridge.layers import unit_axis_finder
 from hapi_probe.bridge.static import fetch, ir
 from hapi_probe.bridge.static.fetch import ExtraFetches, RunCall
 from hapi_probe.capture.static.choices import Choices
-from hapi_probe.capture.static.fetched import NO_VALUE, FetchCollector, Values, unfetchable
+from hapi_probe.capture.static.fetched import (
+    NO_VALUE,
+    FetchCollector,
+    Values,
+    marks_for,
+    unfetchable,
+)
 from hapi_probe.errors import OptionError
 from hapi_probe.options import Options
-from hapi_probe.record import RESERVED_COLUMNS
+from hapi_probe.record import RESERVED_COLUMNS, WEIGHT_KINDS
 from hapi_probe.step import Capture, Reporter, Step
 
 
@@ -29,7 +35,11 @@ class ProgramCapture(Capture):
         self._fetched = FetchCollector(options, reporter, unit_axis_finder(()))
         self._graph = graph = ir.Graph.of(program)
         choices = Choices(graph)
-        self._targets = self._fetched.fetchable(graph, choices.for_layers(options.layers))
+        outputs = choices.for_layers(options.layers)
+        has_weights = not self._fetched.kinds.isdisjoint(WEIGHT_KINDS)
+        weights = choices.weights_for(options.layers, outputs) if has_weights else []
+        self._targets = self._fetched.of_each_kind(graph, outputs, weights)
+        self._lacks_weights = has_weights and bool(outputs) and not weights
         if not isinstance(metrics, Mapping):
             raise OptionError('`metrics` is a dict of variables, as in metrics={"loss": loss}.')
         self._metrics = {name: self._metric(name, item, choices) for name, item in metrics.items()}
@@ -38,7 +48,7 @@ class ProgramCapture(Capture):
         self._sized = sorted(self._fed, key=lambda variable: variable.shape[:1] != (-1,))
         self._fetcher = ExtraFetches(graph)
         self._values: Values = {}
-        self.chosen = [target.name for target in self._targets]
+        self.chosen = list(dict.fromkeys(target.name for target in self._targets))
         self.layer_classes = {target.name: target.layer_class for target in self._targets}
 
     def batch_size(self, call: RunCall) -> int:
@@ -54,7 +64,7 @@ class ProgramCapture(Capture):
         """Run the step, with what it has to fetch; that is nothing on most steps."""
         marks = list(self._metrics.values())
         if step.recorded:
-            marks += [target.mark for target in self._targets]
+            marks += marks_for(step, self._targets)
             marks += [ir.Mark(v.key) for v in self._fed if v.name in call.feed]
         rate = fetch.scheduled_rate(self._graph.program)
         if rate is not None and step.mode == "train":
@@ -75,7 +85,13 @@ class ProgramCapture(Capture):
             self._fetched.collect(step, self._graph, self._targets, values, fed)
 
     def missing_outputs(self) -> list[str]:
-        return self._fetched.missing_outputs()
+        lines = self._fetched.missing_outputs()
+        if self._lacks_weights:
+            lines.append(
+                "No weights were recorded: nothing in `layers` is a parameter or is computed "
+                "from one. Name a parameter, such as 'fc_0.w_0', or a layer's output."
+            )
+        return lines
 
     def _metric(self, name: str, item: Any, choices: Choices) -> ir.Mark:
         if not isinstance(name, str) or name in RESERVED_COLUMNS:
