@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 
 import numpy as np
 import paddle
@@ -9,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
+from PIL import Image
 
 from hapi_probe import (
     OptionError,
@@ -20,6 +22,7 @@ from hapi_probe import (
     tap,
 )
 from tests.support import mlp, seed, table
+from tests.test_examples import run_example
 
 X = table(5).arrays[0]
 
@@ -57,9 +60,7 @@ def state_of(network):
     return [
         (p.stop_gradient, p.numpy().tobytes(), None if p.grad is None else p.grad.numpy().tobytes())
         for p in network.parameters()
-    ], [
-        (x.training, len(x._forward_post_hooks), set(vars(x))) for x in network.sublayers(True)
-    ]
+    ], [(x.training, len(x._forward_post_hooks), set(vars(x))) for x in network.sublayers(True)]
 
 
 class Lambda(nn.Layer):
@@ -266,3 +267,10 @@ def test_gradients_that_never_came_outside_training_get_a_note():
     assert list(found) == ["2"] and "reached '0', '1', '0.weight', '0.bias' in eval" in run.notes[0]
     found, run = recorded(network, "predict", network)
     assert not found and "no backward pass" in run.notes[0]
+
+
+@pytest.mark.slow
+def test_the_grad_cam_example_points_at_the_right_digit():
+    printed = run_example("grad_cam.py", "--epochs", "2")
+    assert int(re.search(r"in (\d+)% of cases", printed)[1]) >= 80  # chance is 50
+    assert Image.open("grad_cam.png").size == (1200, 280)
