@@ -86,7 +86,8 @@ class BackwardPass:
         self._is_running = True
         # Paddle turns what a hook raises, Ctrl-C included, into an error of its own.
         with gradients_kept(parameters), signals_held():
-            returned = paddle.grad([number], list(unique.values()), allow_unused=True)
+            # A copy, since the number may be wanted itself, and Paddle would then end at once.
+            returned = paddle.grad([number.clone()], list(unique.values()), allow_unused=True)
         by_id = dict(zip(unique, returned, strict=True))
         for key, (tensor, _) in wanted.items():
             if tensor.is_leaf and key not in self._found:  # `paddle.grad` skips a leaf's hooks

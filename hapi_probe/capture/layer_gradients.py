@@ -17,8 +17,8 @@ from hapi_probe.capture.backward_pass import BackwardPass, Key, can_have_gradien
 from hapi_probe.capture.layer_outputs import checked_network, traced_in_eval_mode
 from hapi_probe.capture.selection import Selection
 from hapi_probe.capture.tracer import Tracer, input_parts
-from hapi_probe.errors import OptionError, RecordingWarning, warn
-from hapi_probe.text import listing
+from hapi_probe.errors import OptionError, RecordingWarning, UnknownNameError, warn
+from hapi_probe.text import closest, listing
 
 # The network's input in `layers`. The second name is for where a layer or a tap has the first.
 _INPUT_NAMES = ("input", "(input)")
@@ -68,6 +68,8 @@ def layer_gradients(
             "they are integers, or the target does not depend on them in a way that has a "
             "gradient, as after `detach`, `argmax` or `no_grad`"
         )
+        if any(isinstance(x, paddle.jit.TranslatedLayer) for x in selection.named.values()):
+            reason = "what `paddle.jit.load` gives has none in eval mode. Use the original Layer"
         lines.append(f"No gradient reached {listing(missed, 20)}: {reason}.")
     for line in lines:
         warn(RecordingWarning(line))
@@ -78,6 +80,11 @@ def _input_names(selection: Selection, labels: list[str], parts: list[str]) -> d
     """The chosen inputs' names. They are known only after the run, which shows the taps."""
     taken = {globs.split_series(name)[0] for name in selection.tapped}
     free = {globs.split_series(label)[0] for label in labels} - taken
+    for label in labels:
+        name = globs.split_series(label)[0]
+        if name in free and not any(globs.matches_series(label, name + part) for part in parts):
+            hint = closest(label, (name + part for part in parts))
+            raise UnknownNameError(f"{label!r} in `layers` is none of the inputs. {hint}")
     return {
         (part, "inputs"): name + part
         for name in sorted(free)

@@ -194,6 +194,14 @@ def test_a_network_that_takes_a_gradient_itself():
     assert_same(layer_gradients(Lambda(forward), X, layers="input"), {"input": 6 * X})
 
 
+def test_outputs_that_are_a_parameter_and_the_number_itself():
+    network = Lambda(lambda n, x: (n.same(n.scale) * x).sum(), same=nn.Identity())
+    network.scale = network.create_parameter([6])
+    found = layer_gradients(network, X, layers=["same", "network"])
+    assert_same(found, {"same": X.sum(0), "network": 1})
+    assert network.scale.grad is None
+
+
 def test_it_leaves_a_live_graph_usable():
     network = mlp()
     truth = paddle.grad(network(paddle.to_tensor(X)).sum(), network[0].weight)[0].numpy()
@@ -215,6 +223,7 @@ def test_it_leaves_a_live_graph_usable():
         ({"target": lambda y: 1 / 0}, ZeroDivisionError, "zero"),
         ({"target": third, "layers": "7"}, UnknownNameError, "matches no layer"),
         ({"target": third, "layers": "inputs"}, UnknownNameError, "Closest: input"),
+        ({"target": third, "layers": "input:1"}, UnknownNameError, "none of the inputs.*: input"),
         ({"target": third, "layers": "0.weight@GRAD"}, UnknownNameError, "weight_gradients"),
     ],
 )

@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from hapi_probe import MissingDependencyError, OptionError, ShapeError, UnknownNameError, open_run
+from hapi_probe.store.claim import claim, open_rank
+from hapi_probe.store.location import folder_at
+from hapi_probe.store.writer import RunWriter
 from tests.store.writing import record, start, write
 
 
@@ -52,6 +55,20 @@ def test_a_selection_is_padded_to_its_own_longest_row():
     assert chosen.samples.tolist() == [0, 4] and chosen.row_shapes.tolist() == [[3], [4]]
     assert_array_equal(series.select(steps=[0, 2]).padded(7), by_numpy(tensors[::2], 7))
     assert len(series.select(steps=[]).padded()) == 0
+
+
+def test_the_rows_of_two_ranks():
+    folder, tensors = folder_at("run"), counting((2, 3), (1, 5), (2, 4), (2, 4))
+    root = claim(folder, "rotate", {"options": {}}, 2)
+    open_rank(folder, root, 1)
+    writers = [RunWriter(folder, root, rank) for rank in (0, 1)]
+    for rank, writer in enumerate(writers):
+        for step in (0, 1):
+            writer.add(record(step, {"x": tensors[2 * step + rank] + rank}))
+        writer.commit("finished")
+    series, truth = open_run("run").series("x"), [t + n % 2 for n, t in enumerate(tensors)]
+    assert_array_equal(series.padded(0), by_numpy(truth, 0))
+    assert_array_equal(series.select(steps=1).to_zarr()[:], np.concatenate(truth[2:]))
 
 
 @pytest.mark.parametrize(
