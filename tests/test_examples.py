@@ -43,5 +43,11 @@ def test_the_four_ways_give_the_same_run():
     assert run_example("four_ways.py").count("same as the first way: True") == 4
 
 
+def test_the_flat_loss_is_explained_and_then_falls():
+    flat, repaired = run_example("flat_loss.py").split("3. ")
+    assert "[graph-cut]" in flat and "flat_loss.py, line" in flat and "Findings: none" in repaired
+    assert open_run("runs/flat_loss").epochs()["loss"][-1] < 0.5
+
+
 def test_the_pil_case_is_refused_and_then_trains():
     assert "eval sample 0, field 0 is a PIL.Image.Image" in run_example("pil_case.py")

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -16,6 +15,7 @@ from hapi_probe.bridge import functions, tensors
 from hapi_probe.bridge.functions import FunctionCall
 from hapi_probe.bridge.loader.recent import arrays_of
 from hapi_probe.bridge.transfer import Transfer
+from hapi_probe.causes.base import size_of
 from hapi_probe.step import Step
 
 CLASSES, BINARY, VALUES = "classes", "binary", "values"
@@ -29,7 +29,8 @@ _KINDS = {
 }
 _MOST_LABELS = 65_536
 _MOST_CALLS = 8  # of a step
-_MOST_WAITING = 64  # steps whose labels are still on a device
+_MOST_SCORES = 1 << 20
+_MOST_STEPS, _MOST_VALUES = 32, 1 << 22  # of what waits on a device
 
 
 def watched_losses(modules: Iterable[Any]) -> list[tuple[Any, str, str]]:
@@ -73,14 +74,42 @@ class SeenLoss:
         return labels.astype(np.int64) if is_whole else None
 
 
+class _Unread(NamedTuple):
+    """A call's tensors, outside autograd. Holding them runs nothing on a device."""
+
+    loss: SeenLoss
+    labels: paddle.Tensor
+    version: int
+    axis: int  # of the classes
+    scores: paddle.Tensor | None
+    result: paddle.Tensor | None
+    terms: int  # how many labels' losses the result adds up
+
+    @property
+    def size(self) -> int:
+        return size_of(t for t in (self.labels, self.scores, self.result) if t is not None)
+
+    def send(self, transfer: Transfer) -> None:
+        wanted, labels = {}, self.labels
+        with tensors.no_grad_eager():
+            if self.loss.kind == CLASSES and labels.is_floating_point():
+                labels = labels.argmax(self.axis)
+            wanted["labels"] = tensors.thinned(labels, _MOST_LABELS)
+            if self.scores is not None:
+                wanted["predictions"] = self.scores.argmax(self.axis).reshape([-1])
+            if self.result is not None:
+                wanted["mean"] = self.result.astype("float32").sum() / self.terms
+        for name, tensor in wanted.items():
+            transfer.add(tensor, functools.partial(setattr, self.loss, name))
+
+
 class LossReader:
-    """Collects the calls of each watched step, and gives them out once they are on the host."""
+    """Collects the calls of each watched step. Those on a device are read together, and rarely."""
 
     def __init__(self) -> None:
         self._calls: list[SeenLoss] = []
         self._steps: list[list[SeenLoss]] = []
-        self._transfer = Transfer()
-        self._on_device = False
+        self._unread: list[_Unread] = []
 
     def reads(self, call: FunctionCall) -> bool:
         return call.name in _KINDS and len(self._calls) < _MOST_CALLS
@@ -88,36 +117,44 @@ class LossReader:
     def add(self, step: Step, call: FunctionCall, has_own_head: bool) -> None:
         kind, given = _KINDS[call.name], call.given
         scores, labels = given.get("input", call.first), given.get("label", ())
-        if not all(isinstance(t, paddle.Tensor) and math.prod(t.shape) for t in (scores, labels)):
+        if not all(
+            isinstance(t, paddle.Tensor) and t.ndim and size_of([t]) for t in (scores, labels)
+        ):
             return
         axis = 1 if call.name == "nll_loss" else given.get("axis", -1)
-        width = scores.shape[axis] if kind == CLASSES and scores.ndim else 0
-        batch = [] if step.batch is None else arrays_of(step.batch)
-        from_data = has_own_head or any(tensors.share_memory(labels, field) for field in batch)
+        width = scores.shape[axis] if kind == CLASSES else 0
         is_soft = kind == CLASSES and labels.is_floating_point()
-        with tensors.no_grad_eager():
-            labels = labels.argmax(axis) if is_soft else labels
-            ignored = given.get("ignore_index", -100) if kind == CLASSES else None
-            is_per_row = math.prod(labels.shape) == step.rows <= _MOST_LABELS
-            seen = SeenLoss(
-                step.mode,
-                kind,
-                width,
-                step.rows,
-                ignored,
-                from_data,
-                is_per_row,
-                call.name == "cross_entropy",
-            )
-            wanted = {"labels": tensors.thinned(labels, _MOST_LABELS)}
-            if kind == CLASSES and is_per_row:
-                wanted["predictions"] = scores.detach().argmax(axis).reshape([-1])
-            if not is_soft and (mean := _mean(call, labels)) is not None:
-                wanted["mean"] = mean
-        for name, tensor in wanted.items():
-            self._on_device |= not tensors.on_host(tensor)
-            self._transfer.add(tensor, functools.partial(setattr, seen, name))
-        self._calls.append(seen)
+        count = size_of([labels]) // (width if is_soft else 1)
+        batch = [] if step.batch is None else arrays_of(step.batch)
+        loss = SeenLoss(
+            step.mode,
+            kind,
+            width,
+            step.rows,
+            ignored=given.get("ignore_index", -100) if kind == CLASSES else None,
+            from_data=has_own_head or any(tensors.share_memory(labels, field) for field in batch),
+            is_per_row=count == step.rows <= _MOST_LABELS,
+            has_zeros=call.name == "cross_entropy",
+        )
+        reduction = getattr(given.get("self"), "reduction", given.get("reduction", "mean"))
+        is_weighted = any(given.get(name) is not None for name in ("weight", "pos_weight"))
+        is_plain = not (is_soft or is_weighted or reduction == "none")
+        is_mean = reduction == "mean" and call.name in ("nll_loss", "mse_loss", "forward")
+        predicts = kind == CLASSES and loss.is_per_row and size_of([scores]) <= _MOST_SCORES
+        unread = _Unread(
+            loss,
+            labels.detach(),
+            labels.inplace_version,
+            axis,
+            scores.detach() if predicts else None,
+            call.result.detach() if is_plain else None,
+            1 if is_mean else count,
+        )
+        self._calls.append(loss)
+        if tensors.on_host(labels) and tensors.on_host(scores):
+            unread.send(Transfer())
+        else:
+            self._unread.append(unread)
 
     def end_step(self) -> None:
         if self._calls:
@@ -126,18 +163,13 @@ class LossReader:
 
     def take(self, *, waiting: bool) -> list[list[SeenLoss]]:
         """The ended steps' calls. Those on a device come only with `waiting`, or once many."""
-        if self._on_device and not waiting and len(self._steps) < _MOST_WAITING:
+        is_few = len(self._steps) < _MOST_STEPS and sum(u.size for u in self._unread) < _MOST_VALUES
+        if self._unread and is_few and not waiting:
             return []
-        steps, self._steps, self._on_device = self._steps, [], False
-        self._transfer.run()
-        return steps
-
-
-def _mean(call: FunctionCall, labels: paddle.Tensor) -> paddle.Tensor | None:
-    given, result = call.given, call.result
-    reduction = getattr(given.get("self"), "reduction", given.get("reduction", "mean"))
-    if reduction == "none" or any(given.get(name) is not None for name in ("weight", "pos_weight")):
-        return None
-    total = result.detach().astype("float32").sum()
-    is_mean = reduction == "mean" and call.name in ("nll_loss", "mse_loss", "forward")
-    return total if is_mean else total / math.prod(labels.shape)
+        steps, unread, transfer = self._steps, self._unread, Transfer()
+        self._steps, self._unread = [], []
+        for each in unread:
+            if each.labels.inplace_version == each.version:
+                each.send(transfer)
+        transfer.run()
+        return [calls for calls in steps if all(loss.labels is not None for loss in calls)]

@@ -15,6 +15,7 @@ from paddle.vision import transforms as T
 from PIL import Image
 from sklearn import datasets
 
+from benchmarks.training_rules.faults import FAULTS
 from hapi_probe import DataWarning, OptionError, check_data
 from hapi_probe.datacheck import checker
 from hapi_probe.datacheck.guard import DataGuard
@@ -159,8 +160,9 @@ def test_a_silent_fault_gets_one_warning(name):
 
 
 def test_every_code_is_tested_and_documented():
-    page = (Path(__file__).parents[2] / "docs" / "data-check.md").read_text()
-    assert {case()[0] for case in SILENT.values()} == set(WARNING_CODES)
+    page = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
+    tested = {case()[0] for case in SILENT.values()} | {case.code for case in FAULTS.values()}
+    assert tested >= set(WARNING_CODES)
     assert [code for code in WARNING_CODES if f"| `{code}` |" not in page] == []
 
 

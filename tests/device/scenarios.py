@@ -1,6 +1,7 @@
 """Run as `python -m tests.device.scenarios NAME DEVICE`, in a process that has the device."""
 
 import ctypes
+import inspect
 import os
 import sys
 
@@ -35,7 +36,7 @@ class ExplicitTraffic:
             self._entered.append(counts())
         elif event in ("c_return", "c_exception") and self._entered:
             before = self._entered.pop()
-            is_kernel = getattr(paddle._C_ops, function.__name__, None) is function
+            is_kernel = inspect.unwrap(getattr(paddle._C_ops, function.__name__, None)) is function
             runs_kernels = function.__name__ in (
                 "run_backward",
                 "_getitem_dygraph",
@@ -139,6 +140,25 @@ def agreement():
         histogram, edges = series.histogram(0)
         assert histogram.sum() == finite.size
         assert np.abs(histogram - np.histogram(finite, edges)[0]).max() <= 0.01 * finite.size
+
+
+def causes():
+    """A fault of each sort of evidence is named from a device's tensors, and nothing else is."""
+    from benchmarks.training_rules.__main__ import FAULTS, HEALTHY, is_right, outcome
+
+    for name in (
+        "features_are_detached",
+        "softmax_in_forward",
+        "halves_are_stacked_and_reshaped",
+        "cleared_once_in_an_epoch",
+        "statistics_are_put_back_on_each_step",
+        "mask_of_0_and_255",
+        "labels_are_read_one_row_late",
+        "gradients_are_cleared_by_hand",
+    ):
+        case = (FAULTS | HEALTHY)[name]
+        findings = outcome(case, "convolutional")[0]
+        assert is_right(case, findings), (name, findings)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,10 @@ def test_summaries_made_on_a_device_agree_with_numpy(counting_device):
     run_scenario("agreement", "counting", **counting_device)
 
 
+def test_causes_are_named_on_a_device(counting_device):
+    run_scenario("causes", "counting", **counting_device)
+
+
 @pytest.mark.parametrize(
     "name",
     [

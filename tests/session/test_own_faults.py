@@ -86,7 +86,7 @@ def flat_targets():
     return Rows(x, x[:, 0]), prepared(lambda: nn.Linear(6, 1), nn.MSELoss())
 
 
-@pytest.mark.parametrize("code", sorted(set(rules.RULES) - {"broadcast-target"}))
+@pytest.mark.parametrize("code", sorted(set(rules.RULES) - {"broadcast-target", "loader-blocks"}))
 def test_a_data_rule_that_raises_is_switched_off_and_the_rest_go_on(code, monkeypatch):
     monkeypatch.setitem(rules.RULES, code, (rules.RULES[code][0], broken))
     data, model = flat_targets()

@@ -11,7 +11,7 @@ from hapi_probe.causes.examiner import CUTS, LayerRun, SeenCall, SeenStep
 from hapi_probe.step import Step
 
 # A generator may get its gradient only every few steps.
-_UPDATES = 12
+_UPDATES = 8
 _CUTS_FOLLOWED = 16
 _STAY_IN_PADDLE = (
     "keep that computation in Paddle operations on the tensor itself: NumPy, item(), to_tensor(), "
@@ -45,7 +45,7 @@ class GraphCut(Rule):
             and not held.isdisjoint(map(id, layers.own_parameters(run.layer)))
         ]
         if seen.learning:
-            runs = [r for r in runs if r.nodes and True in r.modes and trainable(r.layer)]
+            runs = [r for r in runs if r.has_gradient and True in r.modes and trainable(r.layer)]
             runs, self._cause = self._part_is_cut(seen, runs) if runs else ([], None)
         elif runs:
             self._cause = self._all_is_cut(seen, runs)

@@ -17,7 +17,7 @@ from hapi_probe.causes.examiner import LayerRun, MadeWeight, SeenStep
 from hapi_probe.step import Step
 
 # Another optimizer, or the loop itself, may yet move the weights: so many updates are waited for.
-_UPDATES = 12
+_UPDATES = 8
 _LONGEST_CONTAINER = 1000
 
 
