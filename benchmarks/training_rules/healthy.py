@@ -36,7 +36,7 @@ def head_alone_with_the_network_in_eval_mode(s):
 
 @healthy
 def body_under_no_grad_though_the_optimizer_holds_it(s):
-    s.net.flow = lambda net, x: net.head(net.neck(paddle.no_grad()(net.body)(x)))
+    s.net.flow = lambda net, x: net.head(net.neck(paddle.no_grad()(net.body.forward)(x)))
 
 
 @healthy

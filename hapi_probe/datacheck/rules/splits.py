@@ -22,7 +22,7 @@ _MOST_SAMPLES = 200_000
 _MOST_BYTES = 1 << 26  # of a split whose samples are compared by their values
 _ROWS_AGAIN = 64
 _FEWEST_SHARED, _LEAST_SHARE = 8, 0.05
-_NAMES_CLASSES = re.compile("class|label|categor|tag", re.IGNORECASE)
+_NAMES_CLASSES = re.compile("^(?!.*(count|freq|size)).*(class|label|categor|tag)", re.IGNORECASE)
 _WEIGHTS = np.random.default_rng(0).integers(1 << 63, size=4093, dtype=np.uint64) | np.uint64(1)
 
 
