@@ -202,3 +202,8 @@ def thinned(tensor: paddle.Tensor, most: int) -> paddle.Tensor:
 def share_memory(one: Any, other: Any) -> bool:
     both = all(isinstance(t, paddle.Tensor) and t._is_initialized() for t in (one, other))
     return both and one.is_dense() and other.is_dense() and one.data_ptr() == other.data_ptr()
+
+
+def row_norms(matrix: paddle.Tensor, order: int) -> paddle.Tensor:
+    """A column, by one operation; `linalg.norm` takes several. Order 0 counts all but zeros."""
+    return paddle._C_ops.p_norm(matrix, float(order), 1, 1e-12, True, False)

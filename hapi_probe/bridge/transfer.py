@@ -13,17 +13,22 @@ from hapi_probe.bridge import tensors
 
 
 class Transfer:
-    """Tensors that wait to be copied to the host together."""
+    """Copies to the host that are begun one by one, and waited for together."""
 
     def __init__(self) -> None:
+        self._places: dict[str, Any] = {}
         self._waiting: list[tuple[Any, Callable[[np.ndarray], None]]] = []
 
     def add(self, tensor: Any, deliver: Callable[[np.ndarray], None]) -> None:
-        """Call `deliver` with the tensor's values: now if that is free, and else in `run`."""
+        """Call `deliver` with the tensor's values: now if that is free, and else in `run`.
+
+        The copy takes its turn among the device's operations, so the tensor may change or go.
+        """
         if tensors.on_host(tensor) or 0 in tensor.shape:
             deliver(tensors.to_numpy(tensor))
         else:
-            self._waiting.append((tensor, deliver))
+            self._places[str(tensor.place)] = tensor.place
+            self._waiting.append((tensor.detach()._copy_to(_host_place(tensor), False), deliver))
 
     def add_metrics(self, metrics: dict[str, Any]) -> None:
         """Have each one-element tensor among the values replaced by its float."""
@@ -35,11 +40,10 @@ class Transfer:
         waiting, self._waiting = self._waiting, []
         if not waiting:
             return
-        copies = [tensor._copy_to(_host_place(tensor), False) for tensor, _ in waiting]
-        for place in {str(tensor.place): tensor.place for tensor, _ in waiting}.values():
-            paddle.device.synchronize(_device_name(place))
-        with tensors.no_grad_eager():
-            for copy, (_, deliver) in zip(copies, waiting, strict=True):
+        while self._places:
+            paddle.device.synchronize(_device_name(self._places.popitem()[1]))
+        with tensors.no_grad_eager(), np.errstate(all="ignore"):
+            for copy, deliver in waiting:
                 deliver(tensors.to_numpy(copy))
 
 

@@ -111,7 +111,6 @@ class Collector:
             entry.shape = (len(counted), *shape[1:])
         if not on_host:
             device.digest(entry, tensor, counted, self._transfer)
-            kept = tensors.snapshot(tensor) if kept is tensor else kept
         else:
             is_held = kept is tensor or self.reserve(tensor)
             values = tensors.to_numpy(tensor) if is_held else tensors.peek(tensor)
@@ -136,7 +135,7 @@ class Collector:
                 continue
             if not tensors.on_host(tensor):
                 keep = functools.partial(np.copyto, rows[row])
-                self._transfer.add(device.fingerprint(tensor), keep)
+                device.fingerprint(tensor, self._transfer, keep)
             elif size < tensors.LARGE_VALUES and self.reserve(tensor):
                 unread.append((row, tensors.to_numpy(tensor)))
             else:  # a copy of a large model's weights would fill the queue

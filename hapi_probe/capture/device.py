@@ -1,10 +1,15 @@
-"""Summaries computed on a device, with no operation that makes the host wait."""
+"""Summaries computed on a device, with no operation that makes the host wait.
+
+A small tensor is sent whole. A large one is taken in pieces, so that scratch memory is bounded. The
+device sums each row of a piece in float32, and the host adds the rows up in float64.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,9 +17,13 @@ import paddle
 
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.transfer import Transfer
-from hapi_probe.record import BINS, Digest, Entry, Summary
+from hapi_probe.record import Digest, Entry, Summary
 from hapi_probe.stats import fingerprint as fingerprints
 from hapi_probe.stats import summary as summaries
+
+# A piece and the three temporaries of its size that can be alive take under 128 MB.
+_PIECE_BYTES = 24_000_000
+_LONGEST_ROW, _SHORTEST_ROW = 1024, 16
 
 
 def take_rows(tensor: Any, rows: np.ndarray) -> Any:
@@ -32,71 +41,177 @@ def digest(entry: Entry, tensor: Any, rows: np.ndarray | None, transfer: Transfe
     """Set `entry.digest` once `transfer` has run; `rows` are the ones that count, or all."""
     with tensors.no_grad_eager():
         tensor = tensor.detach() if rows is None else take_rows(tensor.detach(), rows)
-        if 0 in tensor.shape:
-            entry.digest = summaries.digest(np.empty(0))
-            return
-        wide = _as_float64(tensor)
-        numbers = [_statistics(wide.reshape([-1]))]
-        if entry.activation in summaries.ACTIVE_RANGES and wide.ndim > 1:
-            low, high = summaries.ACTIVE_RANGES[entry.layer_class]
-            others = [axis for axis in range(wide.ndim) if axis != entry.unit_axis % wide.ndim]
-            numbers.append(((wide > low) & (wide < high)).astype("float64").mean(others))
-        deliver = functools.partial(_set_digest, entry, math.prod(tensor.shape))
-        transfer.add(paddle.concat(numbers), deliver)
+        if (size := math.prod(tensor.shape)) <= summaries.EXACT_HISTOGRAM_VALUES:
+            return transfer.add(tensor, functools.partial(setattr, entry, "whole"))
+        parts, stride = _Parts(entry, size), summaries.sample_stride(size)
+        if entry.activation in summaries.ACTIVE_RANGES and tensor.ndim > 1:
+            for first, counts in _active_counts(tensor, entry):
+                transfer.add(counts, functools.partial(parts.add_active, first))
+        for start, piece in _pieces(tensor):
+            if tensors.dtype_name(piece) in ("int32", "int64"):  # float32 would round their range
+                transfer.add(paddle.stack([piece.min(), piece.max()]), parts.ranges.append)
+            if -start % stride < piece.shape[0]:
+                transfer.add(piece[-start % stride :: stride], parts.sample.append)
+            for rows_of_piece in _as_rows(piece):
+                numbers = _row_numbers(_as_floats(rows_of_piece))
+                transfer.add(numbers, functools.partial(parts.add_rows, rows_of_piece.shape[1]))
 
 
-def _as_float64(tensor: Any) -> Any:
-    return (tensor.abs() if tensor.is_complex() else tensor).astype("float64")
+def _piece_size(tensor: Any) -> int:
+    name = tensors.dtype_name(tensor)
+    return _PIECE_BYTES // max(4, tensors.numpy_dtype(name).itemsize)
 
 
-def _statistics(values: Any) -> Any:
-    """Seven numbers, then how many sampled values fall in each bin."""
-    finite = paddle.isfinite(values)
-    count = finite.astype("float64").sum()
+def _pieces(tensor: Any, start: int = 0) -> Iterator[tuple[int, Any]]:
+    """Flat parts in order, each with its place. To flatten a whole tensor could copy it."""
+    size, most = math.prod(tensor.shape), _piece_size(tensor)
+    if size <= most:
+        yield start, tensor if tensor.ndim == 1 else tensor.reshape([-1])
+        return
+    shape, axis = tensor.shape, 0
+    while (inner := math.prod(shape[axis + 1 :])) > most:
+        axis += 1
+    for outer in itertools.product(*map(range, shape[:axis])):
+        for first in range(0, shape[axis], most // inner):
+            piece = tensor[(*outer, slice(first, first + most // inner))].reshape([-1])
+            yield start, piece
+            start += piece.shape[0]
 
-    def finite_or(other: float, chosen: Any = values) -> Any:
-        return paddle.where(finite, chosen, paddle.full_like(values, other))
 
-    low, high = finite_or(math.inf).min(), finite_or(-math.inf).max()
-    clean = finite_or(0)
-    mean = clean.sum() / count
-    variance = finite_or(0, values - mean).square().sum() / count
-    zeros = (values == 0).astype("float64").sum()
-    scalars = paddle.stack([count, low, high, mean, clean.abs().sum() / count, variance, zeros])
+def _as_rows(flat: Any) -> Iterator[Any]:
+    """One matrix if a row's length divides the size; else one, and the rest as a row."""
+    size = flat.shape[0]
+    if width := _row_width(size):
+        yield flat.reshape([-1, width])
+        return
+    if whole := size - size % _LONGEST_ROW:
+        yield flat[:whole].reshape([-1, _LONGEST_ROW])
+    yield flat[whole:].reshape([1, -1])
 
-    stride = summaries.sample_stride(values.shape[0])
-    span = paddle.where(high > low, high - low, paddle.ones_like(low))
-    bins = ((finite_or(0, values - low)[::stride] / span) * BINS).floor().clip(0, BINS - 1)
-    # Not `histogram` or `bincount`: both read a result back to the host.
-    counts = paddle.scatter_nd_add(
-        paddle.zeros([BINS], "float64"),
-        bins.astype("int64").reshape([-1, 1]),
-        finite[::stride].astype("float64"),
+
+@functools.lru_cache(maxsize=1024)
+def _row_width(size: int) -> int:
+    return next((n for n in range(_LONGEST_ROW, _SHORTEST_ROW, -1) if not size % n), 0)
+
+
+def _as_floats(tensor: Any) -> Any:
+    """float32, unless the user's own tensor shows that the device has float64."""
+    tensor = tensor.abs() if tensor.is_complex() else tensor
+    return (
+        tensor if tensors.dtype_name(tensor) in ("float32", "float64") else tensor.astype("float32")
     )
-    return paddle.concat([scalars.reshape([-1]), counts])
 
 
-def _set_digest(entry: Entry, size: int, numbers: np.ndarray) -> None:
-    finite, low, high, mean, abs_mean, variance, zeros = numbers[:7].tolist()
-    counts, active = numbers[7 : 7 + BINS], numbers[7 + BINS :]
-    if not finite:
-        low = high = math.nan
-    elif low == high:
-        mean, abs_mean, variance = low, abs(low), 0.0
-        counts = np.histogram([low], summaries.bin_edges(low, high))[0]
-    summary = Summary(size, low, high, mean, abs_mean, variance**0.5, zeros / size, size - finite)
-    histogram = summaries.scaled_counts(np.append(0, counts.cumsum()), int(finite))
-    entry.digest = Digest(summary, histogram, active.astype(np.float32) if len(active) else None)
+@functools.cache
+def _constant(value: float, dtype: Any, place: str) -> Any:
+    return paddle.full([1], value, dtype)
 
 
-def fingerprint(tensor: Any) -> Any:
-    """As `stats.fingerprint`, whose weights are made here so that nothing is copied over."""
+def _row_numbers(values: Any) -> Any:
+    """Seven numbers of each row, whose least finite value stands in for those that are not."""
+    holes = values - values  # 0, or NaN for a value that is not finite
+    nonfinite, marked = tensors.row_norms(holes, 0), values + holes
+    del holes
+    # fmin and fmax pass over a NaN.
+    infinity = _constant(math.inf, values.dtype, str(values.place))
+    low = paddle.fmin(marked, infinity).min(1, keepdim=True)
+    filled = paddle.fmax(marked, low)
+    del marked
+    mean, magnitude = filled.mean(1, keepdim=True), tensors.row_norms(filled, 1)
+    high = filled.max(1, keepdim=True)
+    # Scaled, so that the squares neither overflow nor vanish.
+    spread = tensors.row_norms((filled - mean) / magnitude, 2)
+    nonzero = tensors.row_norms(values, 0)
+    return paddle.concat([nonfinite, nonzero, low, high, mean, magnitude, spread], 1)
+
+
+def _active_counts(tensor: Any, entry: Entry) -> Iterator[tuple[int, Any]]:
+    """How often each unit of a piece is active, with the number of its first unit."""
+    axis, shape, most = entry.unit_axis % tensor.ndim, tensor.shape, _piece_size(tensor)
+    others = [n for n in range(tensor.ndim) if n != axis]
+    steps = [max(1, most // math.prod(shape[n + 1 :])) for n in range(tensor.ndim)]
+    low, high = summaries.ACTIVE_RANGES[entry.layer_class]
+    for starts in itertools.product(*map(range, itertools.repeat(0), shape, steps)):
+        spans = tuple(slice(start, start + step) for start, step in zip(starts, steps, strict=True))
+        piece = _as_floats(tensor if math.prod(shape) <= most else tensor[spans])
+        active = piece > _constant(low, piece.dtype, str(piece.place))
+        if high < math.inf:
+            active = active & (piece < _constant(high, piece.dtype, str(piece.place)))
+        yield starts[axis], active.astype("float32").sum(others)
+
+
+class _Parts:
+    """What has arrived of a large tensor. Its last rows come last, and complete the digest."""
+
+    def __init__(self, entry: Entry, size: int) -> None:
+        self._entry, self._size = entry, size
+        self._rows: list[np.ndarray] = []
+        self._active: np.ndarray | None = None
+        self._arrived = 0
+        self.sample: list[np.ndarray] = []
+        self.ranges: list[np.ndarray] = []
+
+    def add_rows(self, width: int, numbers: np.ndarray) -> None:
+        bad, nonzero, low, high, filled_mean, magnitude, spread = numbers.astype(np.float64).T
+        with np.errstate(all="ignore"):
+            # Take out the copies of `low`, which stood in for the values that are not finite.
+            finite, is_flat = width - bad, ~(low < high)
+            mean = np.where(is_flat, low, (filled_mean * width - bad * low) / finite)
+            abs_mean = np.where(is_flat, abs(low), (magnitude - bad * abs(low)) / finite)
+            squares = (spread * magnitude) ** 2 - bad * (low - filled_mean) ** 2
+            variance = np.where(is_flat, 0, squares / finite - (mean - filled_mean) ** 2).clip(0)
+        low, high = (np.where(finite > 0, bound, np.nan) for bound in (low, high))
+        count = np.full_like(bad, width)
+        columns = [count, low, high, mean, abs_mean, np.sqrt(variance), 1 - nonzero / width, bad]
+        self._rows.append(np.stack(columns, 1))
+        self._arrived += width * len(numbers)
+        if self._arrived == self._size:
+            self._finish(np.concatenate(self.sample))
+
+    def add_active(self, first: int, counts: np.ndarray) -> None:
+        if self._active is None:
+            self._active = np.zeros(self._entry.shape[self._entry.unit_axis])
+        self._active[first : first + len(counts)] += counts
+
+    def _finish(self, sample: np.ndarray) -> None:
+        merged = summaries.merge_summaries(np.concatenate(self._rows), np.zeros(1, np.intp))
+        summary = Summary(*merged[0].tolist())
+        summary = summary._replace(zero_share=round(summary.zero_share * self._size) / self._size)
+        if self.ranges:
+            summary = summary._replace(
+                min=float(np.min(self.ranges)), max=float(np.max(self.ranges))
+            )
+        if summary.min == summary.max:
+            summary = summary._replace(mean=summary.min, abs_mean=abs(summary.min), std=0.0)
+        active = self._active
+        if active is not None:
+            active = (active / (self._size / len(active))).astype(np.float32)
+        self._entry.digest = Digest(summary, summaries.histogram_of_sample(sample, summary), active)
+
+
+@functools.cache
+def _pattern(dtype: Any, place: str) -> Any:
+    return paddle.to_tensor(fingerprints.PATTERN, dtype)
+
+
+def fingerprint(tensor: Any, transfer: Transfer, deliver: Callable[[Any], None]) -> None:
+    """Give `deliver` what `stats.fingerprint` would, once `transfer` has run."""
+    tensor, size = tensor.detach(), math.prod(tensor.shape)
+    if size <= tensors.LARGE_VALUES:
+        return transfer.add(tensor, lambda values: deliver(fingerprints.fingerprint(values)))
+    parts = fingerprints.InParts(size, deliver)
     with tensors.no_grad_eager():
-        values = _as_float64(tensor.detach()).reshape([-1])
-        periods = math.ceil(values.shape[0] / fingerprints.PERIOD)
-        if missing := periods * fingerprints.PERIOD - values.shape[0]:
-            values = paddle.concat([values, paddle.zeros([missing], "float64")])
-        pattern = fingerprints.pattern(paddle.arange(1, fingerprints.PERIOD + 1, dtype="float64"))
-        weights = fingerprints.period_weights(paddle.arange(1, periods + 1, dtype="float64"))
-        projection = ((values.reshape([periods, -1]) * pattern).sum(1) * weights).sum()
-        return paddle.stack([projection, values.square().sum().sqrt()])
+        for start, piece in _pieces(tensor):
+            # Only whole periods are summed here. The values around them are sent as they are.
+            length = piece.shape[0]
+            first = min(-start % fingerprints.PERIOD, length)
+            last = length - (length - first) % fingerprints.PERIOD
+            if first:
+                transfer.add(piece[:first], parts.add_values)
+            if first < last:
+                periods = _as_floats(piece[first:last]).reshape([-1, fingerprints.PERIOD])
+                sums = paddle.mv(periods, _pattern(periods.dtype, str(tensor.place)))
+                transfer.add(tensors.row_norms(periods, 2), parts.add_norms)
+                transfer.add(sums, parts.add_periods)
+            if last < length:
+                transfer.add(piece[last:], parts.add_values)

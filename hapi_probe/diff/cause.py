@@ -6,13 +6,11 @@ import contextlib
 
 import numpy as np
 
-from hapi_probe.diff.compare import Gap, Tolerance, fingerprint_gap
+from hapi_probe.diff.compare import ROUNDING, Gap, Tolerance, fingerprint_gap
 from hapi_probe.errors import ShapeError
 from hapi_probe.record import FINGERPRINTS
 from hapi_probe.store.run import Run
 
-# Fingerprints are float32 sums, which round differently on another device.
-_ROUNDING = 1e-5
 _TITLES = {"batch": "the network's inputs", "labels": "the labels"}
 
 
@@ -21,8 +19,7 @@ class CauseFinder:
 
     def __init__(self, a: Run, b: Run, mode: str, tolerance: Tolerance) -> None:
         self._runs, self._mode = (a, b), mode
-        exact = tolerance.is_exact and a.info.get("device") == b.info.get("device")
-        self._rtol = 0.0 if exact else max(tolerance.rtol, _ROUNDING)
+        self._rtol = tolerance.of_sums if tolerance.is_exact else max(tolerance.rtol, ROUNDING)
         # Each rank has a fingerprint of its own share of the batch.
         split_alike = len(a.ranks) == len(b.ranks)
         self._series = {

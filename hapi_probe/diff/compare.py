@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 _BLOCK = 1 << 20
+# How far float32 sums of the same values may lie apart, as a share of their size.
+ROUNDING = 1e-5
 
 
 class Tolerance(NamedTuple):
@@ -15,6 +17,7 @@ class Tolerance(NamedTuple):
 
     rtol: float = 0.0
     atol: float = 0.0
+    of_sums: float = 0.0  # the least `rtol` for a moment or a fingerprint
 
     @property
     def is_exact(self) -> bool:
@@ -91,7 +94,8 @@ def summary_gaps(
     gaps = {name: distances(a[name], b[name], Tolerance()) for name in ("count", "nonfinite")}
     scales = {"mean": size, "abs_mean": size, "std": spread, "min": None, "max": None}
     for name, scale in scales.items():
-        gaps[name] = distances(a[name], b[name], tolerance, scale)
+        rtol = tolerance.rtol if scale is None else max(tolerance.rtol, tolerance.of_sums)
+        gaps[name] = distances(a[name], b[name], tolerance._replace(rtol=rtol), scale)
     if tolerance.is_exact:  # the least rounding can move a value off zero
         gaps["zero_share"] = distances(a["zero_share"], b["zero_share"], tolerance)
     return gaps

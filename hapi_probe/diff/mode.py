@@ -7,7 +7,7 @@ import collections
 import numpy as np
 
 from hapi_probe.diff.cause import CauseFinder
-from hapi_probe.diff.compare import Tolerance, distances
+from hapi_probe.diff.compare import ROUNDING, Tolerance, distances
 from hapi_probe.diff.report import METRIC, Difference, Divergence
 from hapi_probe.diff.series import SeriesPair
 from hapi_probe.globs import split_series
@@ -19,6 +19,8 @@ class ModeComparison:
     """The comparison of one mode of two runs, on the steps that both have."""
 
     def __init__(self, a: Run, b: Run, mode: str, tolerance: Tolerance) -> None:
+        if _way_of_summing(a) != _way_of_summing(b):
+            tolerance = tolerance._replace(of_sums=ROUNDING)
         self.mode, self._tolerance = mode, tolerance
         self.counts: collections.Counter[str] = collections.Counter()
         tables = a.metrics(mode), b.metrics(mode)
@@ -110,6 +112,12 @@ class ModeComparison:
                 step, sizes = int(self.steps[row]), (float(absolute[row]), float(relative[row]))
                 found.append(Difference(self.mode, step, METRIC, name, detail, "values", *sizes))
         return sorted(found, key=lambda difference: difference.step)
+
+
+def _way_of_summing(run: Run) -> tuple[str, bool]:
+    """The device, and whether it summed in float64, as it did in version 0.1.0."""
+    device, version = run.info.get("device", "cpu"), run.info.get("versions", {}).get("hapi_probe")
+    return device, device != "cpu" and version == "0.1.0"
 
 
 def _in_execution_order(a: Run, b: Run, mode: str) -> list[tuple[str, str]]:

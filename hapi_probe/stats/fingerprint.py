@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,19 +11,15 @@ PERIOD = 4099
 _PERIODS_AT_ONCE = 16
 
 
-def pattern(positions: Any) -> Any:
-    """Weights from -1 to 1 with no trend, for positions 1 to PERIOD (float64, NumPy or Paddle)."""
-    return positions * positions * 7919 % 65521 / 32760 - 1
-
-
-def period_weights(numbers: Any) -> Any:
+def _period_weights(numbers: np.ndarray) -> np.ndarray:
     """A different weight for each period of a tensor, from 1 on; none of them is near zero."""
     return numbers * 40503 % 65521 / 65521 + 0.5
 
 
-_PATTERN = pattern(np.arange(1.0, PERIOD + 1)).astype(np.float32)
-_FIRST_PERIODS = period_weights(np.arange(1.0, _PERIODS_AT_ONCE + 1))
-_FIRST_WEIGHTS = np.outer(_FIRST_PERIODS, _PATTERN).reshape(-1).astype(np.float32)
+# Weights from -1 to 1 with no trend, for the positions in a period.
+PATTERN = (np.arange(1.0, PERIOD + 1) ** 2 * 7919 % 65521 / 32760 - 1).astype(np.float32)
+_FIRST_PERIODS = _period_weights(np.arange(1.0, _PERIODS_AT_ONCE + 1))
+_FIRST_WEIGHTS = np.outer(_FIRST_PERIODS, PATTERN).reshape(-1).astype(np.float32)
 
 
 def fingerprint(array: np.ndarray) -> tuple[float, float]:
@@ -39,7 +35,41 @@ def fingerprint(array: np.ndarray) -> tuple[float, float]:
         return float(projection), float(np.einsum("i,i->", values, values)) ** 0.5
     rest = values[values.size - values.size % PERIOD :]
     periods = values[: values.size - rest.size].reshape(-1, PERIOD)
-    sums = np.append(np.einsum("ij,j->i", periods, _PATTERN), (rest * _PATTERN[: rest.size]).sum())
-    squares = np.einsum("ij,ij->i", periods, periods).sum(dtype=np.float64) + (rest * rest).sum()
-    projection = (sums * period_weights(np.arange(1.0, len(sums) + 1))).sum()
-    return float(projection), float(squares) ** 0.5
+    squares = np.einsum("ij,ij->i", periods, periods).sum(dtype=np.float64)
+    return _of_periods(np.einsum("ij,j->i", periods, PATTERN), squares, rest)
+
+
+def _of_periods(sums: np.ndarray, squares: float, rest: np.ndarray) -> tuple[float, float]:
+    """From each whole period's projection, the sum of their squares, and the values after them."""
+    sums = np.append(sums, (rest * PATTERN[: rest.size]).sum())
+    projection = (sums * _period_weights(np.arange(1.0, len(sums) + 1))).sum()
+    return float(projection), float(squares + (rest * rest).sum()) ** 0.5
+
+
+class InParts:
+    """A fingerprint of `size` values that come in order, as they are or as whole periods' sums."""
+
+    def __init__(self, size: int, deliver: Callable[[tuple[float, float]], None]) -> None:
+        self._missing, self._deliver = size, deliver
+        self._sums: list[np.ndarray] = []
+        self._squares, self._rest = 0.0, np.empty(0)
+
+    def add_norms(self, norms: np.ndarray) -> None:
+        """Those of the periods that `add_periods` is given next."""
+        self._squares += float((norms.astype(np.float64) ** 2).sum())
+
+    def add_periods(self, sums: np.ndarray) -> None:
+        self._sums.append(sums.astype(np.float64))
+        self._count(len(sums) * PERIOD)
+
+    def add_values(self, values: np.ndarray) -> None:
+        self._rest = np.append(self._rest, np.abs(values) if values.dtype.kind == "c" else values)
+        if len(self._rest) == PERIOD:
+            self._sums.append((self._rest * PATTERN).sum(keepdims=True))
+            self._squares, self._rest = self._squares + (self._rest**2).sum(), np.empty(0)
+        self._count(len(values))
+
+    def _count(self, values: int) -> None:
+        self._missing -= values
+        if not self._missing:
+            self._deliver(_of_periods(np.concatenate([[], *self._sums]), self._squares, self._rest))

@@ -48,7 +48,8 @@ def digest(array: np.ndarray, layer_class: str = "", unit_axis: int = -1) -> Dig
             array.size - values.size,
         )
         active = _activity(array, layer_class, unit_axis)
-        return Digest(summary, _histogram(values, low, high), active)
+        sample = values[:: sample_stride(values.size)]
+        return Digest(summary, _histogram(sample, low, high, values.size), active)
 
 
 def _range(values: np.ndarray) -> tuple[float, float]:
@@ -106,12 +107,21 @@ def sample_stride(size: int) -> int:
     return stride
 
 
-def _histogram(values: np.ndarray, low: float, high: float) -> np.ndarray:
+def histogram_of_sample(sample: np.ndarray, summary: Summary) -> np.ndarray:
+    """The counts of all finite values, from some that are `sample_stride` apart."""
+    sample = np.abs(sample) if sample.dtype.kind == "c" else sample
+    total = int(summary.count - summary.nonfinite)
+    sample = sample[np.isfinite(sample)].astype(np.float64)
+    if total and not sample.size:  # it has missed the few that are finite
+        sample = np.array([summary.min, summary.max])
+    return _histogram(sample, summary.min, summary.max, total)
+
+
+def _histogram(sample: np.ndarray, low: float, high: float, total: int) -> np.ndarray:
     # Sorting is faster than numpy.histogram, and leaves the GIL to training.
-    sample = np.sort(values[:: sample_stride(values.size)])
-    below = np.searchsorted(sample, bin_edges(low, high))
+    below = np.searchsorted(np.sort(sample), bin_edges(low, high))
     below[0], below[-1] = 0, sample.size
-    return scaled_counts(below, values.size)
+    return scaled_counts(below, total)
 
 
 def scaled_counts(below: np.ndarray, total: int) -> np.ndarray:

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import paddle
 import pytest
@@ -8,6 +11,7 @@ from paddle import nn
 
 from hapi_probe import Probe, open_run
 from hapi_probe.diff.compare import Tolerance, tensor_gap
+from hapi_probe.session import writer_thread
 from hapi_probe.testing import assert_same_run
 from tests import support
 from tests.cli import runs
@@ -224,3 +228,29 @@ def test_values_agree_where_numpy_finds_them_close_either_way(pair, rtol, atol):
 
 def test_large_integers_are_compared_exactly():
     assert tensor_gap(np.array([2**62]), np.array([2**62 + 1]), Tolerance()).max_abs == 1
+
+
+def test_a_devices_new_way_of_summing_is_no_difference(diff, monkeypatch):
+    """Version 0.1.0 summed in float64 on a device. Here its sums are made to round otherwise."""
+    real = writer_thread.digest
+
+    def record(out, version, rounding):
+        def rounded(*given):
+            found = real(*given)
+            return found._replace(summary=found.summary._replace(std=found.summary.std * rounding))
+
+        monkeypatch.setattr(writer_thread, "digest", rounded)
+        support.prepared().fit(support.table(), verbose=0, callbacks=[Probe(out=out)])
+        root = json.loads((path := Path(out, "zarr.json")).read_text())
+        facts = root["attributes"]
+        facts["device"], facts["versions"]["hapi_probe"] = "gpu:0", version
+        path.write_text(json.dumps(root))
+
+    record("a", "0.2.0", 1)
+    for version, rounding, is_equal in [
+        ("0.1.0", 1 + 1e-6, True),
+        ("0.1.0", 1.001, False),
+        ("0.2.0", 1 + 1e-6, False),
+    ]:
+        record("b", version, rounding)
+        assert diff()["equal"] is is_equal

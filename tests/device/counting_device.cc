@@ -8,7 +8,7 @@
 
 extern "C" {
 long copies_to_host = 0, bytes_to_host = 0, copies_to_device = 0, synchronisations = 0;
-long memory_used = 0, memory_limit = 1L << 40, trapped = 0;
+long memory_used = 0, memory_peak = 0, memory_limit = 1L << 40, trapped = 0;
 }
 
 namespace {
@@ -30,6 +30,7 @@ C_Status Allocate(C_Device, void** memory, size_t size) {
   *memory = fits ? aligned_alloc(64, (size / 64 + 1) * 64) : nullptr;
   if (!*memory) return C_FAILED;
   memory_used += size;
+  if (memory_used > memory_peak) memory_peak = memory_used;
   return C_SUCCESS;
 }
 C_Status Release(C_Device, void* memory, size_t size) {

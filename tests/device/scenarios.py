@@ -136,7 +136,7 @@ def agreement():
         expected = [values.size, finite.min(), finite.max(), finite.mean(), np.abs(finite).mean()]
         expected += [finite.std(), (values == 0).mean(), values.size - finite.size]
         found = [column[0] for column in series.summary.values()]
-        np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12, err_msg=series.name)
+        np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-12, err_msg=series.name)
         histogram, edges = series.histogram(0)
         assert histogram.sum() == finite.size
         assert np.abs(histogram - np.histogram(finite, edges)[0]).max() <= 0.01 * finite.size

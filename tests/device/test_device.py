@@ -40,6 +40,11 @@ def test_summaries_made_on_a_device_agree_with_numpy(counting_device):
     run_scenario("agreement", "counting", **counting_device)
 
 
+@pytest.mark.parametrize("name", ["large_tensors_agree", "memory_is_bounded", "operators_are_few"])
+def test_what_a_summary_costs_a_device(name, counting_device):
+    run_scenario(name, "counting", "costs", FLAGS_free_idle_chunk="1", **counting_device)
+
+
 def test_causes_are_named_on_a_device(counting_device):
     run_scenario("causes", "counting", **counting_device)
 
