@@ -51,7 +51,7 @@ def parts_of(value: Any, whole: bool) -> list[Any]:
         named = _globals_in_use(value) if is_users(value.__module__) else []
         return [*(value.__closure__ or ()), *(value.__defaults__ or ()), value.__dict__, *named]
     if issubclass(kind, type):
-        own = [base for base in value.__mro__ if is_users(base.__module__)]
+        own = [base for base in value.__mro__ if is_users(getattr(base, "__module__", ""))]
         # Copying an instance caches `__slotnames__` in its class.
         return [v for base in own for name, v in vars(base).items() if name != "__slotnames__"]
     if issubclass(kind, dict):
@@ -64,6 +64,8 @@ def parts_of(value: Any, whole: bool) -> list[Any]:
         return [value.base]
     opaque = (types.ModuleType, logging.Logger, logging.Handler, paddle.Model, paddle.Tensor)
     ours = str(kind.__module__).startswith("hapi_probe.")
+    if ours and "__wrapped__" in getattr(value, "__dict__", ()):  # it stands in for a method
+        return [value.__wrapped__]
     if ours or issubclass(kind, opaque if whole else (*opaque, paddle.nn.Layer)):
         return []
     with contextlib.suppress(AttributeError):  # Python makes an instance's dict on first use
