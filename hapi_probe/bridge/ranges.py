@@ -37,6 +37,12 @@ def ranges_checked() -> Iterator[None]:
         patches.remove()
 
 
+def around_indexing(patches: Patches, around: Callable[..., Any]) -> None:
+    """`around(operation, *args)` gets each call of those operations."""
+    for name in _CHECKS:
+        patches.wrap(paddle._C_ops, name, around)
+
+
 def _checked(check: Callable[..., None], operation: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) > 1:
         check(*args, **kwargs)
