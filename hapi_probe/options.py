@@ -75,6 +75,10 @@ class Options:
         return {f.name: _as_json(getattr(self, f.name)) for f in fields(self) if f.repr}
 
 
+def is_due(schedule: Schedule, count: int) -> bool:
+    return bool(schedule(count)) if callable(schedule) else count % schedule == 0
+
+
 def as_tuple(given: Any) -> tuple[Any, ...]:
     several = isinstance(given, list | tuple | Set | ValuesView | Iterator)
     return tuple(given) if several else (given,)

@@ -81,6 +81,19 @@ def around_passes(patches: Patches, model: paddle.Model, around: Callable[..., A
     patches.wrap(model, "_run_one_epoch", around)
 
 
+def around_calls(
+    patches: Patches, around: Callable[..., Any], callbacks: Callable[[Any], Any]
+) -> None:
+    """For any model's `fit`, `evaluate` and `predict`; `callbacks` may replace a call's own."""
+
+    def configure(original: Any, given: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return original(callbacks(kwargs.pop("callbacks", given)), *args, **kwargs)
+
+    for method in _LOADERS:
+        patches.wrap(paddle.Model, method, around)
+    patches.wrap(paddle.hapi.model, "config_callbacks", configure)
+
+
 def is_static(model: paddle.Model) -> bool:
     return not isinstance(model._adapter, paddle.hapi.model.DynamicGraphAdapter)
 

@@ -17,10 +17,11 @@ from hapi_probe.bridge import gradients
 from hapi_probe.bridge.hapi import ModelInputs
 from hapi_probe.bridge.loader.source import Source
 from hapi_probe.bridge.loader.watched import WatchedLoader, unwatched
+from hapi_probe.bridge.static import ir
 from hapi_probe.datacheck import check, checker, plan
 from hapi_probe.datacheck.batch import Batch, plain
 from hapi_probe.datacheck.checker import CheckResult
-from hapi_probe.datacheck.explain import plain_step
+from hapi_probe.datacheck.explain import plain_step, program_step
 from hapi_probe.datacheck.monitor import LoaderMonitor, starts_with_an_array
 from hapi_probe.datacheck.problem import Problems
 from hapi_probe.datacheck.reader import CheckRequest
@@ -42,7 +43,8 @@ class DataGuard(StepListener):
     """Checks the loaders of one call of `fit`, `evaluate` or `predict`, or of one loop.
 
     What it finds is raised or warned of, and with a `reporter` also kept in the run. With
-    `names_nan` it names the sample whose NaN spoils a step, since no detector will.
+    `names_nan` it names the sample whose NaN spoils a step, since no detector will. Without
+    `knows_splits`, a loader's data is left alone until `check_in_use`: it may feed no step.
     """
 
     def __init__(
@@ -56,7 +58,9 @@ class DataGuard(StepListener):
         ranks: tuple[int, int] | None = None,
         reporter: Reporter | None = None,
         names_nan: bool = False,
+        knows_splits: bool = True,
     ) -> None:
+        self._knows_splits = knows_splits
         self._check, self._model, self._verbose, self._ranks = check, model, verbose, ranks
         self._ignore, self._reporter, self._names_nan = set(ignore), reporter, names_nan
         self.checks, self.times_reading, self.patience = bool(check), verbose, patience
@@ -113,6 +117,25 @@ class DataGuard(StepListener):
         )
         return result
 
+    def check_in_use(self, batch: LoadedBatch, split: str, *, reads: bool) -> None:
+        """Check a loader whose first batch is about to feed a step; without `reads`, only that."""
+        monitor = self.monitor_of(batch.loader, split)
+        if split == "train":
+            self.training = monitor
+        elif self.training is not None:
+            monitor.request.train = self.training.request.source
+        if reads:
+            self.check_before({split: batch.loader})  # type: ignore[dict-item]
+        if batch.value is not None:
+            self._inspect(monitor.request, batch)
+
+    def change_split(self, loader: Any, guessed: str, split: str) -> None:
+        """A pass that is under way has proved to be of another split."""
+        monitors = self._of_loaders.get(loader, {})
+        if (monitor := monitors.pop(guessed, None)) is not None:
+            monitor.request.split, monitor.request.train = split, None
+            monitors[split] = monitor
+
     def watch(self, loader: Iterable[Any], split: str) -> WatchedLoader:
         """A stand-in for the loader, in which each fault becomes an error or a warning."""
         self._watched.append(WatchedLoader(loader, split, lambda own: self.monitor_of(own, split)))
@@ -130,7 +153,8 @@ class DataGuard(StepListener):
                 source, split, train, self._check != "full", self._ranks, self._rules
             )
             monitors[split] = LoaderMonitor(request, self)
-            self.training = monitors[split] if split == "train" else trained
+            if split == "train" and self._knows_splits:
+                self.training = monitors[split]
         return monitors[split]
 
     def tell(self, problems: Problems, split: str, footer: str = "", tried: int = 0) -> None:
@@ -141,6 +165,10 @@ class DataGuard(StepListener):
 
     def inspect(self, request: CheckRequest, batch: LoadedBatch) -> None:
         """Judge the first batch of untried data, and one that hapi is about to fail on."""
+        if self._knows_splits:
+            self._inspect(request, batch)
+
+    def _inspect(self, request: CheckRequest, batch: LoadedBatch) -> None:
         key = id(request.source.dataset), request.split
         # hapi fails on such a batch outside its step, where nobody would ask whose fault it is.
         is_unfit = isinstance(self._model, paddle.Model) and not starts_with_an_array(batch.value)
@@ -188,18 +216,37 @@ class DataGuard(StepListener):
             step.trace_calls()
             call = step.calls[-1] if step.calls else None
             batch = step.batch if step.inputs or call is None else call.batch
+            if batch is None and len(step.batches) == 1:  # its labels are traced by their values
+                batch = step.batches[0]
             if batch is not None and (failed := self._failed(step, batch, error)) is not None:
                 request = self.monitor_of(batch.loader, batch.mode).request
-                problems = check.blame(request, failed[0], error, *failed[1:])
+                problems = plain_step.about_samples(
+                    check.blame(request, failed[0], error, *failed[1:])
+                )
         if (blamed := Problems(problems).error(step.mode, self._rank)) is not None:
             raise (also_caught_as(blamed, error) if self._model is None else blamed) from error
+
+    def blame_feed(
+        self, step: Step, graph: ir.Graph, feed: Mapping[str, Any], error: BaseException
+    ) -> None:
+        """As `on_step_error`, for a step that is a run of this program."""
+        if not isinstance(error, Exception) or isinstance(error, ProbeError | Warning):
+            return
+        problems = Problems()
+        with best_effort("explaining a failed run", expected=OUTSIDE_ERRORS):
+            step.trace_calls()
+            if (batch := step.batch) is not None:
+                explainer = self.monitor_of(batch.loader, batch.mode).request.explainer()
+                problems.extend(program_step.out_of_range(explainer, batch, graph, feed))
+        if (blamed := problems.error(step.mode, self._rank)) is not None:
+            raise also_caught_as(blamed, error) from error
 
     def _failed(
         self, step: Step, batch: LoadedBatch, error: Exception
     ) -> tuple[ModelInputs, Batch, Batch | None, Batch | None] | None:
         """The model, the batch that it failed on, the batch before, and one that it took."""
         if self._model is None:
-            rebuilt = plain_step.rebuild(step.calls[-1], error) if step.calls else None
+            rebuilt = plain_step.rebuild(step.calls[-1], batch, error) if step.calls else None
             return rebuilt and (*rebuilt, None, None)
         feed = ModelInputs.of(self._model)
         if batch.value is None:  # the loop has read ahead

@@ -19,7 +19,14 @@ from hapi_probe.session.session import Session
 class FitLoop:
     """Marks the passes of one call. hapi has no `finally`, so all user code is wrapped."""
 
-    def __init__(self, recorder: Recorder, model: paddle.Model, call: hapi.HapiCall) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        model: paddle.Model,
+        call: hapi.HapiCall,
+        verbose: bool | None = None,
+    ) -> None:
+        self._verbose = verbose  # by default as the call is
         self._recorder, self._model, self.call = recorder, model, call
         self._session: Session | None = None
         self._steps: BatchSteps | None = None
@@ -54,7 +61,7 @@ class FitLoop:
             raise
 
     def _open(self) -> BatchSteps:
-        verbose = bool(self.call.params["verbose"])
+        verbose = bool(self.call.params["verbose"]) if self._verbose is None else self._verbose
         self._session = session = model_session(self._recorder, self._model, verbose, self._plan())
         session.is_abandoned = lambda successor: not self.call.is_running
         session.open(self.call.loaders)

@@ -34,10 +34,17 @@ class BatchTracker(StepListener):
         self._arrived: collections.deque[LoadedBatch] = collections.deque(
             maxlen=self._recent.maxlen
         )
+        self._hears_early = False
         self._reads_ahead: set[str] = set()  # the modes whose pass has fetched more than it used
 
-    def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
+    def remember(self, batch: LoadedBatch) -> None:
+        """Note a batch as it is now, ahead of `on_batch`, which may never come."""
+        self._hears_early = True
         self._recent.append(batch)
+
+    def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
+        if not self._hears_early:
+            self._recent.append(batch)
         self._arrived.append(batch)
         if step is not None and not step.inputs:
             step.batch = None if step.calls else self._likely(step)

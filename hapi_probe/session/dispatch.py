@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,33 +27,50 @@ class Dispatcher:
         setup: TrainingSetup,
         clock: Clock,
         reporter: Reporter,
+        finds_calls: bool = True,
     ) -> None:
-        self._setup, self._clock, self._reporter = setup, clock, reporter
-        self._handlers = {
-            event: [
-                getattr(listener, event)
-                for listener in listeners
-                if getattr(type(listener), event) is not getattr(StepListener, event)
-            ]
-            for event in _EVENTS
-        }
-        self._calls = None if setup.static else NetworkCalls(setup.network, self._on_call)
+        self._clock, self._reporter = clock, reporter
+        self._tables: dict[tuple[StepListener, ...], dict[str, list[Callable[..., None]]]] = {}
+        self._is_dynamic, self._is_open = not (setup.static and finds_calls), False
+        self.use(listeners, setup)
+        has_calls = finds_calls and not setup.static
+        self._calls = NetworkCalls(setup.network, self.on_call) if has_calls else None
         self._unscaled: list[paddle.Tensor] = []
         self.step: Step | None = None
         self.thread = threading.get_ident()
 
+    def use(self, listeners: Sequence[StepListener], setup: TrainingSetup) -> None:
+        """Send the events to these from now on. Those before them are still told of the close."""
+        if (key := tuple(listeners)) not in self._tables:
+            self._tables[key] = {event: _handlers_of(listeners, event) for event in _EVENTS}
+        self._setup, self._handlers = setup, self._tables[key]
+
+    def retire(self, listeners: Sequence[StepListener]) -> None:
+        """Close listeners that will get no more events, and let go of them."""
+        self._tables = {
+            key: table for key, table in self._tables.items() if set(listeners).isdisjoint(key)
+        }
+        self._call_all(_handlers_of(listeners, "close"), ())
+
     def open(self) -> None:
+        self._is_open = True
         if self._calls is not None:
             self._calls.open()
+        self.subscribe()
+
+    def subscribe(self) -> None:
+        if self._is_dynamic and self._is_open:
+            training.unsubscribe(self)
             clearing = bool(self._handlers["on_gradients_cleared"])
             training.subscribe(self, self._setup.optimizers, clearing=clearing)
 
     def close(self) -> None:
-        self.step = None
+        self.step, self._is_open = None, False
         training.unsubscribe(self)
         if self._calls is not None:
             self._calls.close()
-        self.send_to_all("close")
+        everyone = dict.fromkeys(listener for key in self._tables for listener in key)
+        self._call_all(_handlers_of(list(everyone), "close"), ())
 
     def begin_step(self, step: Step) -> None:
         self.step, self.thread, self._unscaled = step, threading.get_ident(), []
@@ -74,7 +92,7 @@ class Dispatcher:
 
     def send_to_all(self, event: str, *args: Any) -> None:
         """For the events at which listeners clean up: one that raises holds up no other."""
-        finish_all(*(lambda h=handler: self._call(h, args) for handler in self._handlers[event]))  # type: ignore[misc]
+        self._call_all(self._handlers[event], args)
 
     def between(self, event: str, *args: Any) -> None:
         self.send(event, self.step, *args)
@@ -89,12 +107,15 @@ class Dispatcher:
         losses, self._unscaled = self._unscaled if scaled else roots, []
         self.between("on_before_backward", losses)
 
-    def _on_call(self, step: Step, call: Call) -> None:
+    def on_call(self, step: Step, call: Call) -> None:
         call.has_gradient = paddle.is_grad_enabled()
         step.calls.append(call)
         if (old := step.call_to_forget()) is not None:
             old.args, old.kwargs, old.output, old.frame = (), {}, None, None
         self.send("on_forward", step, call)
+
+    def _call_all(self, handlers: Sequence[Callable[..., None]], args: tuple[Any, ...]) -> None:
+        finish_all(*(functools.partial(self._call, handler, args) for handler in handlers))
 
     def _call(self, handler: Callable[..., None], args: tuple[Any, ...]) -> None:
         try:
@@ -108,3 +129,10 @@ class Dispatcher:
             doing = f"running {type(listener).__name__}.{handler.__name__}"
             with best_effort(doing, on_fault, expected=OUTSIDE_ERRORS):
                 raise
+
+
+def _handlers_of(listeners: Sequence[StepListener], event: str) -> list[Callable[..., None]]:
+    overriding = (
+        x for x in listeners if getattr(type(x), event) is not getattr(StepListener, event)
+    )
+    return [getattr(listener, event) for listener in overriding]

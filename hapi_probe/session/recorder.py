@@ -45,6 +45,7 @@ class Recorder:
         self.folder: Folder | None = None
         if options.out is not None:
             self.folder = folder_at(options.out, options.storage_options)
+        self.default_parent = DEFAULT_PARENT
         self.root: dict[str, Any] | None = None
         self.next_step = dict.fromkeys(MODES, 0)
         self.next_epoch = dict.fromkeys(MODES, 0)
@@ -87,7 +88,9 @@ class Recorder:
         queued = 0 if self._writer is None else self._writer.queued_bytes
         return writer_thread.QUEUE_BYTES // 2 - queued  # summarising takes memory too
 
-    def open(self, session: object, check: Callable[[], None], capture: Capture) -> None:
+    def open(
+        self, session: object, check: Callable[[], None], capture: Capture, waits: bool = False
+    ) -> None:
         """Run `check`, and only then take the folder, so that a refused run leaves none."""
         is_nested = self.is_open  # a callback evaluates in the middle of `fit`
         self._sessions.add(session)
@@ -101,7 +104,8 @@ class Recorder:
             check, self.root, self._faults, self._warned = lambda: None, None, set(), set()
             self.findings = [event for event in self._early if isinstance(event, Finding)]
         self.next_step, self.next_epoch = dict.fromkeys(MODES, 0), dict.fromkeys(MODES, 0)
-        self._begin(check, wait=capture.has_unknown_names and self.options.if_exists != "append")
+        waits = waits or capture.has_unknown_names
+        self._begin(check, wait=waits and self.options.if_exists != "append")
 
     def take_folder(self, together: bool) -> None:
         """Stop waiting. Several ranks do so only at a moment that they all reach `together`."""
@@ -111,7 +115,7 @@ class Recorder:
     def emit(self, event: Event) -> None:
         if self._writer is not None:
             self._writer.submit(event)
-        elif self.is_waiting:
+        elif self.is_waiting or (not self.is_open and isinstance(event, Finding | Note)):
             self._early.append(event)
 
     def report(self, finding: Finding, warning: ProbeWarning | None) -> None:
@@ -220,7 +224,7 @@ class Recorder:
             "layers": self._layer_classes,
         }
         if self.options.out is None:
-            self.folder, root = claim.claim_dated(DEFAULT_PARENT, facts, count)
+            self.folder, root = claim.claim_dated(self.default_parent, facts, count)
             return str(self.folder.location), root
         assert self.folder is not None
         return None, claim.claim(self.folder, self.options.if_exists, facts, count)

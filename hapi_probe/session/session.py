@@ -29,7 +29,7 @@ from hapi_probe.errors import (
 from hapi_probe.interrupts import finish_all
 from hapi_probe.nonfinite.detector import NonFiniteDetector
 from hapi_probe.nonfinite.investigate import CODE
-from hapi_probe.options import Schedule, check_choice
+from hapi_probe.options import Schedule, check_choice, is_due
 from hapi_probe.record import MODES, Note, PassEnd, StepRecord
 from hapi_probe.session import shutdown
 from hapi_probe.session.batches import BatchTracker
@@ -37,7 +37,7 @@ from hapi_probe.session.console import Console, Plan
 from hapi_probe.session.dispatch import Dispatcher
 from hapi_probe.session.profiling import Profiling
 from hapi_probe.session.recorder import Recorder, WriterWaker
-from hapi_probe.step import Capture, Clock, Step, StepListener, TrainingSetup
+from hapi_probe.step import Call, Capture, Clock, LoadedBatch, Step, StepListener, TrainingSetup
 
 # Steps whose metrics are still on a device wait for the next recorded step, but no more than this.
 _MOST_HELD_STEPS = 1000
@@ -48,11 +48,12 @@ class Pass:
     """An epoch of one mode."""
 
     schedule: Schedule
-    loader: WatchedLoader | None
+    loader: Iterable[Any] | None
     epoch: int | None = None  # given with its first step
     steps: int = 0
     batches: int | None = None  # once its loader has ended
     recorded: bool = False  # one of its steps has been
+    is_told: bool = False  # the listeners have heard of its end
     waited: float = 0.0
     seconds: float = 0.0
 
@@ -60,7 +61,9 @@ class Pass:
 class Session:
     """Turns a loop's marks into numbered steps, tells the listeners, and hands over the records.
 
-    A loop puts its own wrappers in `patches`, which are removed when the session closes.
+    A loop puts its own wrappers in `patches`, which are removed when the session closes. One that
+    finds its networks as it goes gives itself as `loop`: it then hears of each event first, names
+    the network with `follow`, tells of its calls, and stores each step when it knows its mode.
     """
 
     def __init__(
@@ -70,6 +73,8 @@ class Session:
         capture: Capture,
         verbose: bool,
         plan: Plan | None = None,
+        *,
+        loop: StepListener | None = None,
     ) -> None:
         compat.warn_if_untested(paddle.__version__)
         self.recorder, self.setup, self.capture = recorder, setup, capture
@@ -79,8 +84,12 @@ class Session:
         # Whether nothing will close it any more, so that it makes way for this recorder's run.
         self.is_abandoned: Callable[[Recorder], bool] = lambda successor: False
         self.if_no_steps: str | None = None  # advice
+        self.before_close: Callable[[], None] = lambda: None
+        self.waits = False  # the run's folder is not to be taken yet
         verbose = verbose and not recorder.rank
-        detects = options.health == "stop" or bool(options.health and CODE not in options.ignore)
+        self._detects = options.health == "stop" or bool(
+            options.health and CODE not in options.ignore
+        )
         self.guard = DataGuard(
             options.check,
             setup.model,
@@ -89,24 +98,26 @@ class Session:
             verbose=verbose,
             ranks=None if recorder.rank is None else ranks.rank_and_count(),
             reporter=recorder,
-            names_nan=setup.static or not detects,
+            names_nan=setup.static or not self._detects,
+            knows_splits=loop is None,
         )
         self._tracker = BatchTracker(recorder)
-        listeners: list[StepListener] = [self._tracker, capture, self.guard]
-        if options.health:  # ahead of the capture, whose own calls of the loss it is not to see
-            listeners.insert(1, CauseFinder(setup, options, recorder))
-        if options.profile is not None:
-            listeners.append(Profiling(options.profile, recorder))
-        if detects:
-            listeners.append(NonFiniteDetector(setup, options.health == "stop", recorder))
-        self._events = Dispatcher([*listeners, WriterWaker(recorder)], setup, self.clock, recorder)
+        self._loop = [] if loop is None else [loop]
+        self._profiling = [] if options.profile is None else [Profiling(options.profile, recorder)]
+        self._waker = WriterWaker(recorder)
+        self._followed: dict[Capture, list[StepListener]] = {}
+        if finds_calls := loop is None:
+            self._followed[capture] = self._listeners_for(setup, capture)
+        listeners = self._followed.get(capture, self._loop)
+        self._events = Dispatcher(listeners, setup, self.clock, recorder, finds_calls)
         self._console = Console(recorder, plan or {}) if verbose else None
         self._passes: dict[str, Pass] = {}
         self._watched: dict[tuple[int, str], WatchedLoader] = {}
         self._held: list[StepRecord] = []
         self._late: Step | None = None
         self._last_mode = ""
-        self._any_recorded = self._is_closed = False
+        self._have_recorded: set[Capture] = set()
+        self.is_closed = False
 
     @property
     def step(self) -> Step | None:
@@ -120,12 +131,45 @@ class Session:
             self.is_open = True
             shutdown.register(self)
             check = functools.partial(self.guard.check_before, loaders)
-            self.recorder.open(self, check, self.capture)
+            if self.recorder.rank:  # the ranks may have been joined since this was made
+                self._console = None
+            self.recorder.open(self, check, self.capture, waits=self.waits)
             self._events.open()
             self.clock.lap()
         except BaseException:
             self.close(failed=True, announce=False)
             raise
+
+    def follow(self, setup: TrainingSetup, capture: Capture) -> None:
+        """The next steps are of this network or program. Its listeners last until `unfollow`."""
+        if capture is self.capture and capture in self._followed:
+            return
+        if capture not in self._followed:
+            self._followed[capture] = self._listeners_for(setup, capture)
+        self.setup, self.capture = setup, capture
+        self._events.use(self._followed[capture], setup)
+
+    def unfollow(self, capture: Capture) -> None:
+        self._have_recorded.discard(capture)
+        own = self._followed.pop(capture, [])
+        shared = [*self._loop, self._tracker, self.guard, *self._profiling, self._waker]
+        self._events.retire([listener for listener in own if listener not in shared])
+
+    def remember(self, batch: LoadedBatch) -> None:
+        """A batch has been fetched that may or may not feed a step."""
+        with self.clock:
+            self._tracker.remember(batch)
+
+    def hand_over(self, batch: LoadedBatch) -> None:
+        """Such a batch is about to."""
+        self._events.between("on_batch", batch)
+
+    def on_call(self, step: Step, call: Call) -> None:
+        self._events.on_call(step, call)
+
+    def resubscribe(self) -> None:
+        """Hear also of optimizers whose classes have been defined since the session opened."""
+        self._events.subscribe()
 
     def watch(self, loader: Iterable[Any], mode: str, *, check: bool = False) -> WatchedLoader:
         """The loader's stand-in. With `check`, its data is checked when it is first seen."""
@@ -140,7 +184,7 @@ class Session:
         return self._watched[key]
 
     def begin_pass(
-        self, mode: str, loader: WatchedLoader | None = None, *, validation: bool = False
+        self, mode: str, loader: Iterable[Any] | None = None, *, validation: bool = False
     ) -> Pass:
         """Begin an epoch; `validation` marks one inside `fit`, which records as rarely as it."""
         self.end_pass(mode)
@@ -164,10 +208,15 @@ class Session:
         # The time after the last step is the epoch's only while its loader was running.
         seconds = self.clock.lap() if ended.loader is not None else (0.0, 0.0, 0.0)
         self.recorder.emit(PassEnd(mode, ended.epoch, seconds))
-        self._events.send("on_pass_end", mode)
+        if not ended.is_told:
+            self.tell_pass_end(mode)
         if self._console is not None and ended.loader is not None and ended.seconds:
             slowest = self.guard.slowest_parts.get(mode)
             self._console.pass_ended(mode, ended.waited / ended.seconds, slowest)
+
+    def tell_pass_end(self, mode: str) -> None:
+        """By itself, for a pass whose last steps cannot be stored yet."""
+        self._events.send("on_pass_end", mode)
 
     def run_step(self, step_of: Callable[[Step], Any], mode: str, **known: Any) -> Any:
         """Make a step of a call of `step_of`, and return what that returns."""
@@ -196,60 +245,72 @@ class Session:
                 self._release_held()
             number, schedule = self.recorder.next_step[mode], this_pass.schedule
             count = number if mode == "train" else this_pass.steps
-            due = bool(schedule(count)) if callable(schedule) else count % schedule == 0
-            recorded = due and self.recorder.is_writing
+            recorded = is_due(schedule, count) and self.recorder.is_writing
             step = Step(
                 mode, number, recorded, not this_pass.recorded, clock, inputs, labels, batch_size
             )
             this_pass.recorded |= recorded
-            if mode == "train":
+            self.start_step(step)
+        return step
+
+    def start_step(self, step: Step) -> None:
+        """For a loop that makes its steps itself, in place of `begin_step`."""
+        with self.clock:
+            if step.mode == "train":
                 step.metrics = learning_rates(self.setup.optimizers)
-            if recorded:
+            if step.recorded:
                 step.held_metrics = [held.metrics for held in self._held]
             try:
                 self._events.begin_step(step)
             except BaseException as error:
                 self.end_step(error)
                 raise
-        return step
 
-    def end_step(self, error: BaseException | None = None) -> None:
-        """Hand the step over. After an error it is dropped, unless a health check stopped it."""
+    def end_step(
+        self, error: BaseException | None = None, keep: Callable[[Step], None] | None = None
+    ) -> None:
+        """Store the step, or give it to `keep`. Any error but a health check's drops it."""
         if (step := self.step) is None:
             return
         with self.clock:
             self._events.leave_step()
             if error is not None and not isinstance(error, HealthError):
-                return self._events.send_to_all("on_step_error", step, error)
+                try:
+                    return self._events.send_to_all("on_step_error", step, error)
+                finally:
+                    self.forget_calls(step)
+            if step.recorded:
+                self._have_recorded.add(self.capture)
             try:
                 self._events.send("on_step_end", step)
             except (ProbeError, Warning):
-                self._store(step)
+                (keep or self.store)(step)
                 raise
             except BaseException as interrupt:
                 self._events.send_to_all("on_step_error", step, interrupt)
                 raise
-            self._store(step)
-            if (this_pass := self._passes[step.mode]).steps == this_pass.batches:
+            (keep or self.store)(step)
+            if keep is None and (this_pass := self._passes[step.mode]).steps == this_pass.batches:
                 self.end_pass(step.mode)
             if error is None:
                 self.recorder.deliver()
 
     def close(self, failed: bool, announce: bool = True) -> None:
         """Leave nothing behind. If it is interrupted, another call goes on with it."""
-        if self._is_closed:
+        if self.is_closed:
             return
-        self.is_open = False
         missing: list[str] = []
         finish_all(
+            self.before_close,
+            lambda: setattr(self, "is_open", False),
             self.patches.remove,
             *(watched.close for watched in self._watched.values()),
             self._events.close,
-            *(functools.partial(self.end_pass, mode) for mode in self._passes),
+            lambda: finish_all(*(functools.partial(self.end_pass, mode) for mode in self._passes)),
             lambda: missing.extend(self._note_missing(failed)),
             lambda: self.recorder.close(self, failed),
             lambda: shutdown.unregister(self),
-            lambda: setattr(self, "_is_closed", True),
+            lambda: setattr(self, "is_closed", True),
         )
         for line in missing if not (failed or self.recorder.rank) else ():
             warn(RecordingWarning(line))
@@ -262,6 +323,19 @@ class Session:
         if console is not None and not self.recorder.is_open:
             console.closing()
 
+    def _listeners_for(self, setup: TrainingSetup, capture: Capture) -> list[StepListener]:
+        options, recorder = self.options, self.recorder
+        listeners: list[StepListener] = [*self._loop, self._tracker]
+        if options.health:  # ahead of the capture, whose own calls of the loss it is not to see
+            listeners.append(CauseFinder(setup, options, recorder))
+        listeners += [capture, self.guard, *self._profiling]
+        if self._detects:
+            # A network that was found without an optimizer may only be evaluated.
+            can_stop = bool(not self._loop or setup.optimizers or setup.static)
+            stops = options.health == "stop" and can_stop
+            listeners.append(NonFiniteDetector(setup, stops, recorder))
+        return [*listeners, self._waker]
+
     def _pass_for(self, mode: str) -> Pass:
         """The running pass. Without a watched loader, training in between begins a new one."""
         current = self._passes.get(mode)
@@ -271,7 +345,8 @@ class Session:
             return self.begin_pass(mode)
         return current
 
-    def _store(self, step: Step) -> None:
+    def store(self, step: Step, seconds: tuple[float, float, float] | None = None) -> None:
+        """Add a step that has ended to its pass. `seconds` are its own, if it has waited."""
         recorder, mode, this_pass = self.recorder, step.mode, self._pass_for(step.mode)
         if this_pass.epoch is None:
             this_pass.epoch = recorder.next_epoch[mode]
@@ -282,16 +357,15 @@ class Session:
         record.entries, record.samples, record.seconds = (
             step.entries,
             step.samples,
-            self.clock.lap(),
+            seconds or self.clock.lap(),
         )
         recorder.next_step[mode] += 1
         this_pass.steps += 1
         this_pass.waited += record.seconds[0]
         this_pass.seconds += sum(record.seconds)
-        self._any_recorded |= step.recorded
         self._late = step if step.metrics_come_late else None
-        step.calls, step.trace_calls = [], lambda: None  # they hold tensors, in a cycle
-        if recorder.is_waiting and not self.capture.has_unknown_names:
+        self.forget_calls(step)
+        if recorder.is_waiting and not (self.waits or self.capture.has_unknown_names):
             recorder.take_folder(together=step.recorded)
         if self._console is not None and not recorder.is_waiting:
             self._console.step_ended(record, self.capture.chosen)
@@ -301,6 +375,13 @@ class Session:
         self._held.append(record)
         if self._late is None and (step.recorded or len(self._held) >= _MOST_HELD_STEPS):
             self._release_held()
+
+    @staticmethod
+    def forget_calls(step: Step) -> None:
+        """They hold tensors in cycles, of which those through a gradient hook are never freed."""
+        for call in step.calls:
+            call.args, call.kwargs, call.output, call.frame = (), {}, None, None
+        step.calls, step.trace_calls = [], lambda: None
 
     def _release_held(self) -> None:
         if self._late is not None:
@@ -316,7 +397,9 @@ class Session:
             self.recorder.emit(record)
 
     def _note_missing(self, failed: bool) -> list[str]:
-        lines = self.capture.missing_outputs() if self._any_recorded else []
+        # What one network or program lacks, another may have given.
+        each = [own.missing_outputs() for own in self._followed if own in self._have_recorded]
+        lines = [line for line in (each[0] if each else ()) if all(line in own for own in each)]
         if not (self._last_mode or failed) and self.if_no_steps is not None:
             lines.append(f"Nothing was recorded, because the loop had no steps. {self.if_no_steps}")
         for line in lines:

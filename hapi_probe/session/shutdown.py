@@ -22,21 +22,32 @@ class OpenSession(Protocol):
     def close(self, failed: bool) -> None: ...
 
 
-_owners: dict[OpenSession, tuple[int, threading.Thread]] = {}
+_owners: dict[OpenSession, tuple[int, threading.Thread | None]] = {}
 
 
-def register(session: OpenSession) -> None:
-    _owners[session] = os.getpid(), threading.current_thread()
+def register(session: OpenSession, *, is_of_this_thread: bool = True) -> None:
+    _owners[session] = os.getpid(), threading.current_thread() if is_of_this_thread else None
 
 
 def unregister(session: OpenSession) -> None:
     _owners.pop(session, None)
 
 
+def latest() -> OpenSession | None:
+    """The one that opened last, of those that are still open."""
+    return next(reversed(_owners), None)
+
+
+def open_in_this_thread() -> list[OpenSession]:
+    """The latest first."""
+    here = os.getpid(), threading.current_thread()
+    return [session for session, owner in reversed(list(_owners.items())) if owner == here]
+
+
 def close_abandoned(successor: Recorder) -> None:
     """Close what an earlier run of a notebook cell left attached, or a `fit` that Ctrl-C ended."""
-    for session, owner in reversed(list(_owners.items())):
-        if owner == (os.getpid(), threading.current_thread()) and session.is_abandoned(successor):
+    for session in open_in_this_thread():
+        if session.is_abandoned(successor):
             session.close(failed=session.if_no_steps is None)
 
 

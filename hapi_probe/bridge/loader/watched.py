@@ -90,8 +90,15 @@ class WatchedLoader(LoaderStandIn):
         self.readings: list[_Reading] = []
 
     def __iter__(self) -> _WatchedIterator:
+        return self._iterate(is_ours=False)
+
+    def iterate_as_data_loader(self) -> _WatchedIterator:
+        """In place of `DataLoader.__iter__`, to which a subclass's own may have led."""
+        return self._iterate(is_ours=True)
+
+    def _iterate(self, is_ours: bool) -> _WatchedIterator:
         started = time.perf_counter()
-        self.readings.append(reading := _Reading(self, self._loader, inner=False))
+        self.readings.append(reading := _Reading(self, self._loader, inner=False, is_ours=is_ours))
         self.clock.data += time.perf_counter() - started
         return _WatchedIterator(reading)
 
@@ -119,7 +126,7 @@ def _iterate_inner(iterate: Any, loader: DataLoader) -> Iterator[Any]:
     watched = _inside.watched()
     if watched is None:
         return iterate(loader)
-    return _WatchedIterator(_Reading(watched, loader, inner=True))
+    return _WatchedIterator(_Reading(watched, loader, inner=True, is_ours=True))
 
 
 class _Reading:
@@ -129,11 +136,11 @@ class _Reading:
     reader. That code may keep it from one pass to the next, so only its owner's `del` ends it.
     """
 
-    def __init__(self, watched: WatchedLoader, loader: Any, *, inner: bool) -> None:
+    def __init__(self, watched: WatchedLoader, loader: Any, *, inner: bool, is_ours: bool) -> None:
         self.watched, self.loader, self._is_inner = watched, loader, inner
         self._listener = watched.listener_for(unwatched(loader))
         self._channel = ReaderChannel(Source.of(unwatched(loader)), self._listener)
-        self._is_ours = inner or getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+        self._is_ours = is_ours or getattr(type(loader), "__iter__", None) is DataLoader.__iter__
         self.count, self._pid = 0, os.getpid()
         self._iterator: Any = None
         self._thread, patience = threading.get_ident(), self._listener.patience

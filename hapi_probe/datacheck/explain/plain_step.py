@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import traceback
 from collections.abc import Callable
@@ -13,20 +14,27 @@ import paddle
 from hapi_probe.bridge import nested, tensors
 from hapi_probe.bridge.hapi import ModelInputs
 from hapi_probe.bridge.loader.matching import same_rows
+from hapi_probe.bridge.loader.recent import arrays_of
 from hapi_probe.bridge.nested import Path
 from hapi_probe.datacheck.batch import Batch, keys_of
+from hapi_probe.datacheck.problem import Problem
 from hapi_probe.step import Call, LoadedBatch
 
 _OPERATIONS = ("paddle.nn.functional.", "paddle.tensor.")
+# Paths that are no sample's: of a batch that has been let go, and of what the network made.
+_UNNAMED, _SCORES = ("<field>",), ("<scores>",)
 
 
 class _Fields:
     """Gathers the tensors of a step that are made from the fields of its batch."""
 
     def __init__(self, batch: LoadedBatch) -> None:
-        arrays = ((path, tensors.as_array(value)) for path, value in nested.fields(batch.value))
+        fields = nested.fields(batch.value)
+        if batch.value is None:  # the loop has read ahead
+            fields = [(_UNNAMED, array) for array in arrays_of(batch)]
+        arrays = ((path, tensors.as_array(value)) for path, value in fields)
         self._fields = [(path, a) for path, a in arrays if isinstance(a, np.ndarray)]
-        self._rows = batch.size
+        self.rows = batch.size
         self.values: list[np.ndarray] = []
         self.paths: list[Path] = []
 
@@ -44,7 +52,7 @@ class _Fields:
                 if id(tensor) not in positions:
                     return tensor.detach() if isinstance(tensor, paddle.Tensor) else tensor
                 new = given[positions[id(tensor)] - first - count]
-                return new if tensor.shape[0] == self._rows else new.reshape(tensor.shape)
+                return new if tensor.shape[0] == self.rows else new.reshape(tensor.shape)
 
             args, kwargs = tensors.map_tensors(replaced, arguments)
             return function(*args, **kwargs)
@@ -56,13 +64,13 @@ class _Fields:
         if (
             not getattr(tensor, "stop_gradient", False)
             or not tensor.ndim
-            or tensor.shape[0] % self._rows
+            or tensor.shape[0] % self.rows
         ):
             return None
         values = tensor.numpy()
-        rows = values if len(values) == self._rows else values.reshape(self._rows, -1)  # flattened
+        rows = values if len(values) == self.rows else values.reshape(self.rows, -1)  # flattened
         for path, field in self._fields:
-            fits = self._rows > 1 or rows.size == field.size
+            fits = self.rows > 1 or rows.size == field.size
             if (fits and same_rows(rows, field)) or _has_labels_of(rows, field):
                 self.values.append(rows)
                 self.paths.append(path)
@@ -77,20 +85,44 @@ def _has_labels_of(rows: np.ndarray, field: np.ndarray) -> bool:
     return all(np.isin(row, own).all() for row, own in zip(rows, field, strict=True))
 
 
-def rebuild(call: Call, error: Exception) -> tuple[ModelInputs, Batch] | None:
+def rebuild(call: Call, batch: LoadedBatch, error: Exception) -> tuple[ModelInputs, Batch] | None:
     """The network's call, and the operation of Paddle's that failed after it in place of a loss."""
-    if call.batch is None or call.batch.value is None or call.partial or not call.batch.size:
+    if call.layer is None or not batch.size:
         return None
-    fields = _Fields(call.batch)
-    if (forward := fields.bind(call.layer, (call.args, call.kwargs))) is None:
-        return None
-    feed = ModelInputs(call.layer, len(fields.values), call=forward)
-    if call.frame is None:  # the network has returned
+    fields = _Fields(batch)
+    can_repeat = call.batch is batch and not call.partial
+    forward = fields.bind(call.layer, (call.args, call.kwargs)) if can_repeat else None
+    if call.frame is not None:  # the network has not returned
+        feed = forward and ModelInputs(call.layer, len(fields.values), call=forward)
+    else:
         failed = _failed_operation(error)
-        feed.loss = None if failed is None else fields.bind(failed[0], ((), failed[1]))
-        if feed.loss is None:
+        feed = failed and _with_loss(call.layer, forward, fields, *failed)
+    return (feed, Batch(fields.values, fields.paths, feed.inputs, keys_of(batch))) if feed else None
+
+
+def _with_loss(
+    network: paddle.nn.Layer,
+    forward: Callable[..., Any] | None,
+    fields: _Fields,
+    loss: Callable[..., Any],
+    arguments: dict[str, Any],
+) -> ModelInputs | None:
+    """Where the network's call cannot be repeated, the scores that it gave stand in for it."""
+    if forward is None:
+        scores = next(iter(arguments.values()), None)
+        if not isinstance(scores, paddle.Tensor) or scores.shape[:1] != [fields.rows]:
             return None
-    return feed, Batch(fields.values, fields.paths, feed.inputs, keys_of(call.batch))
+        fields.values.append(tensors.to_numpy(scores))
+        fields.paths.append(_SCORES)
+    feed = ModelInputs(network, len(fields.values), call=forward or (lambda scores: scores))
+    feed.loss = fields.bind(loss, ((), arguments))
+    return None if feed.loss is None else feed
+
+
+def about_samples(problems: list[Problem]) -> list[Problem]:
+    """Of a rebuilt step's problems, those that are the data's, without a field that has no name."""
+    own = [problem for problem in problems if problem.path != _SCORES]
+    return [dataclasses.replace(p, path=None) if p.path == _UNNAMED else p for p in own]
 
 
 def _failed_operation(error: Exception) -> tuple[Callable[..., Any], dict[str, Any]] | None:
