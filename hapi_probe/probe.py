@@ -15,6 +15,7 @@ from hapi_probe.datacheck.rules import WARNING_CODES
 from hapi_probe.errors import OptionError, RunNotFoundError, UnsupportedError
 from hapi_probe.health.monitor import HEALTH_CODES
 from hapi_probe.loops.attached import AttachedLoader, Attachment
+from hapi_probe.loops.automatic.loop import AutomaticLoop
 from hapi_probe.loops.batch_calls import BatchSteps, model_session
 from hapi_probe.loops.fit import FitLoop
 from hapi_probe.loops.plain import PlainStep, attach_network
@@ -25,6 +26,8 @@ from hapi_probe.session import shutdown
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.store.run import Run
 from hapi_probe.text import listing
+
+_FOUND_BY_WATCHING: Any = object()  # not None, which is more likely a network that was never made
 
 
 class Probe(paddle.callbacks.Callback):
@@ -103,6 +106,7 @@ class Probe(paddle.callbacks.Callback):
         self._recorder = Recorder(options)
         self._calls: list[FitLoop] = []  # more than one while a callback evaluates inside `fit`
         self._attachment: Attachment | None = None
+        self._automatic: AutomaticLoop | None = None
 
     def __repr__(self) -> str:
         return f"<Probe of {self._recorder.folder or 'a run that has not begun'}>"
@@ -137,7 +141,9 @@ class Probe(paddle.callbacks.Callback):
         if any(loop.call.callbacks is call.callbacks for loop in self._calls):
             return  # listed twice, as after running `callbacks.append(probe)` again
         self._calls = [loop for loop in self._calls if loop.is_open]
-        self._calls.append(FitLoop(self._recorder, model, call))
+        automatic = self._automatic
+        verbose = automatic.verbose if automatic is not None and automatic.is_open else None
+        self._calls.append(FitLoop(self._recorder, model, call, verbose))
 
     def on_train_end(self, logs: Any = None) -> None:
         self._finish("on_train_end")
@@ -156,21 +162,26 @@ class Probe(paddle.callbacks.Callback):
 
     def attach(
         self,
-        target: Any,
+        target: Any = _FOUND_BY_WATCHING,
         *others: Any,
         mode: str | None = None,
         metrics: Mapping[str, Any] | None = None,
         verbose: int = 1,
-    ) -> Attachment:
+    ) -> Attachment | AutomaticLoop:
         """Record a loop of your own, until the `with` block ends.
 
+        `attach()` finds the networks, optimizers, loaders and programs by watching.
         `attach(model)` makes a step of each `train_batch`, `eval_batch` and `predict_batch`.
         `attach(network, *optimizers)` takes its steps from `probe.step()`.
         `attach(executor, program)` makes a step of each run of the program, in `mode`, and logs
         the variables in `metrics`.
         """
-        shutdown.close_abandoned(self._recorder)
-        if self._attached() is not None or any(loop.is_open for loop in self._calls):
+        if self._automatic is not None and not self._automatic.is_held:
+            self._automatic.close()
+        is_watching = self._automatic is not None and self._automatic.is_open
+        if not is_watching:
+            shutdown.close_abandoned(self._recorder)
+        if is_watching or self._attached() is not None or any(c.is_open for c in self._calls):
             raise OptionError("This Probe is already recording. End that block or call first.")
         recorder = self._recorder
         if isinstance(target, paddle.static.Executor):
@@ -182,6 +193,9 @@ class Probe(paddle.callbacks.Callback):
             return self._attachment
         if mode is not None or metrics is not None:
             raise OptionError("`mode` and `metrics` belong to attach(executor, program) alone.")
+        if target is _FOUND_BY_WATCHING:
+            self._automatic = AutomaticLoop(recorder, self._among, bool(verbose))
+            return self._automatic
         if isinstance(target, paddle.nn.Layer):
             optimizers = [each for other in others for each in as_tuple(other) if each is not None]
             self._attachment = attach_network(recorder, target, optimizers, bool(verbose))
@@ -191,9 +205,10 @@ class Probe(paddle.callbacks.Callback):
             self._attachment = Attachment(session, advice)
             BatchSteps(session)
         else:
+            given = target, *others
             raise OptionError(
-                "attach takes a paddle.Model alone, a Layer and its optimizers, or an Executor "
-                f"and a program, not {listing(type(x).__name__ for x in (target, *others))}."
+                "attach takes nothing, a paddle.Model alone, a Layer and its optimizers, or an "
+                f"Executor and a program, not {listing(type(x).__name__ for x in given)}."
             )
         return self._attachment
 
@@ -203,7 +218,7 @@ class Probe(paddle.callbacks.Callback):
         if attachment is None or not attachment.has_plain_steps:
             raise OptionError(
                 "probe.step() belongs inside `with probe.attach(network, optimizer):`. With a "
-                "Model or an Executor attached, each of its calls is already a step."
+                "Model, an Executor or nothing attached, the steps are found without it."
             )
         return PlainStep(attachment.session, mode)
 
@@ -215,9 +230,14 @@ class Probe(paddle.callbacks.Callback):
                 f"watch takes a DataLoader or another iterable of batches, not a "
                 f"{type(loader).__name__}. Wrap a dataset in paddle.io.DataLoader first."
             )
+        if self._automatic is not None and self._automatic.is_open:
+            raise OptionError("attach() with no arguments watches every DataLoader by itself.")
         if (attachment := self._attached()) is not None:
             attachment.session.watch(loader, mode, check=True)
         return AttachedLoader(self._attached, loader, mode)
+
+    def _among(self, callbacks: list[Any]) -> list[Any]:
+        return callbacks if any(isinstance(c, Probe) for c in callbacks) else [*callbacks, self]
 
     def _attached(self) -> Attachment | None:
         if self._attachment is not None and not self._attachment.session.is_open:

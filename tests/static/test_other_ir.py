@@ -13,7 +13,7 @@ from tests.static.graphs import IR_FLAG, PIR
 from tests.support import PADDLE_2, run_python
 
 pytestmark = pytest.mark.slow
-FILES = ["test_model.py", "test_program.py", "test_gradients.py"]
+FILES = ["test_model.py", "test_program.py", "test_gradients.py", "test_automatic.py"]
 
 
 def run_pytest(file, pir, *options):

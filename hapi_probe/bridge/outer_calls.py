@@ -1,0 +1,349 @@
+"""Notice each outermost call of any network, without having been told of the network."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import itertools
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any, Protocol
+
+import paddle
+from paddle.jit.dy2static.program_translator import StaticFunction
+from paddle.nn import Layer
+
+from hapi_probe.bridge import layers, live, ranges
+from hapi_probe.bridge.calls import is_running
+from hapi_probe.bridge.patch import Patches
+from hapi_probe.step import Call
+
+# These call a network to measure it or to look inside, and not on a batch of the script's.
+_UTILITIES = frozenset(
+    (
+        *("paddle.hapi.dynamic_flops", "paddle.hapi.model_summary"),
+        *("hapi_probe.capture.layer_gradients", "hapi_probe.capture.layer_outputs"),
+    )
+)
+# Recompute calls layers again from inside a backward pass.
+_BACKWARD = frozenset(("backward", "grad"))
+_OWN = frozenset((__name__, Patches.__module__))
+_SITE_DEPTH = 12
+# Where in the script a call is made: the innermost frames' code, and the place in each.
+Site = tuple[tuple[CodeType, int], ...]
+
+
+@dataclass(eq=False, slots=True)
+class OuterCall:
+    """A call that the script made, of a network or of a part of it."""
+
+    network: Layer
+    call: Call
+    site: Site
+
+
+class OuterListener(Protocol):
+    """Is told of the calls, in the thread that makes them."""
+
+    def follows(self, layer: Layer | None) -> bool:
+        """Whether a call that this thread makes now is of interest."""
+
+    def is_network(self, layer: Layer) -> bool:
+        """Whether the layer is known to be a whole network. It must be quick."""
+
+    def network_of(self, layer: Layer) -> Layer | None:
+        """The network that the layer is, or is part of; None if it is not to be taken for one."""
+
+    def on_call(self, outer: OuterCall) -> None: ...
+
+    def on_return(self, call: Call, output: Any) -> None: ...
+
+    def on_other_use(self) -> None:
+        """A utility such as `paddle.summary` is about to call a network."""
+
+    def on_error(self, error: BaseException) -> None:
+        """A network or a loss layer raised. It may raise a better error instead."""
+
+    def on_loose_error(self, error: Exception) -> None:
+        """An operation that takes labels raised outside any layer. The script may catch that."""
+
+
+class _ThreadState(threading.local):
+    """Whether each thread is inside a call that has been noticed."""
+
+    inside = False
+
+
+class OuterCalls:
+    """Wraps `Layer.__call__`, and compiled functions, until `close`.
+
+    `network.forward(x)` and `network.encode(x)` go round that. They are found on the stack by the
+    first layer that they call, and a line that calls `forward` is intercepted from then on.
+    """
+
+    def __init__(self, listener: OuterListener) -> None:
+        self._listener, self._here = listener, _ThreadState()
+        self._layer_patch, self._patches = Patches(), Patches()
+        self._forwards: dict[type, _Forward] = {}
+        self._on_stack: Call | None = None  # a running call that no wrapper of ours surrounds
+        self._awaited: set[CodeType] = set()
+        self._not_of_layers: weakref.WeakSet[CodeType] = weakref.WeakSet()
+        self._is_open, self._is_compiling = True, False
+        self._patch_layers()
+        self._patches.wrap(StaticFunction, "__call__", self._compiled)
+
+    def close(self) -> None:
+        self._is_open = False
+        self.end_call()
+        self._layer_patch.remove()
+        self._patches.remove()
+        while self._forwards:
+            self._forwards.popitem()[1].remove()
+
+    @property
+    def is_inside(self) -> bool:
+        return self._here.inside
+
+    def end_call(self) -> None:
+        """A method that goes on to run backward, or to fetch a batch, has had its forward pass."""
+        self._stop_awaiting()
+        if self._on_stack is not None:
+            self._on_stack.frame = None
+            self._on_stack = None
+
+    def _await_return(self, call: Call) -> None:
+        """Only a profile function learns what a running `forward` returns. That happens once."""
+        self._on_stack, code = call, call.frame and call.frame.f_code
+        if (
+            code
+            and code.co_name == "forward"
+            and code not in self._awaited
+            and not sys.getprofile()
+        ):
+            self._awaited.add(code)
+            sys.setprofile(self._profiled)
+
+    def _profiled(self, frame: FrameType, event: str, output: Any) -> None:
+        if event == "return" and (call := self._on_stack) is not None and frame is call.frame:
+            if output is None:  # it may have raised, and then counts as running
+                return self._stop_awaiting()
+            self.end_call()
+            self._listener.on_return(call, output)
+
+    def _stop_awaiting(self) -> None:
+        if sys.getprofile() == self._profiled:
+            sys.setprofile(None)
+
+    def _patch_layers(self) -> None:
+        self._layer_patch.wrap(Layer, "__call__", self._called)
+        ranges.around_indexing(self._layer_patch, self._indexed)
+
+    def _indexed(self, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return operation(*args, **kwargs)
+        except Exception as error:
+            if not self._here.inside and self._is_wanted(None):
+                self._listener.on_loose_error(error)
+            raise
+
+    def _called(self, run: Any, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
+        if self._here.inside or not self._is_wanted(layer) or live.is_parallel_wrapper(layer):
+            return run(layer, *args, **kwargs)
+        return self._outermost(functools.partial(run, layer), layer, args, kwargs)
+
+    def _compiled(self, run: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_outermost = not self._here.inside and self._is_wanted(None)
+        if is_outermost and (layer := _layer_behind(function, args)) is not None:
+            # Called anew, since a step that begins now may want it to run uncompiled.
+            is_forward = vars(layer).get("forward") is function
+            return self._outermost(function, layer, args, kwargs, partial=not is_forward)
+        self._stop_awaiting()
+        if self._is_compiling:
+            return run(function, *args, **kwargs)
+        try:
+            self._is_compiling = True
+            self._layer_patch.remove()  # the compiler would compile the wrapper too
+            return run(function, *args, **kwargs)
+        finally:
+            self._is_compiling = False
+            if self._is_open:
+                self._patch_layers()
+
+    def _is_wanted(self, layer: Layer | None) -> bool:
+        return paddle.in_dynamic_mode() and self._listener.follows(layer)
+
+    def _outermost(
+        self,
+        run: Callable[..., Any],
+        layer: Layer,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        partial: bool = False,
+    ) -> Any:
+        here, own = self._here, None
+        try:
+            here.inside = True
+            if self._on_stack is None or not is_running(self._on_stack):
+                self.end_call()
+                own = Call(layer, args, dict(kwargs), partial, frame=sys._getframe())
+                if (outer := self._describe(own)) is not None:
+                    self._listener.on_call(outer)
+                    if outer.call is not own:
+                        self._await_return(outer.call)
+                else:  # it may be a wrapper without weights, around a network
+                    own, here.inside = None, _site() is None
+            try:
+                output = run(*args, **kwargs)
+            except BaseException as error:
+                self._listener.on_error(error)
+                raise
+            if own is not None and self._on_stack is None:
+                own.frame = None
+                self._listener.on_return(own, output)
+            elif self._on_stack is not None and self._on_stack.partial:
+                self._listener.on_return(self._on_stack, output)  # the last is the nearest
+            return output
+        finally:
+            here.inside, own, outer = False, None, None  # a call and its frame form a cycle
+
+    def _describe(self, own: Call) -> OuterCall | None:
+        listener, layer = self._listener, own.layer
+        if (site := _site()) is None:
+            if layers.backward_call() is None:
+                listener.on_other_use()
+            return None
+        if listener.is_network(layer):
+            return OuterCall(layer, own, site)
+        methods = self._methods_on_stack()
+        for frame, owner in reversed(methods):
+            if frame.f_code.co_name == "forward" and not _is_called_by_paddle(frame):
+                if (network := listener.network_of(owner)) is None:
+                    continue
+                self._intercept(owner, frame.f_back)
+                args, kwargs = _arguments(frame)
+                call = Call(owner, args, kwargs, _has_changed_an_argument(frame), frame=frame)
+                return OuterCall(network, call, _site(frame.f_back) or ())
+        if (network := listener.network_of(layer)) is None:
+            return None
+        method = next((f for f, owner in methods if listener.network_of(owner) is network), None)
+        if method is None or 2 * _size(layer) > _size(network):
+            return OuterCall(network, own, site) if _size(layer) else None
+        call = Call(layer, (*_arguments(method)[0], *own.args), own.kwargs, True, frame=method)
+        return OuterCall(network, call, site)
+
+    def _methods_on_stack(self) -> list[tuple[FrameType, Layer]]:
+        """The running methods of layers, from the inside out."""
+        found = []
+        for frame in layers.frames():
+            code = frame.f_code
+            if code.co_varnames[:1] != ("self",) or code in self._not_of_layers:
+                continue
+            # Reading a frame's locals keeps them alive for a while, so a trainer's are read once.
+            if not isinstance(owner := frame.f_locals.get("self"), Layer):
+                self._not_of_layers.add(code)
+            elif code.co_name != "__init__" and not live.is_parallel_wrapper(owner):
+                found.append((frame, owner))
+        return found
+
+    def _intercept(self, owner: Layer, caller: FrameType | None) -> None:
+        kind = next(kind for kind in type(owner).__mro__ if "forward" in vars(kind))
+        if kind not in self._forwards and inspect.isfunction(vars(kind)["forward"]):
+            self._forwards[kind] = _Forward(kind, self._forward_called)
+        if kind in self._forwards and caller is not None:
+            self._forwards[kind].lines.add((caller.f_code, caller.f_lineno))
+
+    def _forward_called(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._here.inside or not self._is_wanted(forward.__self__):
+            return forward(*args, **kwargs)
+        return self._outermost(forward, forward.__self__, args, kwargs)
+
+
+class _Forward:
+    """Stands in for a class's `forward`, on `lines` alone: compilers have to get the real one."""
+
+    def __init__(self, kind: type, around: Callable[..., Any]) -> None:
+        self._kind, self._around, self._function = kind, around, vars(kind)["forward"]
+        self.__wrapped__ = self._function
+        self.lines: set[tuple[CodeType, int]] = set()
+        kind.forward = self  # type: ignore[attr-defined]
+
+    def __get__(self, layer: Layer | None, kind: type | None = None) -> Any:
+        method, caller = self._function.__get__(layer, kind), sys._getframe(1)
+        if layer is None or (caller.f_code, caller.f_lineno) not in self.lines:
+            return method
+        return functools.partial(self._around, method)
+
+    def remove(self) -> None:
+        if vars(self._kind).get("forward") is self:
+            self._kind.forward = self._function  # type: ignore[attr-defined]
+
+
+def _site(frame: FrameType | None = None) -> Site | None:
+    """None where the call comes from a backward pass or a utility, and so is no step's."""
+    places: list[tuple[CodeType, int]] = []
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        module, code = frame.f_globals.get("__name__"), frame.f_code
+        if module in _UTILITIES or (
+            code.co_name in _BACKWARD and str(module).startswith("paddle.")
+        ):
+            return None
+        if len(places) < _SITE_DEPTH and module not in _OWN and not _is_paddles_call(frame):
+            places.append((code, frame.f_lineno if places else frame.f_lasti))
+        frame = frame.f_back
+    return tuple(places)
+
+
+def _is_paddles_call(frame: FrameType) -> bool:
+    """Paddle takes another way through these on a step with hooks."""
+    return frame.f_globals.get("__name__") == Layer.__module__
+
+
+def _is_called_by_paddle(frame: FrameType) -> bool:
+    return frame.f_back is not None and _is_paddles_call(frame.f_back)
+
+
+def _arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """What a running method's parameters hold now, without `self`."""
+    names, star, stars, values = inspect.getargvalues(frame)
+    count = frame.f_code.co_argcount
+    args = [values.get(name) for name in names[1:count]]
+    kwargs = {name: values.get(name) for name in names[count:]}
+    if isinstance(more := values.get(star or ""), tuple):
+        args += more
+    if isinstance(named := values.get(stars or ""), dict):
+        kwargs |= named
+    return tuple(args), kwargs
+
+
+def _has_changed_an_argument(frame: FrameType) -> bool:
+    """Whether the method may have assigned to a parameter, so that its arguments are gone."""
+    names, star, stars = inspect.getargs(frame.f_code)
+    done = itertools.takewhile(lambda i: i.offset < frame.f_lasti, dis.Bytecode(frame.f_code))
+    return any(
+        each.opname.startswith(("STORE_FAST", "STORE_DEREF", "DELETE_FAST"))
+        and {*names, star, stars}
+        & set(each.argval if type(each.argval) is tuple else [each.argval])
+        for each in done
+    )
+
+
+def _size(layer: Layer) -> int:
+    return sum(math.prod(p.shape) for p in layers.named_parameters(layer).values())
+
+
+def _layer_behind(compiled: Any, args: tuple[Any, ...]) -> Layer | None:
+    """The layer with weights that a compiled function belongs to, is given, or names."""
+    function = inspect.unwrap(compiled.dygraph_function)
+    found = [getattr(function, "__self__", None), *args]
+    if inspect.isfunction(function):
+        named = inspect.getclosurevars(function)
+        found += [*named.nonlocals.values(), *named.globals.values()]
+    with_weights = (each for each in found if isinstance(each, Layer) and live.weights_in(each))
+    return next(map(layers.unwrapped, with_weights), None)

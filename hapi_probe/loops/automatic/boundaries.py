@@ -1,0 +1,190 @@
+"""Where one step ends and the next begins, in a loop that marks neither."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import paddle
+from paddle.nn import Layer
+
+from hapi_probe.bridge import tensors
+from hapi_probe.bridge.outer_calls import OuterCall, Site
+from hapi_probe.loops.automatic.loaders import Fetched, Loaders
+from hapi_probe.loops.automatic.networks import Group
+from hapi_probe.loops.automatic.pending import Outcome
+
+_CALLS_COMPARED = 8
+
+
+@dataclass(slots=True)
+class Arrival:
+    """A call of a network that is about to run, and the circumstances."""
+
+    outer: OuterCall
+    inputs: list[Any]
+    rows: int | None
+    training: bool  # the network's mode
+    has_gradient: bool
+    in_a_graph: bool  # an input was computed, with gradients, from something else
+    asks_input_gradient: bool
+    fetched: Fetched | None  # the new batch of which an input is a very tensor
+
+    @classmethod
+    def of(cls, outer: OuterCall, loaders: Loaders) -> Arrival:
+        inputs = tensors.arrays_in([*outer.call.args, *outer.call.kwargs.values()])
+        leaves = {one.is_leaf for one in inputs if not getattr(one, "stop_gradient", True)}
+        # A container of networks is often left in its first mode.
+        training = (outer.network if outer.call.partial else outer.call.layer).training  # type: ignore[union-attr]
+        return cls(
+            outer,
+            inputs,
+            tensors.first_length(inputs),
+            training,
+            paddle.is_grad_enabled(),
+            False in leaves,
+            True in leaves,
+            loaders.holding(inputs),
+        )
+
+    @property
+    def looks_like_training(self) -> bool:
+        return self.training and self.has_gradient and not self.asks_input_gradient
+
+
+class _Counts(NamedTuple):
+    """How many backward passes and updates a step has had."""
+
+    backward: int = 0
+    updates: int = 0
+
+
+class _Manner(NamedTuple):
+    """How a network was last called in a step."""
+
+    training: bool
+    has_gradient: bool
+    rows: int | None
+    counts: _Counts
+
+
+class OpenStep:
+    """The running step: what has happened in it, and so whether a call still belongs to it."""
+
+    def __init__(self, outcome: Outcome, group: Group, first: Arrival) -> None:
+        self.outcome, self.group, self.step = outcome, group, outcome.step
+        self.first_site = first.outer.site
+        self.counts = _Counts()
+        self.has_graph = False  # one of its calls had gradients on
+        self.outputs: Sequence[Any] = ()  # of its latest call, until a backward pass
+        self.losses: list[Any] = []
+        self.cleared_losses = 0  # the first ones, whose gradients no update has used
+        self.error: Exception | None = None  # that the script may have caught
+        self.last_event = time.perf_counter()
+        self._awaits_backward = False
+        self._updated: set[int] = set()
+        self._sites: dict[Site, _Counts] = {}
+        self._networks: dict[int, Layer] = {}
+        self._manners: dict[int, _Manner] = {}
+
+    def called(self, arrival: Arrival) -> None:
+        self._sites[arrival.outer.site] = self.counts
+        manner = _Manner(arrival.training, arrival.has_gradient, arrival.rows, self.counts)
+        self._manners[id(arrival.outer.network)] = manner
+        self.has_graph |= arrival.has_gradient
+        self._networks[id(arrival.outer.network)] = arrival.outer.network
+        self._awaits_backward |= arrival.has_gradient
+
+    def ran_backward(self) -> None:
+        self.counts = _Counts(self.counts.backward + 1, self.counts.updates)
+        self._awaits_backward, self.outputs = False, ()
+        self.error = None  # the script has found a way round it
+        self.last_event = time.perf_counter()
+
+    def updated(self, optimizer: object) -> None:
+        self.counts = _Counts(self.counts.backward, self.counts.updates + 1)
+        self._updated.add(id(optimizer))
+        self._awaits_backward = False
+        self.last_event = time.perf_counter()
+
+    @property
+    def is_midway(self) -> bool:
+        """Whether its backward pass is still to come, so that a fetch is not its end."""
+        return self._awaits_backward and self.step.mode == "train"
+
+    @property
+    def holders(self) -> set[int]:
+        """The ids of the optimizers of the networks that it has called."""
+        return set().union(*map(self.group.holders, self._networks.values()))
+
+    def shares_inputs(self, arrival: Arrival) -> bool:
+        """Whether the call is given a tensor that one of this step's was given, or returned."""
+        recent = self.step.calls[-_CALLS_COMPARED:]
+        held = [
+            *self.outputs,
+            *(x for c in recent for x in (*c.args, *c.kwargs.values(), c.output)),
+        ]
+        return not set(map(id, arrival.inputs)).isdisjoint(map(id, tensors.arrays_in(held)))
+
+    def ends_before(self, arrival: Arrival, loaders: Loaders) -> bool:
+        source, earlier = self.outcome.source, self._manners.get(id(arrival.outer.network))
+        if arrival.fetched is not None or loaders.has_fresh_batch:  # the script has fetched
+            if source is None:  # as when a GAN draws its fakes first
+                return earlier is not None or bool(self.counts.updates) or not self.has_graph
+            if not self.is_midway or source.is_exhausted:
+                return not (arrival.in_a_graph and arrival.outer.site not in self._sites)
+            if arrival.fetched is not None:  # two loaders may feed one loss
+                return arrival.fetched.source.feed is source.feed
+        has_loader = source is not None and not source.is_dropped
+        if (then := self._sites.get(arrival.outer.site)) is not None:
+            return self._has_come_round(arrival, then, has_loader, loaders)
+        if arrival.in_a_graph:
+            return False
+        if earlier is not None and self._begins_to_evaluate(arrival, earlier, has_loader):
+            return True
+        if self._updated and self._updated >= self.holders | self.group.holders(
+            arrival.outer.network
+        ):
+            return arrival.has_gradient or earlier is None or not self.shares_inputs(arrival)
+        return not has_loader and self._has_other_data(arrival, earlier)
+
+    def _has_come_round(
+        self, arrival: Arrival, then: _Counts, has_loader: bool, loaders: Loaders
+    ) -> bool:
+        """The same line calls a network again: is that the loop over batches, or an inner one?"""
+        if self.counts.updates > then.updates:
+            return True
+        is_first = arrival.outer.site == self.first_site
+        had_backward = self.counts.backward > then.backward
+        if arrival.in_a_graph and not had_backward and self.shares_inputs(arrival):
+            return False  # a recurrent cell, given its state
+        if has_loader:
+            return is_first and loaders.is_waiting(self.outcome.source)
+        return is_first or had_backward
+
+    def _begins_to_evaluate(self, arrival: Arrival, earlier: _Manner, has_loader: bool) -> bool:
+        if earlier.training and not arrival.training:
+            return bool(self.counts.backward) or not has_loader
+        stops_gradients = earlier.has_gradient and not arrival.has_gradient
+        is_alone = len(self._networks) == 1  # a GAN makes its fakes without gradients
+        return (
+            stops_gradients
+            and is_alone
+            and bool(self.counts.backward)
+            and not self.shares_inputs(arrival)
+        )
+
+    def _has_other_data(self, arrival: Arrival, earlier: _Manner | None) -> bool:
+        """Without a loader, for a call from a line that this step has not passed."""
+        if earlier is None:
+            is_known = arrival.outer.network in self.group
+            was_sampling = self.outcome.feed.modes.get(self.outcome.beginning) == "eval"
+            is_apart = was_sampling and arrival.has_gradient if is_known else not self.has_graph
+            return is_apart and not self.shares_inputs(arrival)
+        if self.step.mode != "train":
+            return arrival.outer.call.layer is self.step.calls[0].layer or arrival.has_gradient
+        is_alone = len(self._networks) == 1
+        has_moved_on = is_alone and self.counts.backward > earlier.counts.backward
+        return (has_moved_on and not self.shares_inputs(arrival)) or arrival.rows != earlier.rows

@@ -1,0 +1,421 @@
+"""The steps of a dynamic-mode script, from its calls, backward passes and updates."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.nn import Layer
+from paddle.optimizer import Optimizer
+
+from hapi_probe.bridge import gradients, layers, live, tensors
+from hapi_probe.bridge.loader.every import in_reader_thread
+from hapi_probe.bridge.outer_calls import OuterCall, OuterCalls
+from hapi_probe.bridge.patch import Patches
+from hapi_probe.capture.dynamic import DynamicCapture
+from hapi_probe.errors import DataError, ProbeError, UnknownNameError
+from hapi_probe.loops.automatic import found, metrics
+from hapi_probe.loops.automatic.boundaries import Arrival, OpenStep
+from hapi_probe.loops.automatic.failures import Failures
+from hapi_probe.loops.automatic.loaders import Fetched, Loaders
+from hapi_probe.loops.automatic.networks import Group, Groups
+from hapi_probe.loops.automatic.pending import Graph, PendingSteps
+from hapi_probe.loops.automatic.recording import Recording
+from hapi_probe.step import Call, Step, StepListener, TrainingSetup
+
+_OUTPUTS_FOLLOWED = 16
+
+
+class _Capture(DynamicCapture):
+    """Refuses an unknown name only in training: before that, its network may be still to come."""
+
+    def __init__(self, setup: TrainingSetup, recording: Recording) -> None:
+        super().__init__(setup, recording.recorder.options, recording.recorder)
+        self._recording = recording
+
+    def on_step_end(self, step: Step) -> None:
+        try:
+            super().on_step_end(step)
+        except UnknownNameError as error:
+            if not self._recording.knows_names:
+                self._recording.misspelt = error
+                if step.mode == "train" and self._setup.optimizers:
+                    raise
+        else:
+            if step.recorded:
+                self._recording.misspelt, self._recording.knows_names = None, True
+
+
+class DynamicSteps(StepListener):
+    """Begins a step at a call of a network, and ends it when the next batch is on its way."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        loaders: Loaders,
+        pending: PendingSteps,
+        failures: Failures,
+        is_active: Callable[[], bool],
+    ) -> None:
+        self._recording, self._loaders, self._pending = recording, loaders, pending
+        self._failures, self._is_active = failures, is_active
+        self._open: OpenStep | None = None
+        self._ending: OpenStep | None = None
+        self._last: tuple[Any, Fetched | None] = ((), None)  # the latest step's site and batch
+        self._captures: dict[Group, tuple[TrainingSetup, _Capture]] = {}
+        # Where no optimizer is known, an update shows in one weight: its values before.
+        self._watched_weight: tuple[paddle.Tensor, np.ndarray] | None = None
+        self._calls: OuterCalls | None = None
+        self.saw_a_call = False
+
+    def open(self, patches: Patches) -> None:
+        optimizers = live.Optimizers(patches, self._optimizer_made)
+        self._groups = Groups(optimizers, self._recording.recorder.options.layers)
+        self._calls = OuterCalls(self)
+
+    @property
+    def is_in_a_call(self) -> bool:
+        return self._calls is not None and self._calls.is_inside
+
+    def stop(self) -> None:
+        if self._calls is not None:
+            self._calls.close()
+
+    def forget(self) -> None:
+        """The session is closing, and nothing of the script's is to be kept alive."""
+        self._captures.clear()
+        self._groups.recent, self._last, self._watched_weight = [], ((), None), None
+
+    # What `OuterCalls` and `Loaders` ask and tell.
+
+    def follows(self, layer: Layer | None) -> bool:
+        if not self._is_active():
+            return False
+        recording = self._recording
+        if not recording.is_own_thread():
+            trains = layer is not None and layer.training and paddle.is_grad_enabled()
+            is_free = trains and not self._pending.has_trained and self._open is None
+            if in_reader_thread() or not (is_free or not recording.thread.is_alive()):
+                return False
+            recording.thread = threading.current_thread()
+        return True
+
+    def is_network(self, layer: Layer) -> bool:
+        return self._groups.is_network(layer)
+
+    def network_of(self, layer: Layer) -> Layer | None:
+        return self._groups.network_of(layer, layer.training and paddle.is_grad_enabled())
+
+    def on_call(self, outer: OuterCall) -> None:
+        self.saw_a_call = True
+        recording = self._recording
+        clock = recording.session.clock if recording.is_open else contextlib.nullcontext()
+        with self._failures, recording.guarded("following a call of the network"), clock:
+            self._called(outer)
+
+    def on_return(self, call: Call, output: Any) -> None:
+        if (running := self._open) is None or call not in running.step.calls[-1:]:
+            return
+        step = running.step
+        with self._recording.guarded("reading the network's output"), step.clock:
+            call.output = output if step.keeps_outputs else None
+            step.metrics.update(
+                {} if call.partial and call.frame else metrics.of_output(output, call.size)
+            )
+            if call.has_gradient:
+                given = (
+                    [output] if tensors.is_tensor(output) else [t for _, t in tensors.parts(output)]
+                )
+                running.outputs = given[:_OUTPUTS_FOLLOWED]
+        running.last_event = time.perf_counter()
+
+    def on_error(self, error: BaseException) -> None:
+        """Raises a DataError in its place if a sample is the cause."""
+        if self._open is not None and not isinstance(error, ProbeError):
+            with self._failures:
+                self._end(error)
+
+    def on_loose_error(self, error: Exception) -> None:
+        if self._open is not None:
+            self._open.error = error
+
+    def before_fetch(self) -> None:
+        self._explain_swallowed_error()
+        if self._calls is not None:
+            self._calls.end_call()
+        if self._open is not None and not self._open.is_midway:
+            with self._recording.guarded("ending a step"):
+                self._end()
+
+    def on_other_use(self) -> None:
+        """The running step's hooks would take that call's tensors for the step's."""
+        with self._failures:
+            self.before_fetch()
+
+    def on_exhausted(self) -> None:
+        if self._open is None and self._recording.is_open:
+            self._pending.store()
+
+    def likely_split(self) -> str:
+        members = self._groups.recent[0].members if self._groups.recent else []
+        evaluates = members and not any(member.training for member in members)
+        is_off = paddle.in_dynamic_mode() and not paddle.is_grad_enabled()
+        return "eval" if evaluates or is_off else "train"
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """End the running step. An error that ends the script is the step's if it was midway."""
+        if self._open is not None and self._open.error is not error:
+            self._explain_swallowed_error()
+        if (running := self._open) is None:
+            return
+        is_fed = running.outcome.fetched is not None and not running.counts.backward
+        is_cut = (
+            running.is_midway
+            or running.error is not None
+            or (isinstance(error, Exception) and is_fed)
+        )
+        self._end(error if is_cut else None)
+
+    # The session's events.
+
+    def on_before_backward(self, step: Step | None, losses: Sequence[paddle.Tensor]) -> None:
+        if self._calls is not None:
+            self._calls.end_call()
+        if (running := self._open) is None or not running.has_graph:
+            return
+        outcome = running.outcome
+        outcome.has_gradients = outcome.ran_backward = True
+        outcome.uncleared = running.holders
+        running.losses += map(metrics.number_of, losses)
+        running.ran_backward()
+
+    def on_after_backward(self, step: Step | None) -> None:
+        if (running := self._open) is None:
+            return
+        running.last_event = time.perf_counter()
+        if not running.holders and self._watched_weight is None:
+            weights = layers.named_parameters(running.group.network).values()
+            moving = [weight for weight in weights if gradients.gradient_of(weight) is not None]
+            if moving:
+                last = min(reversed(moving), key=lambda weight: math.prod(weight.shape))
+                self._watched_weight = last, tensors.to_numpy(last)
+
+    def on_before_update(self, step: Step | None, optimizer: Optimizer) -> None:
+        if (running := self._open) is not None and running.outcome.ran_backward:
+            self._trains(running, optimizer)
+
+    def on_after_update(self, step: Step | None, optimizer: Optimizer) -> None:
+        self._updated(optimizer)
+        if self._open is None:
+            self._pending.store()
+
+    def on_gradients_cleared(self, step: Step | None, owner: Optimizer | Layer) -> None:
+        self._notice_update_by_hand()
+        running, is_layer = self._open, isinstance(owner, Layer)
+        groups = self._groups.recent
+        if is_layer and groups and not all(_holds(owner, each) for each in groups[0].members):
+            return
+        self._pending.cleared(None if is_layer else owner, running.outcome if running else None)
+        if running is not None and not (running.outcome.mode or running.outcome.has_gradients):
+            running.cleared_losses = len(running.losses)  # those were for an attack, say
+
+    def on_step_end(self, step: Step) -> None:
+        if (running := self._ending) is not None:
+            kept = running.losses[running.cleared_losses :] or running.losses
+            step.metrics.update(metrics.of_losses(kept))
+
+    # Steps.
+
+    def _called(self, outer: OuterCall) -> None:
+        self._explain_swallowed_error()
+        self._notice_update_by_hand()
+        arrival = Arrival.of(outer, self._loaders)
+        running, fetched = self._open, arrival.fetched
+        if running is not None and running.ends_before(arrival, self._loaders):
+            if fetched is None and running.outcome.fetched and running.shares_inputs(arrival):
+                fetched = running.outcome.fetched  # the same batch, once more
+            self._end()
+        elif running is not None and outer.network not in running.group:
+            if running.has_graph or not self._groups.is_trained(outer.network):
+                return self._groups.join(outer.network)
+            # A teacher of the network's shape was taken for a copy that evaluates.
+            for member in running.group.members:
+                self._groups.join(member)
+            fetched = fetched or running.outcome.fetched
+            self._discard(running)
+        if (running := self._open or self._begin(arrival, fetched)) is None:
+            return
+        if arrival.fetched is not None and arrival.fetched is not running.outcome.fetched:
+            self._add_batch(running, arrival.fetched)
+        outcome = running.outcome
+        if arrival.looks_like_training and outcome.beginning not in outcome.feed.modes:
+            self._expect_training(running)
+        running.called(arrival)
+        self._recording.session.on_call(running.step, outer.call)
+
+    def _begin(self, arrival: Arrival, fetched: Fetched | None) -> OpenStep | None:
+        recording, loaders, outer = self._recording, self._loaders, arrival.outer
+        site, before = self._last
+        going_on = before.source if before is not None and site == outer.site else None
+        fetched = fetched or loaders.next_in_line(arrival.rows, going_on)
+        trains = arrival.has_gradient and arrival.training
+        trains = trains and (recording.is_open or self._groups.is_trained(outer.network))
+        if not recording.takes(is_stray=fetched is None and not trains):
+            return None
+        group = self._groups.group_for(outer.network)
+        beginning = (id(outer.network), arrival.training, arrival.has_gradient)
+        beginning += (arrival.asks_input_gradient,)  # type: ignore[assignment]
+        feed = loaders.unfed if fetched is None else fetched.source.feed
+        known = feed.modes.get(beginning)
+        mode = known or self._guess(arrival, group, fetched)
+        loaders.claim(fetched)
+        if fetched is not None:
+            loaders.set_mode(fetched, mode)
+            if known or not self._is_ambiguous(arrival, group):
+                loaders.confirm(fetched, mode)
+        session = recording.follow(*self._capture_for(group))
+        outcome = self._pending.new_step(mode, fetched, beginning, is_sure=known is not None)
+        if fetched is not None:
+            if not fetched.source.steps:
+                recording.found(found.loader(fetched.source))
+            session.hand_over(fetched.batch)
+        self._open, self._last = OpenStep(outcome, group, arrival), (outer.site, fetched)
+        try:
+            session.start_step(outcome.step)
+        except BaseException:
+            self._open = None
+            raise
+        return self._open
+
+    def _guess(self, arrival: Arrival, group: Group, fetched: Fetched | None) -> str:
+        """For a step that begins in a new way. Only the listeners go by it."""
+        if arrival.looks_like_training:
+            return "train"
+        is_trainable = arrival.has_gradient and group.holders(arrival.outer.network)
+        is_first = (
+            is_trainable and not self._pending.has_trained and not arrival.asks_input_gradient
+        )
+        return "train" if is_first and fetched is not None and fetched.source.shuffles else "eval"
+
+    def _is_ambiguous(self, arrival: Arrival, group: Group) -> bool:
+        """Whether the step may well turn out to be of the other mode."""
+        if arrival.has_gradient:
+            return bool(group.optimizers) and not arrival.looks_like_training
+        return any(each.training and group.holders(each) for each in group.members)
+
+    def _capture_for(self, group: Group) -> tuple[TrainingSetup, _Capture]:
+        if group not in self._captures:
+            setup = TrainingSetup(group.network, group.optimizers)
+            self._captures[group] = setup, _Capture(setup, self._recording)
+            self._recording.found([*found.networks(group), *found.optimizers(group)])
+            for old in [each for each in self._captures if each not in self._groups.recent]:
+                self._recording.session.unfollow(self._captures.pop(old)[1])
+        return self._captures[group]
+
+    def _add_batch(self, running: OpenStep, fetched: Fetched) -> None:
+        self._loaders.claim(fetched)
+        self._loaders.set_mode(fetched, running.step.mode)
+        self._loaders.confirm(fetched, running.step.mode)
+        self._recording.found(found.loader(fetched.source))
+        if running.outcome.fetched is None:
+            running.outcome.fetched = fetched
+        self._recording.session.hand_over(fetched.batch)
+
+    def _expect_training(self, running: OpenStep) -> None:
+        step, fetched = running.step, running.outcome.fetched
+        if step.mode != "train":
+            step.mode, step.number = "train", self._pending.number_for("train")
+            step.metrics.update(gradients.learning_rates(running.group.optimizers))
+            for batch in step.batches:
+                batch.mode = "train"
+            if fetched is not None:
+                self._loaders.set_mode(fetched, "train")
+
+    def _trains(self, running: OpenStep, optimizer: Optimizer | None) -> None:
+        if optimizer is not None and running.group.add(optimizer):
+            self._recording.found(found.optimizers(running.group))
+        running.outcome.mode = "train"
+        self._expect_training(running)
+
+    def _updated(self, optimizer: Optimizer | None) -> None:
+        running = self._open
+        if running is not None and not running.has_graph:
+            running = None  # an evaluation came between the backward passes and their update
+        if running is not None:
+            self._trains(running, optimizer)
+            running.updated(optimizer)
+        self._watched_weight = None
+        self._pending.updated(running.outcome if running else None)
+
+    def _notice_update_by_hand(self) -> None:
+        if self._watched_weight is not None:
+            weight, before = self._watched_weight
+            if not np.array_equal(tensors.to_numpy(weight), before, equal_nan=True):
+                self._updated(None)
+
+    def _optimizer_made(self) -> None:
+        self._groups.has_new_optimizer = True
+        running = self._open if self._recording.is_own_thread() and not self.is_in_a_call else None
+        if running is not None and not (running.counts.backward or running.outcome.fetched):
+            with self._failures:
+                self._end()  # that was a look at the network, ahead of training
+        self._recording.resubscribe()  # its class may be new
+
+    def _explain_swallowed_error(self) -> None:
+        """The script has gone on, so the DataError is only printed."""
+        if self._open is not None and (error := self._open.error) is not None:
+            with contextlib.suppress(DataError), self._failures:
+                self._end(error)
+
+    def _discard(self, running: OpenStep) -> None:
+        self._open = None
+        self._recording.session.end_step(ProbeError("The step begins again."))
+        self._groups.recent = [each for each in self._groups.recent if each is not running.group]
+
+    def _end(self, error: BaseException | None = None) -> None:
+        self._notice_update_by_hand()
+        if (running := self._open) is None:
+            return
+        self._open, self._ending = None, running
+        if error is not None:
+            failed = {frame for frame, _ in traceback.walk_tb(error.__traceback__)}
+            for call in running.step.calls[-1:]:
+                call.frame = call.frame if call.frame in failed else None
+        elif self._calls is not None:
+            self._calls.end_call()
+        try:
+            self._recording.session.end_step(error, lambda step: self._keep(running))
+        finally:
+            self._ending = None
+            self._pending.store()
+
+    def _keep(self, running: OpenStep) -> None:
+        outcome, clock = running.outcome, self._recording.session.clock
+        # Where no loader marks it, the time since the step's last event went into the next batch.
+        idle = 0.0 if outcome.fetched else time.perf_counter() - running.last_event
+        data, compute, probe = clock.lap()
+        idle = min(idle, compute)
+        outcome.seconds, clock.data = (data, compute - idle, probe), idle
+        clock.lap_start -= idle
+        may_train = outcome.feed.modes.get(outcome.beginning) != "eval" and running.group.optimizers
+        if outcome.mode is None and not outcome.ran_backward and may_train:
+            outcome.graph = Graph(
+                output
+                for output in running.outputs
+                if not (getattr(output, "stop_gradient", True) or output.is_leaf)
+            )
+            outcome.uncleared = running.holders
+        self._pending.add(outcome)
+
+
+def _holds(owner: Layer, network: Layer) -> bool:
+    return layers.unwrapped(owner) is network or not live.weights_in(network) - live.weights_in(
+        owner
+    )

@@ -1,0 +1,297 @@
+"""Every DataLoader of a script: its passes, and the batches that have yet to reach a network."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from paddle.io import DataLoader
+
+from hapi_probe.bridge import tensors
+from hapi_probe.bridge.loader import every
+from hapi_probe.bridge.loader.recent import arrays_of, let_go
+from hapi_probe.bridge.loader.watched import WatchedLoader
+from hapi_probe.bridge.patch import Patches
+from hapi_probe.errors import DataError
+from hapi_probe.loops.automatic.failures import Failures
+from hapi_probe.loops.automatic.recording import Recording
+from hapi_probe.record import Note
+from hapi_probe.step import LoadedBatch
+
+_MOST_WAITING = 256
+# Paddle lets a dropped pass read ahead, and with that draw random numbers. So many may.
+_MOST_DROPPED = 4
+# A script may build its dataset anew for each epoch.
+_MOST_CHECKS = 8
+_BEGAN_EARLIER = (
+    "Some sample indices are -1: a pass over a DataLoader had begun before the Probe was attached."
+)
+
+
+@dataclass(eq=False)
+class Feed:
+    """What is known of one dataset's use, over all of its loaders and passes."""
+
+    split: str | None = None  # once it has fed a step; it stays "train" if it ever trained
+    # The mode of its latest step that began in each way; None if that is in doubt.
+    modes: dict[tuple[Any, ...], str | None] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class LoaderPass:
+    """One iteration of a DataLoader."""
+
+    feed: Feed
+    dataset: Any
+    split: str  # a guess, until one of its batches has fed a step
+    watched: WatchedLoader | None = None  # None if it began before the Probe was attached
+    shuffles: bool = False
+    is_exhausted: bool = False
+    is_dropped: bool = False
+    is_told: bool = False  # the listeners have heard of its end, ahead of its last steps' storing
+    steps: collections.Counter[str] = field(default_factory=collections.Counter)  # begun, by mode
+    epochs: set[str] = field(default_factory=set)  # the modes in which it has an epoch
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_exhausted or self.is_dropped
+
+
+class Fetched(NamedTuple):
+    """A batch, and the pass that gave it."""
+
+    batch: LoadedBatch
+    source: LoaderPass
+
+
+class FetchListener(Protocol):
+    """Is told of the fetches that the thread of the steps makes."""
+
+    def before_fetch(self) -> None: ...
+
+    def on_exhausted(self) -> None: ...
+
+    def likely_split(self) -> str:
+        """What a loader that is new at this moment is probably for."""
+
+
+class Loaders:
+    """Watches each pass that begins, and matches its batches to the steps."""
+
+    listener: FetchListener
+
+    def __init__(
+        self, recording: Recording, failures: Failures, is_active: Callable[[], bool]
+    ) -> None:
+        self._recording, self._failures, self._is_active = recording, failures, is_active
+        self.unfed = Feed()  # of the steps that no loader feeds
+        self.passes = 0
+        self._feeds: dict[int, Feed] = {}
+        self._arriving: collections.deque[Fetched] = collections.deque(maxlen=_MOST_WAITING)
+        self._waiting: collections.deque[Fetched] = collections.deque(maxlen=_MOST_WAITING)
+        self._latest: LoaderPass | None = None  # if it has given a batch since a step began
+        self._earlier: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
+        self._running: weakref.WeakSet[WatchedLoader] = weakref.WeakSet()
+        self._dropped: list[Iterator[Any]] = []
+        self._checks = 0
+        self._is_open = True
+
+    def open(self, patches: Patches) -> None:
+        every.around_passes(patches, self._iterate)
+        every.around_earlier_batches(patches, self._fetch_earlier)
+
+    def close(self, end_passes: bool) -> None:
+        """Without `end_passes`, one that the script still holds goes on, as it would have."""
+        self._is_open = False
+        self.forget()
+        self._end_dropped(0)
+        for watched in list(self._running) if end_passes else ():
+            watched.close()
+
+    def forget(self) -> None:
+        self._arriving.clear()
+        self._waiting.clear()
+        self._latest = None
+
+    def holding(self, given: Sequence[Any]) -> Fetched | None:
+        """The waiting batch that one of these tensors is part of."""
+        self._take_arrivals()
+        ids = set(map(id, given))
+        found = (w for w in self._waiting if not ids.isdisjoint(map(id, arrays_of(w.batch))))
+        return next(found, None)
+
+    @property
+    def has_fresh_batch(self) -> bool:
+        return self._latest is not None
+
+    def is_waiting(self, source: LoaderPass | None) -> bool:
+        """Whether the script still holds a batch of this pass that has fed no step."""
+        return any(w.source is source and arrays_of(w.batch) for w in self._waiting)
+
+    def next_in_line(self, rows: int | None, going_on: LoaderPass | None) -> Fetched | None:
+        """The batch that inputs which the script has made are probably from.
+
+        That decides the epoch alone: sample indices have to be proved.
+        """
+        source = self._latest or going_on
+        own = [w for w in self._waiting if w.source is source and arrays_of(w.batch)]
+        return next((w for w in own if w.batch.size == rows), own[0] if own else None)
+
+    def claim(self, fetched: Fetched | None) -> None:
+        """A step takes this batch. Those that the script has let go of will feed none."""
+        self._latest = None
+        if fetched is not None:
+            kept = [w for w in self._waiting if w.batch is not fetched.batch and arrays_of(w.batch)]
+            self._waiting.clear()
+            self._waiting.extend(kept)
+
+    def set_mode(self, fetched: Fetched, mode: str) -> None:
+        fetched.batch.mode = mode
+        for waiting in self._waiting:
+            if waiting.source is fetched.source:
+                waiting.batch.mode = mode
+
+    def confirm(self, fetched: Fetched, mode: str) -> None:
+        """The batch feeds a step of this mode. Data that is new in that role is checked."""
+        source, guard = fetched.source, self._recording.session.guard
+        split = "train" if source.feed.split == "train" else mode
+        is_new, source.feed.split = source.feed.split != split, split
+        if source.watched is None:
+            source.split = split
+            return self._recording.recorder.emit(Note(_BEGAN_EARLIER)) if is_new else None
+        loader = fetched.batch.loader
+        if source.split != split:
+            guard.change_split(loader, source.split, split)
+            source.split = split
+        if is_new:
+            self._checks += 1
+            with (clock := self._recording.session.clock):
+                started = time.perf_counter()
+                guard.check_in_use(fetched.batch, split, reads=self._checks <= _MOST_CHECKS)
+                seconds = time.perf_counter() - started  # they belong to no step
+                clock.lap_start, clock.probe = clock.lap_start + seconds, clock.probe - seconds
+
+    def _new_pass(self, dataset: Any) -> LoaderPass:
+        self.passes += 1
+        if (feed := self._feeds.get(id(dataset))) is None:
+            feed = self._feeds[id(dataset)] = Feed()
+            with contextlib.suppress(TypeError):  # a list takes no weak reference
+                weakref.finalize(dataset, self._feeds.pop, id(dataset), None).atexit = False
+        return LoaderPass(feed, dataset, feed.split or self.listener.likely_split())
+
+    def _iterate(self, iterate: Any, loader: DataLoader) -> Iterator[Any]:
+        if not self._is_active() or every.in_reader_thread():
+            return iterate(loader)
+        with self._failures:
+            if self._recording.is_own_thread():
+                self.listener.before_fetch()
+                self._end_dropped(_MOST_DROPPED)
+            source, session = self._new_pass(loader.dataset), self._recording.session
+            split, guard = source.split, session.guard
+            watched = WatchedLoader(loader, split, lambda own: guard.monitor_of(own, split))
+            watched.clock = session.clock if self._recording.is_own_thread() else watched.clock
+            # Weakly, so that a pass that the script drops is freed at once, with its batches.
+            watched.on_batch = functools.partial(self._arrived, weakref.ref(source))
+            source.watched, source.shuffles = watched, every.shuffles(loader)
+            self._running.add(watched)
+            return _PassIterator(self, source, watched.iterate_as_data_loader(), loader.num_workers)
+
+    def fetch(self, source: LoaderPass, next_batch: Callable[[], Any]) -> Any:
+        if not (self._is_open and self._is_active()):
+            return next_batch()
+        is_own_thread = self._recording.is_own_thread()
+        with self._failures:
+            if is_own_thread:
+                self.listener.before_fetch()
+            try:
+                return next_batch()
+            except StopIteration:
+                source.is_exhausted = True
+                self._failures.pass_completed(source.split)
+                if is_own_thread:
+                    self.listener.on_exhausted()
+                raise
+
+    def drop(self, source: LoaderPass, iterator: Any, workers: int) -> None:
+        source.is_dropped = not source.is_exhausted
+        if self._is_open and source.is_dropped and not workers:
+            self._dropped.append(iterator)
+
+    def _end_dropped(self, most: int) -> None:
+        while len(self._dropped) > most:
+            self._dropped.pop(0).finish()  # type: ignore[attr-defined]
+
+    def _fetch_earlier(self, fetch: Any, iterator: Any) -> Any:
+        if not self._is_active() or every.in_reader_thread():
+            return fetch(iterator)
+        if (source := self._earlier.get(iterator)) is None or source.is_exhausted:
+            source = self._earlier[iterator] = self._new_pass(every.dataset_of(iterator))
+
+        def next_batch() -> Any:
+            started = time.perf_counter()
+            every.wait_for_batch(iterator, source.split)
+            value = fetch(iterator)
+            if self._recording.is_own_thread():
+                self._recording.session.clock.data += time.perf_counter() - started
+            for waiting in [w for w in self._waiting if w.source is source][:-1]:
+                let_go(waiting.batch)
+            size = tensors.first_length(value) or 0
+            self._arrived(lambda: source, LoadedBatch(value, size, source, source.split))
+            return value
+
+        return self.fetch(source, next_batch)
+
+    def _arrived(self, source: Callable[[], LoaderPass | None], batch: LoadedBatch) -> None:
+        if self._is_open and self._is_active() and (known := source()) is not None:
+            self._arriving.append(Fetched(batch, known))
+            if self._recording.is_own_thread():  # and not one that fetches ahead for it
+                self._take_arrivals()
+
+    def _take_arrivals(self) -> None:
+        while self._arriving:
+            fetched = self._arriving.popleft()
+            fetched.batch.mode = fetched.source.split
+            self._recording.session.remember(fetched.batch)
+            self._waiting.append(fetched)
+            self._latest = fetched.source
+
+
+class _PassIterator:
+    """The iterator that the script holds."""
+
+    def __init__(self, loaders: Loaders, source: LoaderPass, iterator: Any, workers: int) -> None:
+        self._loaders, self._source, self._iterator = loaders, source, iterator
+        self._workers = workers
+        self._error: DataError | None = None
+
+    def __iter__(self) -> _PassIterator:
+        return self
+
+    def __len__(self) -> int:
+        if self._source.watched is None or self._source.watched.batch_sampler is None:
+            raise TypeError("This DataLoader has no batch sampler to give a length.")
+        return len(self._source.watched.batch_sampler)
+
+    def __next__(self) -> Any:
+        return self._loaders.fetch(self._source, self._next)
+
+    def _next(self) -> Any:
+        if self._error is not None:  # StopIteration would pass for the end of a healthy epoch
+            error = self._error
+            raise DataError(
+                error.args[0], index=error.index, field=error.field, split=error.split
+            ) from error.__cause__
+        try:
+            return next(self._iterator)
+        except DataError as error:
+            self._error, self._source.is_dropped = error, True
+            raise
+
+    def __del__(self) -> None:
+        self._loaders.drop(self._source, self._iterator, self._workers)

@@ -1,0 +1,216 @@
+"""What `probe.attach()` returns: it sets up the watching, and takes it away again."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import paddle
+
+from hapi_probe.bridge import hapi, training
+from hapi_probe.bridge.nested import as_list
+from hapi_probe.bridge.patch import Patches
+from hapi_probe.errors import ProbeError
+from hapi_probe.interrupts import finish_all
+from hapi_probe.loops.automatic.dynamic import DynamicSteps
+from hapi_probe.loops.automatic.early_events import EarlyEvents
+from hapi_probe.loops.automatic.failures import Failures
+from hapi_probe.loops.automatic.loaders import Loaders
+from hapi_probe.loops.automatic.pending import PendingSteps
+from hapi_probe.loops.automatic.programs import ProgramSteps
+from hapi_probe.loops.automatic.recording import Recording, is_launched
+from hapi_probe.session import shutdown
+from hapi_probe.session.recorder import Recorder
+
+# Takes the callbacks of a call of `fit`, `evaluate` or `predict`, and gives those to use.
+WithProbe = Callable[[list[Any]], list[Any]]
+
+
+class AutomaticLoop:
+    """Records whatever runs, until `close` or the end of its `with` block or the script.
+
+    It stands aside for as long as another session is open: that of a Probe of the script's, or
+    its own Probe's in `Model.fit`.
+    """
+
+    if_no_steps: str | None = None
+
+    def __init__(self, recorder: Recorder, with_probe: WithProbe, verbose: bool) -> None:
+        self._recorder, self._with_probe, self.verbose = recorder, with_probe, verbose
+        self._pid, self._patches = os.getpid(), Patches()
+        self._failures = failures = Failures(recorder)
+        self._recording = recording = Recording(recorder, verbose)
+        self._loaders = loaders = Loaders(recording, failures, self._is_active)
+        self._pending = pending = PendingSteps(recording, loaders, failures)
+        self._dynamic = DynamicSteps(recording, loaders, pending, failures, self._is_active)
+        self._programs = ProgramSteps(recording, loaders, pending, failures, self._may_run_program)
+        loaders.listener = recording.listener = self._dynamic
+        self._early = EarlyEvents(recorder, lambda: shutdown.latest() is self, self._late_update)
+        recording.before_open, recording.before_close = self._early.judge, self._flush
+        self._earlier_run, self._earlier_steps = recorder.root, sum(recorder.next_step.values())
+        self._is_entered = self._owns_process = self._saw_another_probe = False
+        self._joined = 0  # the calls of a paddle.Model
+        self.is_open = True
+        self.is_abandoned: Callable[[Recorder], bool] = self._makes_way
+        for other in shutdown.open_in_this_thread():  # as after a notebook cell is run again
+            if isinstance(other, AutomaticLoop) and not other.is_held:
+                other.close()
+        shutdown.close_abandoned(recorder)
+        try:
+            self._open()
+        except BaseException:
+            self._remove()
+            raise
+
+    @property
+    def is_held(self) -> bool:
+        """Whether something will close it, so that a second `attach` must not."""
+        return self._is_entered or self._owns_process
+
+    def own_process(self, exit_now: Callable[[int], NoReturn], home: str) -> None:
+        """For `hapi-probe run` in the folder `home`. A wrong call then ends the script."""
+        self._recorder.default_parent = os.path.join(home, self._recorder.default_parent)
+        self._owns_process, self._failures.exit_now = True, exit_now
+
+    def outlast_main_thread(self) -> None:
+        """Stay until the process ends, since another thread may yet train."""
+        shutdown.register(self, is_of_this_thread=False)
+
+    def __enter__(self) -> AutomaticLoop:
+        self._is_entered = True
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._is_entered = False
+        if not self.is_open or os.getpid() != self._pid:
+            return
+        failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        try:
+            if failed and self._recording.is_own_thread():
+                with self._failures:
+                    self._dynamic.finish(_first_cause(error))
+        finally:
+            self.close(failed)
+
+    def close(self, failed: bool = False) -> None:
+        if not self.is_open or os.getpid() != self._pid:
+            return
+        recording = self._recording
+        with self._failures:
+            finish_all(
+                self._dynamic.stop,
+                self._patches.remove,
+                self._early.judge,
+                lambda: recording.close(failed),
+                self._remove,
+            )
+            if recording.misspelt is not None and not failed:
+                raise recording.misspelt
+        if (reason := self._why_nothing(failed)) is not None:
+            recording.say(f"nothing was recorded: {reason}")
+
+    def _open(self) -> None:
+        shutdown.register(self)
+        self._loaders.open(self._patches)
+        self._programs.open(self._patches)
+        self._dynamic.open(self._patches)
+        hapi.around_calls(self._patches, self._hapi_call, self._hapi_callbacks)
+        training.subscribe(self._early, (), clearing=False)
+
+    def _remove(self) -> None:
+        self.is_open = False
+        finish_all(
+            self._dynamic.stop,
+            self._patches.remove,
+            lambda: training.unsubscribe(self._early),
+            lambda: self._loaders.close(end_passes=self._owns_process),
+            lambda: shutdown.unregister(self),
+        )
+
+    def _flush(self) -> None:
+        """Just before the session closes."""
+        finish_all(
+            self._dynamic.finish,
+            lambda: self._pending.store(everything=True),
+            self._dynamic.forget,
+            self._programs.forget,
+        )
+
+    def _is_active(self) -> bool:
+        if training.here.isolation or os.getpid() != self._pid:
+            return False
+        latest = shutdown.latest()
+        return latest is self or self._recording.owns(latest)
+
+    def _late_update(self, optimizer: Any) -> None:
+        if self._recording.is_open:
+            self._dynamic.on_after_update(None, optimizer)
+
+    def _may_run_program(self) -> bool:
+        if not self._dynamic.follows(None) or self._dynamic.is_in_a_call:
+            return False
+        self._dynamic.finish()
+        return True
+
+    def _makes_way(self, successor: Recorder) -> bool:
+        """Is asked whenever a session opens."""
+        own = self._recorder
+        if successor is own:
+            return False
+        self._saw_another_probe = self._recording.has_made_way = True
+        if self.is_held or own.folder is None or successor.folder is None:
+            return False
+        return own.folder.location == successor.folder.location
+
+    def _hapi_call(self, call: Any, *args: Any, **kwargs: Any) -> Any:
+        joined = self._joined
+        try:
+            return call(*args, **kwargs)
+        except ProbeError:
+            if self._joined == joined:  # it is the error of a Probe of the script's
+                raise
+            with self._failures:
+                raise
+
+    def _hapi_callbacks(self, given: Any) -> Any:
+        if not self._is_active():
+            return given
+        self._recording.make_way()
+        self._loaders.forget()
+        self._early.judge()
+        callbacks = self._with_probe(as_list(given))
+        if len(callbacks) > len(as_list(given)):
+            self._joined += 1
+            if self._joined == 1:
+                self._recording.say("found a paddle.Model, and joined its callbacks")
+        return callbacks
+
+    def _why_nothing(self, failed: bool) -> str | None:
+        recorder = self._recorder
+        has_steps = sum(recorder.next_step.values()) > self._earlier_steps
+        if recorder.root is not None and (has_steps or recorder.root is not self._earlier_run):
+            return None
+        if self._saw_another_probe:
+            return "the script has a Probe of its own, which was left to do the recording"
+        if failed:
+            return "an error ended the script before a step could be kept"
+        if self._programs.unseen is not None:
+            return f"{self._programs.unseen} runs its steps inside Paddle, out of a Probe's sight"
+        if is_launched() and not paddle.distributed.is_initialized():
+            return "this is one of several ranks, and init_parallel_env() never joined them"
+        if self._dynamic.saw_a_call:
+            return "no batch of a DataLoader reached a network, and none was trained"
+        if self._loaders.passes:
+            return "a DataLoader was read, but no layer with weights ran and no program was fed"
+        return (
+            "no layer with weights ran and no program was fed, in this process. Processes that "
+            "the script starts are not probed"
+        )
+
+
+def _first_cause(error: BaseException | None) -> BaseException | None:
+    """A script may catch the error of a step, and exit with a status of its own."""
+    if isinstance(error, SystemExit) and isinstance(error.__context__, Exception):
+        return error.__context__
+    return error

@@ -1,0 +1,254 @@
+"""Which networks a script's steps run, and the names of their layers."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from paddle.nn import Layer
+from paddle.optimizer import Optimizer
+
+from hapi_probe.bridge import layers, live
+from hapi_probe.bridge.gradients import gradient_of, parameters_of
+from hapi_probe.capture.selection import Selection
+from hapi_probe.errors import UnknownNameError
+
+# A script that makes a network on every step must not have the heap searched on every step.
+_MOST_SEARCHES, _MOST_MEMBERS = 16, 16
+
+
+class Networks(Layer):
+    """Several networks as one. Each goes by its class, and its layers by their own names.
+
+    Where one of those is taken, all of that network's layers go by `Class.name`.
+    """
+
+    def __init__(self, members: Sequence[Layer]) -> None:
+        super().__init__()
+        named: dict[str, Layer] = {}
+        for member in members:
+            own = dict(layers.children(member))
+            named |= own if named.keys().isdisjoint(own) else {}
+        for member in members:
+            name, number = type(member).__name__, 1
+            while name in named:
+                number += 1
+                name = f"{type(member).__name__}_{number}"
+            named[name] = member
+        for name, layer in named.items():
+            self.add_sublayer(name, layer)
+
+
+class Group:
+    """The networks that run in the same steps, and the optimizers of their weights."""
+
+    def __init__(self, members: Sequence[Layer]) -> None:
+        self.members = list(members)
+        self.network = members[0] if len(members) == 1 else Networks(members)
+        self.optimizers: list[Optimizer] = []
+        self.owners = _owners(members)
+        self._weights = {id(member): live.weights_in(member) for member in members}
+        self._holders: dict[int, set[int]] = {}
+
+    def __contains__(self, network: Layer) -> bool:
+        return id(network) in self._weights
+
+    def holders(self, network: Layer) -> set[int]:
+        """The ids of the optimizers that hold weights of this member."""
+        return self._holders.get(id(network), set())
+
+    def add(self, optimizer: Optimizer, *, replacing: bool = False) -> bool:
+        """False if it is known. With `replacing`, it succeeds the one that has its weights."""
+        is_known = any(optimizer is known for known in self.optimizers)
+        if is_known or not (own := _held_by([optimizer])):  # one without weights wraps another
+            return False
+        same = [n for n, known in enumerate(self.optimizers) if own & _held_by([known])]
+        if replacing and same:
+            self.optimizers[same[0]] = optimizer
+        else:
+            self.optimizers.append(optimizer)
+        self._holders = {
+            key: {id(each) for each in self.optimizers if weights & _held_by([each])}
+            for key, weights in self._weights.items()
+        }
+        return True
+
+    def add_matching(self, optimizers: Sequence[Optimizer]) -> None:
+        weights = set().union(*self._weights.values())
+        for optimizer in optimizers:
+            if weights & _held_by([optimizer]):
+                self.add(optimizer, replacing=True)
+
+
+class Groups:
+    """Sorts the networks that a script calls into groups.
+
+    A copy that runs in steps of its own, such as an EMA or the next fold's network, stands in for
+    the network of its shape and has its names. Any other network joins the group.
+    """
+
+    def __init__(self, optimizers: live.Optimizers, chosen: Any) -> None:
+        self._optimizers, self._chosen = optimizers, chosen
+        self.recent: list[Group] = []  # the latest first; no more are kept alive than two
+        self._found: weakref.WeakKeyDictionary[Layer, weakref.ref[Layer]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._joining: list[Layer] = []
+        self._searches = 0
+        self._seen_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.has_new_optimizer = False
+
+    def is_network(self, layer: Layer) -> bool:
+        return any(layer in group for group in self.recent)
+
+    def network_of(self, layer: Layer, trains: bool) -> Layer | None:
+        """The outermost network around a layer. `trains` says if the call looks like training."""
+        for group in self.recent:
+            if (owner := group.owners.get(id(layer))) is not None:
+                return owner
+        if layer in self._found and (owner := self._found[layer]()) is not None:
+            return owner
+        if not (weights := live.weights_in(layer)):
+            return None
+        members = [member for group in self.recent for member in group.members]
+        if not trains and any(weights == live.weights_in(member) for member in members):
+            return None  # a wrapper, as for export: the network inside it keeps its names
+        owner = layer
+        if not any(_are_alike(layer, member) for member in members):
+            # A layer that only refers to the network, as a loss may, has no weights beyond its.
+            larger = [(live.weights_in(each), each) for each in self._search()]
+            around = [
+                (len(held), number)
+                for number, (held, each) in enumerate(larger)
+                if held > weights and id(layer) in _owners([each])
+            ]
+            owner = larger[min(around)[1]][1] if around else layer
+        self._found[layer] = weakref.ref(owner)
+        return owner
+
+    def is_trained(self, network: Layer) -> bool:
+        return bool(live.weights_in(network) & _held_by(self._optimizers.alive()))
+
+    def join(self, network: Layer) -> None:
+        """From the next step on, the network is in one group with that step's."""
+        if not any(network is each for each in self._joining):
+            self._joining.append(network)
+
+    def group_for(self, network: Layer) -> Group:
+        """The group of a step that begins with a call of this network."""
+        group = next((group for group in self.recent if network in group), None)
+        if group is None:
+            group = Group(self._members_with(network))
+        if self._joining:
+            joining, self._joining = self._joining, []
+            new = [each for each in joining if each not in group]
+            if new and len(group.members) < _MOST_MEMBERS:
+                self.recent = [each for each in self.recent if each is not group]
+                group = Group(_outermost([*group.members, *new]))
+        if self.has_new_optimizer and _owners(group.members).keys() != group.owners.keys():
+            self.recent = [each for each in self.recent if each is not group]
+            group = Group(group.members)  # a layer was replaced, as for fine-tuning
+        if not self.recent or group is not self.recent[0]:
+            if group not in self.recent:
+                group.add_matching(self._optimizers.alive())
+            self.recent = [group, *(each for each in self.recent if each is not group)][:2]
+        if self.has_new_optimizer:
+            self.has_new_optimizer = False
+            made = [each for each in self._optimizers.alive() if each not in self._seen_optimizers]
+            self._seen_optimizers.update(made)
+            for each in self.recent:
+                each.add_matching(made)
+        return group
+
+    def _members_with(self, network: Layer) -> list[Layer]:
+        if self.recent:
+            members = list(self.recent[0].members)
+        else:
+            self._seen_optimizers.update(self._optimizers.alive())
+            members = self._trained_beside(network)
+        if not any(network is member for member in members):
+            alike = [n for n, member in enumerate(members) if _are_alike(network, member)]
+            if alike or len(members) >= _MOST_MEMBERS:
+                members[alike[0] if alike else -1] = network
+            else:
+                members.append(network)
+        members = _outermost(members)
+        return members if self.recent else self._with_chosen(members)
+
+    def _trained_beside(self, network: Layer) -> list[Layer]:
+        """The networks that are probably trained along with this one, as in a GAN.
+
+        They join it at once, so that the first step has their layers. Any other does so if it runs.
+        """
+        own = live.weights_in(network)
+        if _held_by(self._optimizers.alive()) - own:
+            gc.collect()  # they may be the remains of an earlier experiment
+        optimizers = self._optimizers.alive()
+        held = _held_by(optimizers)
+        shared = _held_by([each for each in optimizers if own & _held_by([each])])
+        members, taken = [network] if own & held else [], set(own)
+        for other in sorted(self._search() if held - own else (), key=_first_weight):
+            weights = live.weights_in(other)
+            is_earlier = _has_gradients(other) and not _has_gradients(network)
+            belongs = weights & shared or not (is_earlier or _are_alike(other, network))
+            if belongs and weights & held - taken and not weights >= own:
+                members.append(other)
+                taken |= weights
+        return members[:_MOST_MEMBERS]
+
+    def _with_chosen(self, members: list[Layer]) -> list[Layer]:
+        """Also a network that has not run yet, if `layers` names what only that one has."""
+        if not (missing := self._missing(members)):
+            return members
+        for other in self._search():
+            larger = [*members, other]
+            is_new = not any(live.weights_in(other) & live.weights_in(each) for each in members)
+            if is_new and (fewer := self._missing(larger)) < missing:
+                members, missing = larger, fewer
+        return members
+
+    def _missing(self, members: list[Layer]) -> int:
+        with contextlib.suppress(UnknownNameError):
+            return len(Selection(self._chosen, Group(members).network).unknown)
+        return _MOST_MEMBERS
+
+    def _search(self) -> list[Layer]:
+        self._searches += 1
+        return live.outermost_networks(Networks) if self._searches <= _MOST_SEARCHES else []
+
+
+def _owners(members: Sequence[Layer]) -> dict[int, Layer]:
+    """For the id of each layer, the first of the networks that holds it."""
+    inside = ((member, layers.named_layers(member).values()) for member in reversed(members))
+    return {id(layer): member for member, found in inside for layer in found}
+
+
+def _outermost(members: list[Layer]) -> list[Layer]:
+    """Without those that have become part of another."""
+    inner = {key for member in members for key in _owners([member]) if key != id(member)}
+    return [member for member in members if id(member) not in inner]
+
+
+def _held_by(optimizers: Sequence[Optimizer]) -> set[int]:
+    return {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+
+
+def _has_gradients(network: Layer) -> bool:
+    return any(gradient_of(p) is not None for p in layers.named_parameters(network).values())
+
+
+def _first_weight(network: Layer) -> tuple[str, int, str]:
+    """An order that is the same in every run and on every rank, as the heap's is not."""
+    name = next(iter(layers.named_parameters(network).values())).name
+    return type(network).__name__, len(name), name
+
+
+def _are_alike(one: Layer, other: Layer) -> bool:
+    shapes = (
+        {name: tuple(parameter.shape) for name, parameter in layers.named_parameters(each).items()}
+        for each in (one, other)
+    )
+    return next(shapes) == next(shapes)

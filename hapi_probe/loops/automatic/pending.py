@@ -1,0 +1,216 @@
+"""Steps that have ended, held until it is known whether they fed an update."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from hapi_probe.loops.automatic.failures import Failures
+from hapi_probe.loops.automatic.loaders import Feed, Fetched, LoaderPass, Loaders
+from hapi_probe.loops.automatic.recording import Recording
+from hapi_probe.options import is_due
+from hapi_probe.record import Note, is_learning_rate
+from hapi_probe.session.session import Pass
+from hapi_probe.step import Step
+
+_MOST_HELD = 1000
+_MISSED = (
+    "Some steps that were due to be recorded were not: they began like their loader's earlier "
+    "steps, and proved to be of the other mode."
+)
+
+
+class Graph:
+    """Tells whether a backward pass has reached some outputs, or still can."""
+
+    def __init__(self, outputs: Iterable[Any]) -> None:
+        self.is_reached = False
+        own = weakref.ref(self)
+
+        def reached(gradient: Any) -> None:
+            if (graph := own()) is not None:
+                graph.is_reached = True
+
+        # Paddle frees a hook along with the graph, and a hook keeps no graph alive.
+        self._hook = weakref.ref(reached)
+        for output in outputs:
+            output.register_hook(reached)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._hook() is not None
+
+
+@dataclass(eq=False)
+class Outcome:
+    """What decides a step's mode, which `step.mode` only guesses at until it is stored."""
+
+    step: Step
+    fetched: Fetched | None
+    feed: Feed
+    beginning: tuple[Any, ...]  # its key in `feed.modes`
+    place: int = 0  # among the evaluation steps of its pass
+    mode: str | None = None
+    has_gradients: bool = False  # of a backward pass, neither used nor cleared so far
+    ran_backward: bool = False
+    graph: Graph | None = None  # if a later step's backward pass may include this one
+    uncleared: set[int] = field(default_factory=set)  # the ids of the optimizers of its weights
+    seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)
+
+    @property
+    def source(self) -> LoaderPass | None:
+        return None if self.fetched is None else self.fetched.source
+
+    @property
+    def could_train(self) -> bool:
+        return self.has_gradients or (self.graph is not None and self.graph.is_reached)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.step.entries)
+
+
+class PendingSteps:
+    """Numbers the steps and stores them in order, each in the mode and the epoch that it proves."""
+
+    def __init__(self, recording: Recording, loaders: Loaders, failures: Failures) -> None:
+        self._recording, self._loaders, self._failures = recording, loaders, failures
+        self._recorder, self._options = recording.recorder, recording.recorder.options
+        self._held: collections.deque[Outcome] = collections.deque()
+        self._expected: collections.Counter[str] = collections.Counter()  # of the held, by mode
+        self._bytes = 0
+        self._leaders: dict[str, LoaderPass | None] = {}  # whose pass each mode's epoch is
+        self._epochs: dict[str, Pass] = {}
+        self._unfed_evaluations = 0
+        self.has_trained = False
+
+    def number_for(self, mode: str) -> int:
+        return self._recorder.next_step[mode] + self._expected[mode]
+
+    def new_step(
+        self, mode: str, fetched: Fetched | None, beginning: tuple[Any, ...], is_sure: bool
+    ) -> Outcome:
+        """A step that is recorded if it is due; in either mode, unless that `is_sure`."""
+        source = None if fetched is None else fetched.source
+        place = self._unfed_evaluations if source is None else source.steps["eval"]
+        modes = (mode,) if is_sure else ("train", "eval")
+        due = any(self._is_due(m, self.number_for("train"), place) for m in modes)
+        recorded = due and self._recorder.is_writing
+        first = place == 0 or callable(self._options.eval_every)
+        step = Step(mode, self.number_for(mode), recorded, first, self._recording.session.clock)
+        feed = self._loaders.unfed if source is None else source.feed
+        return Outcome(step, fetched, feed, beginning, place)
+
+    def add(self, outcome: Outcome) -> None:
+        mode = outcome.mode or outcome.step.mode
+        if outcome.source is not None:
+            outcome.source.steps[mode] += 1
+        elif mode == "eval":
+            self._unfed_evaluations += 1
+        if mode == "train":
+            self._unfed_evaluations = 0
+        self._recording.session.forget_calls(outcome.step)
+        self._held.append(outcome)
+        self._expected[outcome.step.mode] += 1
+        self._bytes += outcome.nbytes
+        self._failures.step_ended()
+
+    def updated(self, by: Outcome | None) -> None:
+        """Gradients that an evaluation left behind do not make it training."""
+        undecided = [outcome for outcome in self._held if outcome.mode is None]
+        last = by or (undecided[-1] if undecided else None)
+        for outcome in undecided:
+            is_like = last and (outcome.feed, outcome.beginning) == (last.feed, last.beginning)
+            trains = outcome.could_train and (is_like or outcome.step.mode == "train")
+            outcome.mode = "train" if trains else "eval"
+
+    def cleared(self, optimizer: object | None, running: Outcome | None) -> None:
+        """One optimizer's gradients are gone, or with None all of them."""
+        for outcome in (*self._held, *filter(None, [running])):
+            if outcome.mode is None and outcome.could_train:
+                outcome.uncleared.discard(id(optimizer))
+                if optimizer is None or not outcome.uncleared:
+                    outcome.has_gradients, outcome.graph = False, None
+
+    def store(self, *, everything: bool = False) -> None:
+        """Store those at the front that are decided. Only between steps."""
+        while self._held:
+            outcome = self._held[0]
+            if (mode := outcome.mode or self._forced_mode(outcome, everything)) is None:
+                return self._tell_pass_end()
+            self._held.popleft()
+            self._expected[outcome.step.mode] -= 1
+            self._bytes -= outcome.nbytes
+            self._store(outcome, mode)
+        if everything:
+            self._leaders, self._epochs = {}, {}
+        for mode, leader in list(self._leaders.items()):
+            if leader is not None and leader.is_exhausted and not self._loaders.is_waiting(leader):
+                del self._leaders[mode]
+                self._recording.session.end_pass(mode)
+
+    def _tell_pass_end(self) -> None:
+        """The rules count passes, also in a loop whose update never comes."""
+        source, mode = self._held[-1].source, self._held[-1].step.mode
+        if source is None or source.is_told or not source.is_exhausted:
+            return
+        if not self._loaders.is_waiting(source):
+            source.is_told = True
+            if self._leaders.get(mode) is source:
+                self._epochs[mode].is_told = True
+            self._recording.session.tell_pass_end(mode)
+
+    def _forced_mode(self, outcome: Outcome, is_last_chance: bool) -> str | None:
+        may_yet = outcome.could_train or (outcome.graph is not None and outcome.graph.is_alive)
+        if is_last_chance or not may_yet:
+            return "eval"
+        if len(self._held) > _MOST_HELD:
+            return "train" if outcome.feed.modes.get(outcome.beginning) == "train" else "eval"
+        if self._bytes > max(self._recorder.room, 0) and len(self._held) > 1:
+            return outcome.step.mode if outcome.could_train else "eval"
+        return None
+
+    def _is_due(self, mode: str, number: int, place: int) -> bool:
+        if mode == "train":
+            return is_due(self._options.every, number)
+        return is_due(self._options.eval_every or 1, place)
+
+    def _store(self, outcome: Outcome, mode: str) -> None:
+        step, session = outcome.step, self._recording.session
+        # What was taken for training and ran backward may be a fault, which the rules look for.
+        in_doubt = mode != step.mode == "train" and outcome.ran_backward
+        outcome.feed.modes[outcome.beginning] = None if in_doubt else mode
+        step.mode, step.number = mode, self._recorder.next_step[mode]
+        if not self._is_due(mode, step.number, outcome.place):
+            step.recorded, step.entries, step.samples = False, [], None
+        elif not step.recorded and self._recorder.is_writing:
+            self._recorder.emit(Note(_MISSED))
+        for name in list(filter(is_learning_rate, step.metrics)) if mode != "train" else ():
+            del step.metrics[name]
+        self.has_trained |= mode == "train"
+        self._enter_epoch(mode, outcome.source)
+        self._recording.before_storing(is_stray=mode != "train" and outcome.fetched is None)
+        session.store(step, outcome.seconds)
+        if outcome.fetched is not None and outcome.feed.split is None:
+            self._loaders.confirm(outcome.fetched, mode)
+
+    def _enter_epoch(self, mode: str, source: LoaderPass | None) -> None:
+        """Of several training loaders that run side by side, the first one's pass is the epoch."""
+        leader = self._leaders.get(mode)
+        goes_on = mode == "train" and leader is not None and not leader.is_over
+        if source is None:
+            if leader is None or goes_on:
+                return
+        elif mode in source.epochs:
+            return
+        else:
+            source.epochs.add(mode)
+            if goes_on and leader is not None and leader.feed is not source.feed:
+                return
+        self._leaders[mode] = source
+        loader = None if source is None else source.watched or ()
+        self._epochs[mode] = self._recording.session.begin_pass(mode, loader)
+        self._epochs[mode].is_told = source is not None and source.is_told

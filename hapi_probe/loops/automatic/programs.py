@@ -1,0 +1,205 @@
+"""The steps of a static-mode script: each run of a program that is fed data."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from hapi_probe.bridge import tensors
+from hapi_probe.bridge.patch import Patches
+from hapi_probe.bridge.static import ir, purpose
+from hapi_probe.bridge.static.fetch import DATASET_METHODS, RunCall
+from hapi_probe.capture.static.choices import Choices
+from hapi_probe.capture.static.program import ProgramCapture
+from hapi_probe.errors import RecordingWarning, UnknownNameError, warn
+from hapi_probe.loops.automatic import found
+from hapi_probe.loops.automatic.failures import Failures
+from hapi_probe.loops.automatic.loaders import LoaderPass, Loaders
+from hapi_probe.loops.automatic.pending import Outcome, PendingSteps
+from hapi_probe.loops.automatic.recording import Recording
+from hapi_probe.options import as_tuple
+from hapi_probe.record import Note
+from hapi_probe.step import Step, TrainingSetup
+
+# A script may build or load a program for each epoch.
+_MOST_PROGRAMS = 8
+_PRUNED = (
+    "No variables were recorded from runs that prune their program: fetching more would change "
+    "what they compute."
+)
+
+
+@dataclasses.dataclass
+class _Program:
+    """A program that has been fed, and how its runs are recorded."""
+
+    graph: ir.Graph
+    capture: ProgramCapture
+    trains: bool
+    size: int
+    setup: TrainingSetup = dataclasses.field(
+        default_factory=lambda: TrainingSetup(None, static=True)
+    )
+    runs: int = 0
+
+
+class ProgramSteps:
+    """Wraps every Executor. A name in `layers` has to be in one of the programs, not in all."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        loaders: Loaders,
+        pending: PendingSteps,
+        failures: Failures,
+        may_begin: Callable[[], bool],
+    ) -> None:
+        self._recording, self._loaders, self._pending = recording, loaders, pending
+        self._failures, self._may_begin = failures, may_begin
+        self._programs: dict[tuple[int, bool], _Program] = {}
+        self._has_reader: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        chosen = recording.recorder.options.layers
+        self._chosen = () if chosen is None else as_tuple(chosen)
+        self._matched: set[int] = set()
+        self._source: LoaderPass | None = None
+        self._is_running = False
+        self.unseen: str | None = None  # the way of running whose steps could not be seen
+
+    def open(self, patches: Patches) -> None:
+        patches.wrap(paddle.static.Executor, "run", self._run)
+        for method in DATASET_METHODS:
+            patches.wrap(paddle.static.Executor, method, functools.partial(self._unseen, method))
+
+    def forget(self) -> None:
+        self._programs.clear()
+        self._source = None
+
+    def _run(self, run: Any, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(run, executor)
+        if self._is_running or not self._may_begin():
+            return run(*args, **kwargs)
+        call = RunCall(args, kwargs)
+        if not self._is_fed(call):
+            return run(*args, **kwargs)
+        try:
+            self._is_running, begun = True, None
+            with self._failures:
+                with self._recording.guarded("following a run of a program"):
+                    begun = self._begin(call)
+                return run(*args, **kwargs) if begun is None else self._step(run, call, *begun)
+        finally:
+            self._is_running = False
+
+    def _is_fed(self, call: RunCall) -> bool:
+        if not ir.is_program(call.program):
+            return False
+        if not call.feed and call.program not in self._has_reader:
+            self._has_reader[call.program] = purpose.is_fed_by_reader(call.program)
+        return bool(call.feed) or self._has_reader[call.program]
+
+    def _begin(self, call: RunCall) -> tuple[_Program, Outcome] | None:
+        recording, loaders = self._recording, self._loaders
+        inputs = list(call.feed.values())
+        given = tensors.arrays_in(inputs)
+        fetched = loaders.holding(given)
+        fetched = fetched or loaders.next_in_line(tensors.first_length(given), self._source)
+        program = self._program_of(call)
+        mode = "train" if program.trains and purpose.runs_updates(call) else "eval"
+        if not recording.takes(is_stray=fetched is None and mode != "train"):
+            return None
+        program.runs += 1
+        if program.runs > 1 and mode == "train" and recording.misspelt is not None:
+            raise recording.misspelt  # by now every program of the training loop has run
+        loaders.claim(fetched)
+        self._source = None if fetched is None else fetched.source
+        if fetched is not None:
+            loaders.set_mode(fetched, mode)
+            loaders.confirm(fetched, mode)
+            if not fetched.source.steps:
+                recording.found(found.loader(fetched.source))
+        session = recording.follow(program.setup, program.capture)
+        if purpose.prunes(call) and self._recording.recorder.options.layers != []:
+            recording.recorder.emit(Note(_PRUNED))
+        outcome = self._pending.new_step(mode, fetched, (), is_sure=True)
+        outcome.mode, outcome.step.inputs = mode, inputs
+        outcome.step.batch_size = program.capture.batch_size(call)
+        if fetched is not None:
+            session.hand_over(fetched.batch)
+        session.start_step(outcome.step)
+        return program, outcome
+
+    def _step(self, run: Any, call: RunCall, program: _Program, outcome: Outcome) -> Any:
+        session = self._recording.session
+
+        def keep(step: Step) -> None:
+            outcome.seconds, step.inputs = session.clock.lap(), ()
+            self._pending.add(outcome)
+
+        try:
+            returned = program.capture.run(run, call, outcome.step)
+        except BaseException as error:
+            try:
+                session.guard.blame_feed(outcome.step, program.graph, call.feed, error)
+            finally:
+                session.end_step(error, keep)
+            raise
+        try:
+            session.end_step(None, keep)
+        finally:
+            self._pending.store()
+        return returned
+
+    def _program_of(self, call: RunCall) -> _Program:
+        key = id(call.program), purpose.prunes(call)
+        known = self._programs.pop(key, None)
+        if known is not None and purpose.size_of(call.program) != known.size:
+            self._recording.session.unfollow(known.capture)
+            known = None
+        self._programs[key] = known = known or self._read(call.program, is_pruned=key[1])
+        if len(self._programs) > _MOST_PROGRAMS:
+            oldest = self._programs.pop(next(iter(self._programs)))
+            self._recording.session.unfollow(oldest.capture)
+        return known
+
+    def _read(self, program: Any, is_pruned: bool) -> _Program:
+        recorder, graph = self._recording.recorder, ir.Graph.of(program)
+        own = self._chosen_in(graph)
+        layers = [] if is_pruned else None if recorder.options.layers is None else own
+        loss = None if is_pruned else purpose.loss_of(graph)
+        metrics = {} if loss is None else {"loss": loss.handle}
+        trains, kinds = purpose.trains(graph), recorder.options.capture
+        if not trains:  # nobody expects gradients of an evaluation that has other things to keep
+            kinds = tuple(kind for kind in kinds if "gradients" not in kind) or kinds
+        options = dataclasses.replace(recorder.options, layers=layers, capture=kinds)
+        self._recording.found(found.program(graph))
+        capture = ProgramCapture(program, metrics, options, recorder)
+        return _Program(graph, capture, trains, purpose.size_of(program))
+
+    def _chosen_in(self, graph: ir.Graph) -> list[Any]:
+        choices, own, error = Choices(graph), [], None
+        for number, item in enumerate(self._chosen):
+            try:
+                choices.for_layers([item])
+            except UnknownNameError as unknown:
+                error = error or (None if number in self._matched else unknown)
+            else:
+                self._matched.add(number)
+                own.append(item)
+        self._recording.misspelt = error
+        return own
+
+    def _unseen(self, method: str, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.unseen is None and self._may_begin():
+            self.unseen = method
+            message = (
+                f"{method} runs its steps inside Paddle, where a Probe cannot see them. To have "
+                "them recorded, feed the batches with executor.run(program, feed=...)."
+            )
+            self._recording.recorder.emit(Note(message))
+            warn(RecordingWarning(message))
+        return run(*args, **kwargs)

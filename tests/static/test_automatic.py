@@ -1,0 +1,111 @@
+"""`probe.attach()` in a script that runs static programs."""
+
+import types
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn, static
+
+from hapi_probe import DataError, Probe, UnknownNameError, tap
+from tests.automatic.parts import assert_true_indices, epochs, loader, numbered
+from tests.support import Rows, seed
+
+
+def built():
+    seed()
+    main, startup = static.Program(), static.Program()
+    with paddle.utils.unique_name.guard(), static.program_guard(main, startup):
+        x, y = static.data("x", [None, 6]), static.data("y", [None, 1], "int64")
+        hidden = nn.functional.relu(nn.Linear(6, 12)(x))
+        loss = nn.functional.cross_entropy(nn.Linear(12, 4)(hidden), y)
+        test = main.clone(for_test=True) if not paddle.framework.in_pir_mode() else main.clone()
+        paddle.optimizer.Adam(0.01).minimize(loss)
+    return types.SimpleNamespace(main=main, startup=startup, test=test, hidden=hidden, loss=loss)
+
+
+def script(fetches_hidden):
+    parts, executor, fetched = built(), static.Executor(), []
+    wanted = [parts.loss, parts.hidden] if fetches_hidden else []
+    with static.scope_guard(static.Scope()):
+        executor.run(parts.startup)
+        training, held_out = loader(), loader(16, seed=1, shuffle=False)
+        for _ in range(2):
+            for x, y in training:
+                fetched.append(executor.run(parts.main, {"x": x, "y": y}, wanted))
+            for x, y in held_out:
+                executor.run(parts.test, feed={"x": x, "y": y})
+    return fetched
+
+
+def test_each_run_that_is_fed_is_a_step(capsys):
+    losses, hidden = zip(*script(fetches_hidden=True), strict=True)
+    probe = Probe(["x", "relu_0.tmp_0"], out="run", every=1)
+    with probe.attach():
+        assert script(fetches_hidden=False) == [[]] * 8
+    run = probe.run
+    assert epochs(run) == [0] * 4 + [1] * 4 and epochs(run, "eval") == [0, 0, 1, 1]
+    assert run.metrics()["loss"].tolist() == [loss.item() for loss in losses]
+    np.testing.assert_array_equal(run.series("relu_0.tmp_0").values[:], np.concatenate(hidden))
+    assert_true_indices(run, "train", "x")
+    assert_true_indices(run, "eval", "x")
+    assert (run.findings, run.notes) == ([], [])
+    assert "found a static program that trains with adam" in capsys.readouterr().out
+
+
+def test_a_name_needs_to_be_in_only_one_of_the_programs():
+    parts, executor, other = built(), static.Executor(), static.Program()
+    with static.program_guard(other, static.Program()):
+        doubled = tap("doubled", static.data("z", [None, 2]) * 2)
+    x, y = numbered(8).arrays
+    probe = Probe(["doubled", "relu_0.tmp_0"], out="run", every=1)
+    with probe.attach():
+        executor.run(parts.startup)
+        for _ in range(3):
+            executor.run(parts.main, {"x": x, "y": y})
+            executor.run(other, {"z": x[:, :2].copy()}, [doubled])
+    assert (probe.run.names(), probe.run.names(mode="eval")) == (["relu_0.tmp_0"], ["doubled"])
+    np.testing.assert_array_equal(probe.run.series("doubled", mode="eval").at(2), x[:, :2] * 2)
+
+
+def test_a_misspelt_variable_is_an_error_with_the_closest_names(tmp_path):
+    probe = Probe("relu_0.tmp0", out=tmp_path / "run", check=False)
+    with pytest.raises(UnknownNameError, match=r"Closest: relu_0\.tmp_0"), probe.attach():
+        script(fetches_hidden=False)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_bare_probe_takes_summaries_and_changes_no_result():
+    alone = script(fetches_hidden=True)
+    probe = Probe(out="run", check=False)
+    with probe.attach():
+        probed = script(fetches_hidden=True)
+    assert [loss.item() for loss, _ in probed] == [loss.item() for loss, _ in alone]
+    assert "relu_0.tmp_0" in probe.run.names()
+
+
+@pytest.mark.parametrize(("field", "words"), [(0, "the id 50"), (1, "the label 50")])
+def test_a_bad_id_or_label_is_named_by_its_sample(field, words):
+    fields = np.ones((2, 32, 1), "int64")
+    fields[1, 2], fields[field, 19] = -100, 50
+    ids, labels = (static.data(name, [None, 1], "int64") for name in ("ids", "labels"))
+    loss = nn.functional.cross_entropy(nn.Embedding(9, 4)(ids.reshape([-1])), labels)
+    paddle.optimizer.SGD(0.1).minimize(loss)
+    executor = static.Executor()
+    executor.run(static.default_startup_program())
+    with pytest.raises(DataError, match=words) as caught, Probe(out="run", check=False).attach():
+        for batch in paddle.io.DataLoader(Rows(*fields), batch_size=8, shuffle=True):
+            executor.run(feed=dict(zip(("ids", "labels"), batch, strict=True)), fetch_list=[loss])
+    assert (caught.value.index, caught.value.field) == (19, field)
+
+
+def test_a_program_trains_once_it_has_been_given_an_optimizer():
+    loss = nn.Linear(6, 1)(static.data("x", [None, 6])).mean()
+    executor, probe = static.Executor(), Probe(out="run")
+    with probe.attach():
+        for _ in range(2):
+            executor.run(static.default_startup_program())
+            for _ in range(3):
+                executor.run(feed={"x": numbered(8).arrays[0]}, fetch_list=[loss])
+            paddle.optimizer.SGD(0.1).minimize(loss)
+    assert epochs(probe.run, "eval") == epochs(probe.run) == [0, 0, 0]
