@@ -41,7 +41,11 @@ WITH_PADDLE = {
     "probe",
 }
 # `tap` runs without Paddle, and reaches for it only while a static program is being built.
-UPWARDS = {("taps", "bridge.static.program_taps"), ("cli.check", "__init__")}
+UPWARDS = {
+    ("taps", "bridge.static.program_taps"),
+    ("cli.check", "__init__"),
+    ("cli.run", "__init__"),
+}
 PRIVATE_MODULES = (
     "paddle.base",
     "paddle._C_",
@@ -51,6 +55,7 @@ PRIVATE_MODULES = (
     "paddle.jit.dy2",
 )
 PYTHONS_OWN = {"_replace", "_fields", "_asdict", "_getframe", "_exit", "_register_atexit"}
+PYTHONS_OWN |= {"_run_module_as_main"}
 
 
 def running_nodes(node):

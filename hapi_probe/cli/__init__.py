@@ -17,11 +17,14 @@ _WRONG_CALL, _INTERRUPTED = 2, 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 if all is fine, 1 for a difference or a fault, 2 for a call that cannot be done."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = parse(arguments)
-        return int(importlib.import_module(f"{__name__}.{options.command}").run(options))
+        command = importlib.import_module(f"{__name__}.{options.command}")
+        if options.command != "run":
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(errors="backslashreplace")
+            return int(command.run(options))
+        script = command.ProbedScript(options)
     except KeyboardInterrupt:
         return _INTERRUPTED
     except Exception as error:
@@ -29,6 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         complain(_explained(error))
         return _WRONG_CALL
+    return int(script.run())  # its streams, errors and exit status are its own
 
 
 def _explained(error: Exception) -> str:

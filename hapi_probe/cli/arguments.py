@@ -16,6 +16,15 @@ from hapi_probe.text import closest
 MODES = ("train", "eval", "predict")
 KINDS = ("outputs", "inputs", "gradients", "weights", "weight_gradients")
 PLOTS = ("distribution", "maps", "curves")
+# The arguments of Probe that `run` has a flag for.
+PROBE_OPTIONS = (
+    *("layers", "out", "every", "eval_every", "capture", "tensors", "max_rows", "max_bytes"),
+    *("check", "health", "ignore", "patience", "profile", "dashboard", "if_exists", "strict"),
+)
+_RUN_SWITCHES = (
+    *("-h", "--help", "--quiet"),
+    *(f"--{no}{name}" for name in ("tensors", "dashboard", "strict") for no in ("", "no-")),
+)
 _RUN = "a run's folder or URL"
 _NUMBERS = "as 0,50,100 or 0:100 (without 100) or 0:100:10 or 0-100 (with it)"
 
@@ -25,6 +34,10 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
+
+    def refuse_option(self, given: str) -> NoReturn:
+        known = dict.fromkeys(re.findall(r"--\w[\w-]*", self.format_help()))
+        self.error(f"There is no option {given}. {closest(given, known)}")
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -36,26 +49,60 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.parse_known_args(given[:1])  # --help and --version end here
         parser.error(f"Give a command first: {', '.join(commands)}")
     command = commands[given[0]]
+    if given[0] == "run":
+        return _parse_run(command, given[1:])
     # Intermixed, so that a layer's name may follow an option.
     options, unknown = command.parse_known_intermixed_args(given[1:])
     if unknown and unknown[0].startswith("-"):
-        known = dict.fromkeys(re.findall(r"--\w[\w-]*", command.format_help()))
-        command.error(f"There is no option {unknown[0]}. {closest(unknown[0], known)}")
+        command.refuse_option(unknown[0])
     if unknown:
         command.error(f"There is one argument too many: '{unknown[0]}'")
     options.command = given[0]
     return options
 
 
+def _parse_run(command: _Parser, given: list[str]) -> argparse.Namespace:
+    """As with `python`, all that follows the script or `-m MODULE` is the script's."""
+    end = 0
+    while end < len(given) and given[end].startswith("-") and given[end][:2] != "-m":
+        flag = given[end]
+        if flag == "--":
+            break
+        if flag.partition("=")[0] not in (*_RUN_SWITCHES, *map(_flag, PROBE_OPTIONS)):
+            command.refuse_option(flag)
+        end += 1 if flag in _RUN_SWITCHES or "=" in flag else 2
+    options, rest = command.parse_args(given[:end]), given[end:]
+    options.command, options.is_module = "run", bool(rest) and rest[0].startswith("-m")
+    if rest[:1] in (["--"], ["-m"]):
+        del rest[0]
+    elif options.is_module:
+        rest[0] = rest[0].removeprefix("-m")
+    if not rest:
+        command.error("Give the script to run, as in `hapi-probe run train.py`, or -m MODULE")
+    options.script, *options.arguments = rest
+    options.probe = {n: v for n in PROBE_OPTIONS if (v := getattr(options, n)) is not None}
+    for name, off in (("check", False), ("health", False), ("patience", None)):
+        if options.probe.get(name) == "off":
+            options.probe[name] = off
+    return options
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
 def _grammar() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(
         prog="hapi-probe",
-        description="Look at the runs that a Probe recorded, and check data before training.",
+        description="Probe a Paddle script, look at the runs that were recorded, and check data.",
         epilog="Exit status: 0 fine; 1 a difference or a fault was found; 2 a wrong call or an "
         "unreadable run.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND")
+    purpose = "run a Paddle script, unchanged, with a Probe attached"
+    usage = "%(prog)s [OPTION ...] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    _run(subparsers.add_parser("run", help=purpose, description=purpose, usage=usage))
     for name, purpose, add_arguments in (
         ("ls", "list the runs in a folder", _ls),
         ("show", "a run's status, metrics, time, findings and layers", _show),
@@ -69,6 +116,34 @@ def _grammar() -> tuple[_Parser, dict[str, _Parser]]:
         add_arguments(command)
         command.add_argument("--json", action="store_true", help="report as JSON")
     return parser, dict(subparsers.choices)
+
+
+def _run(parser: _Parser) -> None:
+    parser.epilog = (
+        "Repeat an option to give several values. What follows SCRIPT or MODULE is passed to it, "
+        "and the exit status is the script's."
+    )
+    add, switch = parser.add_argument, argparse.BooleanOptionalAction
+    add("--layers", action="append", metavar="NAME", help="a layer, variable, tap or glob to keep")
+    add("--out", type=_place, metavar="DIR", help="a folder or URL (default: a new one in runs)")
+    add("--every", type=_positive, metavar="N", help="record every Nth training step (default: 50)")
+    add("--eval-every", type=_positive, metavar="N", help="the same for evaluation (default: 1)")
+    kinds = f"{', '.join(KINDS)} (default: outputs)"
+    add("--capture", action="append", choices=KINDS, metavar="KIND", help=kinds)
+    add("--tensors", action=switch, help="keep whole tensors (default: only with --layers)")
+    add("--max-rows", type=_positive, metavar="N", help="keep only the first rows of each batch")
+    add("--max-bytes", type=_amount, metavar="N", help="keep no more tensors past this size")
+    add("--check", type=_or_off, choices=("quick", "full", "off"), help="the data check")
+    add("--health", type=_or_off, choices=("warn", "stop", "off"), help="the health checks")
+    add("--ignore", action="append", metavar="CODE", help="leave out this warning")
+    waiting = "warn of a loader that gives nothing for so long (default: 60), or `off`"
+    add("--patience", type=_seconds, metavar="SECONDS", help=waiting)
+    add("--profile", type=_span, metavar="FROM:TO", help="profile these training steps")
+    add("--dashboard", action=switch, help="write VisualDL logs (default: yes)")
+    earlier = "what becomes of an earlier run in DIR (default: rotate)"
+    add("--if-exists", choices=("rotate", "error", "append", "replace"), help=earlier)
+    add("--strict", action=switch, help="raise on a fault of the Probe's own")
+    add("--quiet", action="store_true", help="print no opening and closing lines")
 
 
 def _ls(parser: _Parser) -> None:
@@ -167,6 +242,39 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 0 up")
     return int(text)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1 up")
+    return int(text)
+
+
+def _amount(text: str) -> float:
+    if not re.fullmatch(r"(\d[\d_]*\.?\d*|\.\d+)([eE][+-]?\d+)?", text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number, such as 60 or 2e9")
+    return float(text)
+
+
+def _or_off(text: str) -> str:
+    return "off" if text.lower() in ("off", "false", "none") else text
+
+
+def _seconds(text: str) -> float | str:
+    return "off" if _or_off(text) == "off" else _amount(text)
+
+
+def _place(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty; give a folder or a URL")
+    return text
+
+
+def _span(text: str) -> range:
+    span = _numbers(text)[0] if re.fullmatch(r"\d+[:-]\d+", text) else None
+    if not isinstance(span, range) or not span:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a range of steps, such as 10:15")
+    return span
 
 
 def _port(text: str) -> int:

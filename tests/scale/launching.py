@@ -7,15 +7,16 @@ import numpy as np
 
 from tests.support import child_environment, python_command, table
 
+JOB = Path(__file__).with_name("job.py")
 LAUNCHER = "import runpy; runpy.run_module('paddle.distributed.launch', run_name='__main__')"
 
 
-def launch(*arguments):
-    """Run job.py on two ranks; returns the exit status and what each rank printed."""
+def launch(*arguments, program=JOB):
+    """Run a program on two ranks; returns the exit status and what each rank printed."""
     options = ["--nproc_per_node", "2", "--host", "127.0.0.1", "--max_restart", "0"]
     options += ["--log_dir", "logs"]
     environment = child_environment(GLOO_SOCKET_IFNAME="lo", PADDLE_DISTRI_BACKEND="gloo")
-    command = [*python_command(LAUNCHER), *options, Path(__file__).with_name("job.py"), *arguments]
+    command = [*python_command(LAUNCHER), *options, program, *arguments]
     with open("launcher.log", "w") as log:
         job = subprocess.Popen(command, env=environment, stdout=log, stderr=log, process_group=0)
     try:

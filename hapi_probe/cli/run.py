@@ -1,0 +1,97 @@
+"""`hapi-probe run`: a script, with a Probe attached from the moment that it imports Paddle."""
+
+from __future__ import annotations
+
+import argparse
+import atexit
+import contextlib
+import os
+import sys
+import threading
+from typing import Any, NoReturn
+
+import hapi_probe
+from hapi_probe.cli import output
+from hapi_probe.cli.after_import import AfterImport
+from hapi_probe.cli.script import Script, hide_own_frames
+from hapi_probe.errors import ProbeError
+from hapi_probe.text import SafeStream
+
+_LAUNCHER = "paddle.distributed.launch"
+_WRONG_CALL = 2
+
+
+class ProbedScript:
+    """Is made while a wrong call can still be told from an error of the script's."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._script = Script(options.script, options.arguments, options.is_module)
+        if options.is_module and options.script == _LAUNCHER:
+            raise hapi_probe.OptionError(
+                "The launcher trains in other processes, so it goes first: "
+                f"python -m {_LAUNCHER} [its options] hapi-probe run train.py ..."
+            )
+        self._script.prepare()
+        self._options = dict(options.probe)
+        # The script may change its folder.
+        self._home, self._is_quiet, self._pid = os.getcwd(), options.quiet, os.getpid()
+        if "://" not in (out := self._options.get("out", "://")):
+            self._options["out"] = os.path.join(self._home, os.path.expanduser(out))
+        self._import = AfterImport("paddle", self._attach)
+        self._loop: Any = None
+
+    def run(self) -> int:
+        """Whatever ends the script goes on to Python, which then exits as it would have."""
+        try:
+            try:
+                self._import.install()
+                self._script.run()
+            except BaseException as error:
+                self._finish(error)
+                raise
+            self._finish(None)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+        return 0
+
+    def _attach(self) -> None:
+        if os.getpid() != self._pid:  # a child of the script was the first to import Paddle
+            return
+        try:
+            probe = hapi_probe.Probe(**self._options)
+            self._loop = probe.attach(verbose=not self._is_quiet)
+        except ProbeError as error:
+            output.complain(str(error))
+            self._is_quiet = True
+            raise SystemExit(_WRONG_CALL) from None
+        self._loop.own_process(self._exit_now, self._home)
+
+    def _finish(self, error: BaseException | None) -> None:
+        if os.getpid() != self._pid:
+            return
+        others = (t for t in threading.enumerate() if t is not threading.current_thread())
+        if error is None and any(not thread.daemon for thread in others):
+            atexit.register(self._close, None)  # they may still be training
+            if self._loop is not None:
+                self._loop.outlast_main_thread()
+        else:
+            self._close(error)
+
+    def _close(self, error: BaseException | None) -> None:
+        self._import.remove()
+        if self._loop is not None:
+            self._loop.__exit__(None, error, None)
+        elif not self._is_quiet:
+            SafeStream(sys.stdout).write(
+                "hapi-probe: nothing was recorded: the script ended without importing paddle\n"
+            )
+
+    def _exit_now(self, status: int) -> NoReturn:
+        try:
+            self._loop.close(failed=True)
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(OSError, ValueError):
+                    stream.flush()
+        finally:
+            os._exit(status)
