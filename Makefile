@@ -4,7 +4,7 @@ EXTRA ?= cpu
 PADDLE ?=
 TEST_ENV ?= .venv-test
 
-.PHONY: demo test test-fast lint bench
+.PHONY: demo test test-fast test-suites lint bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(ARGS)
@@ -14,6 +14,10 @@ test: $(TEST_ENV)/installed
 
 test-fast: $(TEST_ENV)/installed
 	$(TEST_ENV)/bin/python -m pytest -n 2 --dist loadfile -q -m "not slow" $(ARGS)
+
+# The suite's packages shadow the test environment's, which they would otherwise downgrade.
+test-suites: $(TEST_ENV)/installed .venv-suites/installed
+	PYTHONPATH=$(CURDIR)/.venv-suites $(TEST_ENV)/bin/python -m pytest tests/suites/with_paddleseg.py $(ARGS)
 
 lint: $(TEST_ENV)/installed
 	$(TEST_ENV)/bin/ruff check .
@@ -27,6 +31,10 @@ bench: .venv-demo/installed
 .venv-demo/installed: setup.cfg
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRA),demo]" $(PADDLE)
+	touch $@
+
+.venv-suites/installed: tests/suites/requirements.txt | $(TEST_ENV)/installed
+	$(TEST_ENV)/bin/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) -r $<
 	touch $@
 
 $(TEST_ENV)/installed: setup.cfg
