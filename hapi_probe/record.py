@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +22,9 @@ STEP_COLUMNS = ("step", "epoch", "segment", "batch_size", "train_step")
 EPOCH_COLUMNS = ("seconds", "samples_per_second")
 # Every column of a table of steps or epochs that is not in here is a metric.
 RESERVED_COLUMNS = frozenset((*STEP_COLUMNS, *TIMES, *EPOCH_COLUMNS))
+# The sets of previews, beside each mode's `hardest_set`.
+ORDINARY, NAMED = "ordinary", "named"
+HARDEST_KEPT = 20
 BINS = 64
 MAX_DIMENSIONS = 9  # Paddle's own limit
 # A NaN with a payload of its own: a metric that was not logged is left out of an average, while
@@ -32,6 +37,10 @@ _OVERHEAD_BYTES = 4096
 
 def is_absent(column: np.ndarray) -> np.ndarray:
     return column.view(np.int64) == _ABSENT_BITS
+
+
+def hardest_set(mode: str) -> str:
+    return f"hardest_{mode}"
 
 
 def is_learning_rate(metric: str) -> bool:
@@ -93,17 +102,24 @@ class Entry:
 
 @dataclass(slots=True)
 class Samples:
-    """A recorded step's batches, with a value for each sample: -1 or NaN where it is not known."""
+    """A step's batches, with a value for each sample: -1 or NaN where it is not known."""
 
     index: np.ndarray
     loss: np.ndarray
     label: np.ndarray
     prediction: np.ndarray
+    # Tensors that are still on a device, each with the function that puts its values in place.
+    unread: list[tuple[Any, Callable[[np.ndarray], None]]] = field(default_factory=list)
+
+    def read_with(self, add: Callable[[Any, Callable[[np.ndarray], None]], None]) -> None:
+        """Hand what is unread to a transfer's `add`."""
+        while self.unread:
+            add(*self.unread.pop())
 
 
 @dataclass(slots=True)
 class StepRecord:
-    """One batch. Only a recorded step has entries and samples."""
+    """One batch. Only a recorded step has entries; it and any evaluation step have samples."""
 
     mode: str
     step: int
@@ -136,6 +152,12 @@ class Finding:
     samples: list[int] = field(default_factory=list)
     mode: str = "train"
 
+    @property
+    def key(self) -> str:
+        """What ties a preview to this finding."""
+        text = f"{self.mode} {self.code} {self.message}".encode("utf-8", "backslashreplace")
+        return hashlib.sha256(text).hexdigest()[:12]
+
 
 @dataclass(slots=True)
 class Note:
@@ -162,4 +184,42 @@ class Trace:
     content: bytes
 
 
-Event = StepRecord | PassEnd | Finding | Note | Bundle | Trace
+@dataclass(slots=True)
+class Excerpt:
+    """A small part of one field of a sample: a thinned picture, or its first values."""
+
+    role: str  # "input" or "label"
+    shape: tuple[int, ...]  # of the whole field
+    dtype: str
+    values: Any  # a picture is [channels, height, width]
+    is_picture: bool = False
+    changed_in_place: bool = False  # after the network was given it
+
+
+@dataclass(slots=True, eq=False)
+class Preview:
+    """What is kept of one sample, to look at. `step` and `index` are -1 where not known."""
+
+    mode: str
+    step: int
+    index: int
+    excerpts: list[Excerpt]
+    file: str | None = None
+    loss: float = math.nan
+    finding: str | None = None  # the key of the one that names it
+    normalised_by: tuple[np.ndarray, np.ndarray] | None = None  # the dataset's mean and std
+    classes: dict[int, str] = field(default_factory=dict)
+    stored: dict[str, Any] | None = None  # its form in the run, once the writer has made that
+
+
+@dataclass(slots=True)
+class Previews:
+    """A set of previews, which takes the place of the last one of its name."""
+
+    name: str
+    step: int  # one of the pass that they are from
+    samples: list[Preview]
+    classes: dict[int, str] = field(default_factory=dict)
+
+
+Event = StepRecord | PassEnd | Finding | Note | Bundle | Trace | Previews

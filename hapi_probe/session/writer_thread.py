@@ -24,12 +24,24 @@ from hapi_probe.errors import (
 )
 from hapi_probe.health.monitor import HealthMonitor
 from hapi_probe.options import Options
-from hapi_probe.record import FINGERPRINTS, Bundle, Event, Finding, Note, StepRecord, Trace
+from hapi_probe.record import (
+    FINGERPRINTS,
+    NAMED,
+    Bundle,
+    Event,
+    Finding,
+    Note,
+    Previews,
+    StepRecord,
+    Trace,
+)
 from hapi_probe.stats.fingerprint import fingerprint
 from hapi_probe.stats.summary import digest
 from hapi_probe.store.folder import Folder, LocalFolder
 from hapi_probe.store.marker import COMMIT_SECONDS
+from hapi_probe.store.previews import write_set
 from hapi_probe.store.writer import RunWriter
+from hapi_probe.views.pictures import stored_classes, stored_form
 
 QUEUE_BYTES = 256_000_000
 FREE_DISK_SHARE = 0.5
@@ -72,6 +84,7 @@ class WriterThread:
         if options.dashboard and rank == 0 and isinstance(folder, LocalFolder):
             with best_effort(_DRAWING, self._drop_dashboard, expected=OUTSIDE_ERRORS):
                 self._dashboard = LiveDashboard(folder, root)
+        self._previews: dict[str, Previews] = {}  # only the latest at each commit is encoded
         self._queue: collections.deque[tuple[Event, int]] = collections.deque()
         # Each counter has one thread that writes it, so an ordinary step takes no lock.
         self._bytes_in = self._bytes_out = 0
@@ -154,15 +167,29 @@ class WriterThread:
                 self._wake.clear()
             if time.monotonic() - committed > COMMIT_SECONDS:
                 committed = time.monotonic()
-                self._store.commit()
+                self._commit("running")
                 self._draw(lambda dashboard: dashboard.flush())
-        self._store.commit(state)
+        self._commit(state)
         self._draw(lambda dashboard: dashboard.close(merge=state == "finished"))
+
+    def _commit(self, state: str) -> None:
+        while self._previews:
+            name, previews = self._previews.popitem()
+            with best_effort("storing previews", self._check_failed, expected=OUTSIDE_ERRORS):
+                samples = list(map(stored_form, previews.samples))
+                classes = stored_classes(previews.classes)
+                if note := write_set(self._store.tree, name, previews.step, samples, classes):
+                    self._store.add(note)
+        self._store.commit(state)
 
     def _handle_next(self) -> None:
         event, size = self._queue.popleft()
         events = [event]
         started = time.monotonic()
+        if isinstance(event, Previews):
+            if event.name == NAMED and NAMED in self._previews:
+                event.samples[:0] = self._previews[NAMED].samples
+            self._previews[event.name] = event
         if isinstance(event, Finding) and self._monitor is not None:
             self._monitor.on_cause(event)
         if isinstance(event, StepRecord) and event.entries:

@@ -20,6 +20,7 @@ FORMAT = "hapi-probe"
 FORMAT_VERSION = 1
 METADATA = "zarr.json"
 DASHBOARD = "dashboard"
+PREVIEWS = "previews"
 # An empty file, which can still be made when the disk is too full for a new marker.
 INCOMPLETE_FLAG = "incomplete"
 

@@ -44,6 +44,7 @@ class Marker:
     bundles: dict[str, dict[str, Any]] = field(default_factory=dict)
     findings: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    previews: dict[str, int] = field(default_factory=dict)  # the bytes of each set
 
     def encode(self) -> bytes:
         return layout.group_metadata(vars(self))

@@ -53,6 +53,7 @@ _MARKER = {
     "bundles?": Named(TEXT, _BUNDLE),
     "findings?": Items(_FINDING),
     "notes?": Items(TEXT),
+    "previews?": Named(TEXT, schema.BYTES),
 }
 # Each table's own columns. Any other column of `steps` is a metric.
 _TABLES = {

@@ -18,7 +18,7 @@ _OWN = re.compile(
         (incomplete | ([a-z0-9][a-z0-9_.~-]*/)* (zarr\.json | c(\.\d+)+ | ))
       | dashboard/ (zarr\.json | seal\.json | )
       | dashboard/ (train|eval|predict)/ (vdlrecords\.probe\.log | \d+\.partial | )
-      | dashboard/projector/ (vdlrecords\.\d{12}\.log | )
+      | dashboard/ (projector|previews)/ (vdlrecords\.\d{12}\.log | )
       | dashboard/profile/ (rank\d+_time_steps_[^/]+\.paddle_trace\.json | )
       | ((rank\d+|dashboard)/ ([^/]+/)*)? \.\d+-[0-9a-f]+(?=\.partial)
     )

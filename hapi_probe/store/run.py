@@ -12,11 +12,12 @@ import numpy as np
 
 from hapi_probe.errors import OptionError, UnknownNameError
 from hapi_probe.options import check_choice
-from hapi_probe.record import FINGERPRINTS, KINDS, MODES, WEIGHT_KINDS, Bundle, Finding, is_absent
+from hapi_probe.record import FINGERPRINTS, KINDS, MODES, WEIGHT_KINDS, Bundle, Finding
 from hapi_probe.store import tables
 from hapi_probe.store.blocks import Blocks, Parts
 from hapi_probe.store.folder import Folder
 from hapi_probe.store.gaps import missing_parts
+from hapi_probe.store.hardest import Hardest, as_records, last_with_losses
 from hapi_probe.store.layout import from_fields
 from hapi_probe.store.location import folder_at
 from hapi_probe.store.series import Series
@@ -59,6 +60,15 @@ class Run:
             facts.append(counted(len(findings), "finding"))
         return f"<Run {printable(snapshot.folder)}: {', '.join(facts)}>"
 
+    def _repr_html_(self) -> str:
+        from hapi_probe.views.page import page_of
+
+        return page_of(self, compact=True)
+
+    def snapshot(self) -> Snapshot:
+        """What is committed now, for a view that reads several parts of one moment."""
+        return self._source.snapshot()
+
     @property
     def folder(self) -> Folder:
         self._source.root()
@@ -80,7 +90,8 @@ class Run:
 
     @property
     def stored_bytes(self) -> int:
-        return sum(marker.stored_bytes for marker in self._source.snapshot().viewed.values())
+        markers = self._source.snapshot().viewed.values()
+        return sum(marker.stored_bytes + sum(marker.previews.values()) for marker in markers)
 
     @property
     def series_count(self) -> int:
@@ -128,9 +139,16 @@ class Run:
         catalog = _catalog(snapshot, kind, mode)
         if name not in catalog:
             raise _unknown_series(snapshot, str(name), kind, mode)
-        parts = catalog[name]
-        blocks = Blocks(self._source, parts, snapshot.horizon(mode))
-        return Series(next(iter(parts.values()))[1], blocks)
+        return self._series_of(catalog[name], snapshot.horizon(mode))
+
+    def all_series(self, kind: str = "outputs", mode: str = "train") -> list[Series]:
+        """Every series of a kind in execution order, as committed at one moment."""
+        snapshot = self._source.snapshot()
+        catalog = _catalog(snapshot, kind, mode)
+        return [self._series_of(parts, snapshot.horizon(mode)) for parts in catalog.values()]
+
+    def _series_of(self, parts: Parts, horizon: float) -> Series:
+        return Series(next(iter(parts.values()))[1], Blocks(self._source, parts, horizon))
 
     def metrics(self, mode: str = "train") -> dict[str, np.ndarray]:
         """Equal-length arrays, a row per step."""
@@ -141,31 +159,30 @@ class Run:
         """A row per epoch, with metrics weighted by batch size; `batch_size` is their total."""
         return tables.epoch_table(self.metrics(mode))
 
-    def samples(self, mode: str = "eval") -> dict[str, np.ndarray]:
-        """A row per sample of each recorded batch: step, epoch, index, loss, label, prediction."""
-        check_choice("mode", mode, MODES)
-        return tables.sample_table(self._source.snapshot(), mode)
+    def samples(self, mode: str = "eval", *, last_epoch: bool = False) -> dict[str, np.ndarray]:
+        """A row per sample: step, epoch, index, loss, label, prediction.
 
-    def hardest(self, n: int = 10, mode: str = "eval") -> np.recarray:
-        """The last epoch's recorded samples with the highest loss, the highest first."""
+        It has every evaluation sample, and in the other modes those of the recorded batches.
+        """
+        check_choice("mode", mode, MODES)
+        return tables.sample_table(self._source.snapshot(), mode, last_epoch)
+
+    def hardest(self, n: int = 10, mode: str = "eval") -> Hardest:
+        """The last epoch's samples with the highest loss, the highest first.
+
+        The result's `seen` is the number of samples that they were chosen from.
+        """
         if not isinstance(n, int | np.integer) or n < 0:
             raise OptionError(f"`n` is a number of samples, not {n!r}.")
-        table = self.samples(mode)
-        if not table or is_absent(table["loss"]).all():
+        check_choice("mode", mode, MODES)
+        if not (table := last_with_losses(self._source.snapshot(), mode)):
+            reasons = [note for note in self.notes if note.startswith("The loss of single")]
             raise UnknownNameError(
-                f"The run has no loss for single {mode} samples. That takes recorded {mode} "
-                "batches, and a loss with a `reduction` option or a call of `step.samples`."
+                f"The run has no loss for single {mode} samples. That takes {mode} batches, and a "
+                "loss with a `reduction` option or a call of `step.samples`."
+                + "".join(f" {printable(reason)}" for reason in reasons[:1])
             )
-        rows = np.flatnonzero(~is_absent(table["loss"]))
-        rows = rows[table["epoch"][rows] == table["epoch"][rows].max()]
-        loss = table["loss"][rows]
-        rows = rows[np.argsort(-np.where(np.isnan(loss), np.inf, loss), kind="stable")[:n]]
-        columns = {name: table[name][rows] for name in ("index", "loss", "label", "prediction")}
-        for name in ("label", "prediction"):
-            if np.isfinite(table[name]).all() and not (table[name] % 1).any():
-                columns[name] = columns[name].astype(np.int64)
-        fields = [(name, column.dtype) for name, column in columns.items()]
-        return np.rec.fromarrays(list(columns.values()), dtype=fields)
+        return as_records(table, n)
 
     def bundles(self, name: str) -> dict[int, Bundle]:
         """What each rank saved under this name, such as the step to replay."""

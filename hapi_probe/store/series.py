@@ -50,6 +50,11 @@ class Series:
             f"{counted(len(steps), 'step')}{span}, {kept}>"
         )
 
+    def _repr_html_(self) -> str:
+        from hapi_probe.views import notebook
+
+        return notebook.of_series(self)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.values, dtype)
 

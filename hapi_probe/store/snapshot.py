@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import glob
 import math
 import time
@@ -12,6 +13,7 @@ import numpy as np
 
 from hapi_probe.errors import StoreError, UnknownNameError
 from hapi_probe.store import layout, schema
+from hapi_probe.store.arrays import ArrayReader
 from hapi_probe.store.folder import Folder, LocalFolder
 from hapi_probe.store.marker import (
     SILENCE_SECONDS,
@@ -63,17 +65,31 @@ class Snapshot:
         reached = [max(first, marker.next_step.get(mode, 0) if marker else 0) for marker in running]
         return min(reached, default=math.inf)
 
-    def table(self, marker: Marker, rank: int, mode: str, name: str) -> dict[str, np.ndarray]:
+    def table(
+        self, marker: Marker, rank: int, mode: str, name: str, last_epoch: bool = False
+    ) -> dict[str, np.ndarray]:
         path = f"{layout.rank_key(rank)}/{mode}/{name}"
-        table = {
-            column: marker.reader(self.folder, f"{path}/{layout.key_for(column)}").read()
+        readers = {
+            column: marker.reader(self.folder, f"{path}/{layout.key_for(column)}")
             for column in marker.tables.get(f"{mode}/{name}", [])
         }
+        start = _last_epoch_start(readers["epoch"]) if last_epoch and readers else 0
+        table = {column: reader.read(start) for column, reader in readers.items()}
         for column in table.keys() & {"step", "epoch", "segment", "train_step"}:
             if ((table[column] < 0) | (table[column] > schema.MAX_STEPS)).any():
                 problem = f"it has a number outside 0 to {schema.MAX_STEPS:,}"
                 raise schema.damaged(f"{self.folder}/{path}/{column}", problem)
         return table
+
+
+def _last_epoch_start(epochs: ArrayReader) -> int:
+    """Found by bisection, since a long run's table of samples is large."""
+
+    def epoch_at(row: int) -> int:
+        return int(epochs.read(row, row + 1)[0])
+
+    rows = range(epochs.rows)
+    return bisect.bisect_left(rows, epoch_at(rows[-1]), key=epoch_at) if rows else 0
 
 
 class RunSource:

@@ -38,10 +38,15 @@ def epoch_table(steps: Table) -> Table:
     }
 
 
-def sample_table(snapshot: Snapshot, mode: str) -> Table:
-    parts = [snapshot.table(m, rank, mode, "samples") for rank, m in snapshot.viewed.items()]
-    table = _joined([part for part in parts if part])
-    return {name: column[table["step"] < snapshot.horizon(mode)] for name, column in table.items()}
+def sample_table(snapshot: Snapshot, mode: str, last_epoch: bool = False) -> Table:
+    viewed = snapshot.viewed.items()
+    parts = [snapshot.table(marker, rank, mode, "samples", last_epoch) for rank, marker in viewed]
+    if not (table := _joined([part for part in parts if part])):
+        return table
+    rows = table["step"] < snapshot.horizon(mode)
+    if last_epoch:
+        rows &= table["epoch"] == table["epoch"][rows].max(initial=0)
+    return {name: column[rows] for name, column in table.items()}
 
 
 def _add_pass_ends(steps: Table, ends: Table) -> None:

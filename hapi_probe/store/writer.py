@@ -41,6 +41,8 @@ class RunWriter:
         self._marker = self.tree.marker
         self._series = {(s["mode"], s["kind"], s["name"]): s for s in self._marker.series}
         self._steps: dict[str, list[_StepRow]] = {}
+        # Those of steps without entries are appended many at a time, which is far cheaper.
+        self._waiting_samples: dict[str, list[tuple[int, int, Samples]]] = {}
 
     def add(self, event: Event) -> None:
         if isinstance(event, StepRecord):
@@ -63,6 +65,8 @@ class RunWriter:
         for mode, steps in self._steps.items():
             self._add_rows(mode, "steps", self._step_columns(mode, steps))
         self._steps = {}
+        for mode in list(self._waiting_samples):
+            self._add_samples(mode)
         self.tree.commit(state)
 
     def _add_step(self, record: StepRecord) -> None:
@@ -71,7 +75,11 @@ class RunWriter:
         self._steps.setdefault(mode, []).append((counters, record.seconds, record.metrics))
         self._marker.next_step[mode] = record.step + 1
         self._marker.next_epoch[mode] = record.epoch + 1
-        sample_offset = -1 if record.samples is None else self._add_samples(record, record.samples)
+        sample_offset = -1
+        if (samples := record.samples) is not None:
+            self._waiting_samples.setdefault(mode, []).append((record.step, record.epoch, samples))
+            if record.entries:
+                sample_offset = self._add_samples(mode) - len(samples.index)
         previous: dict[str, dict[str, Any]] = {}
         for entry in record.entries:
             series = self._series.get((mode, entry.kind, entry.name))
@@ -91,16 +99,17 @@ class RunWriter:
             columns[name] = np.array([logged.get(name, ABSENT) for logged in metrics], np.float64)
         return columns | dict(zip(TIMES, np.array(seconds, np.float64).T, strict=True))
 
-    def _add_samples(self, record: StepRecord, samples: Samples) -> int:
+    def _add_samples(self, mode: str) -> int:
+        """Append the samples that wait, and return the table's new length."""
+        steps, epochs, samples = zip(*self._waiting_samples.pop(mode), strict=True)
+        sizes = [len(some.index) for some in samples]
         columns = {
-            "step": np.full(len(samples.index), record.step, np.int64),
-            "epoch": np.full(len(samples.index), record.epoch, np.int64),
-            "index": samples.index,
-            "loss": samples.loss,
-            "label": samples.label,
-            "prediction": samples.prediction,
+            "step": np.repeat(np.array(steps, np.int64), sizes),
+            "epoch": np.repeat(np.array(epochs, np.int64), sizes),
         }
-        return self._add_rows(record.mode, "samples", columns)
+        for name in ("index", "loss", "label", "prediction"):
+            columns[name] = np.concatenate([getattr(some, name) for some in samples])
+        return self._add_rows(mode, "samples", columns) + sum(sizes)
 
     def _add_rows(self, mode: str, table: str, columns: Mapping[str, np.ndarray]) -> int:
         """Extend a table, with NaN where a column begins late or is left out."""

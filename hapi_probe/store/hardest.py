@@ -1,0 +1,64 @@
+"""The samples with the highest loss in a run's last epoch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.record import is_absent
+from hapi_probe.store import tables
+from hapi_probe.store.snapshot import Snapshot
+from hapi_probe.text import counted
+
+
+class Hardest(np.recarray):
+    """A record array of samples, which were chosen from the `seen` samples that have a loss."""
+
+    seen: int | None = None
+
+    def __array_finalize__(self, source: Any) -> None:
+        super().__array_finalize__(source)
+        self.seen = getattr(source, "seen", None)
+
+    def __repr__(self) -> str:
+        return self._heading() + repr(self.view(np.recarray))
+
+    def __str__(self) -> str:
+        return self._heading() + str(self.view(np.recarray))
+
+    def _heading(self) -> str:
+        if self.seen is None or self.dtype.names is None:
+            return ""
+        return f"The hardest {self.size:,} of {counted(self.seen, 'sample')} seen:\n"
+
+
+def last_with_losses(snapshot: Snapshot, mode: str) -> tables.Table:
+    """The samples that have a loss, of the last epoch that has any. Empty if none does."""
+    for last_epoch in (True, False):
+        table = tables.sample_table(snapshot, mode, last_epoch)
+        if table and (rows := ~is_absent(table["loss"])).any():
+            rows &= table["epoch"] == table["epoch"][rows].max()
+            return {name: column[rows] for name, column in table.items()}
+    return {}
+
+
+def hardest_rows(table: tables.Table, n: int) -> np.ndarray:
+    loss = table["loss"]
+    return np.argsort(-np.where(np.isnan(loss), np.inf, loss), kind="stable")[:n]
+
+
+def are_whole(column: np.ndarray) -> bool:
+    return bool((np.abs(column) < 2**53).all() and not (column % 1).any())
+
+
+def as_records(table: tables.Table, n: int) -> Hardest:
+    rows = hardest_rows(table, n)
+    columns = {name: table[name][rows] for name in ("index", "loss", "label", "prediction")}
+    for name in ("label", "prediction"):
+        if are_whole(table[name]):
+            columns[name] = columns[name].astype(np.int64)
+    fields = [(name, column.dtype) for name, column in columns.items()]
+    hardest = np.rec.fromarrays(list(columns.values()), dtype=fields).view(Hardest)
+    hardest.seen = len(table["loss"])
+    return hardest

@@ -1,0 +1,84 @@
+"""The sets of previews. Each is one zarr group's attributes, and is replaced as a whole."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from hapi_probe.record import NAMED, ORDINARY, Note
+from hapi_probe.store import layout, schema
+from hapi_probe.store.folder import Folder
+from hapi_probe.store.schema import COUNT, FLAG, TEXT, Items, Named, or_null
+from hapi_probe.store.snapshot import Snapshot
+from hapi_probe.store.tree import RankTree
+
+SET_BYTES = 1_000_000  # of samples, over all ranks
+_CLASSES_BYTES = 200_000
+_MOST_NAMED = 48
+_MOST_FILE_BYTES = 8 * SET_BYTES
+_NO_ROOM = "Some previews have no picture: a run keeps only a few megabytes of them."
+
+_NUMBER = schema.integer(-1, 2**63)
+_FIELD = {
+    "role": TEXT,
+    "shape": Items(COUNT, most=32),
+    "dtype": TEXT,
+    "text": TEXT,
+    "class?": TEXT,
+    "changed_in_place?": FLAG,
+    "png?": schema.matching(
+        "a PNG in base64", r"(?=iVBORw0KGgo)(?=(?:.{4})*$)[A-Za-z0-9+/]*={0,2}"
+    ),
+}
+_SAMPLE = {
+    "mode": layout.MODE,
+    "step": _NUMBER,
+    "index": _NUMBER,
+    "loss": or_null(schema.Value("a number", lambda value: type(value) in (int, float))),
+    "finding": or_null(TEXT),
+    "file": or_null(TEXT),
+    "fields": Items(_FIELD, most=16),
+}
+_SET = {"step": _NUMBER, "classes": Named(TEXT, TEXT), "samples": Items(_SAMPLE, most=1000)}
+
+
+def write_set(
+    tree: RankTree, name: str, step: int, samples: list[dict[str, Any]], classes: dict[str, str]
+) -> Note | None:
+    """Replace a set; the samples that findings name are added to. The note says what was cut."""
+    if name == NAMED and name in tree.marker.previews:
+        samples = [*_read(tree.folder, tree.rank, name)["samples"], *samples][:_MOST_NAMED]
+    ranks = 1 if name == ORDINARY else tree.root["segments"][-1]["ranks"]
+    room, kept, note = SET_BYTES // ranks, [], None
+    for sample in samples:
+        if (size := sum(len(field.get("png", "")) for field in sample["fields"])) > room:
+            fields = [{k: v for k, v in f.items() if k != "png"} for f in sample["fields"]]
+            sample, size, note = {**sample, "fields": fields}, 0, Note(_NO_ROOM)
+        room -= size
+        kept.append(sample)
+    if tree.rank or len(json.dumps(classes)) > _CLASSES_BYTES:
+        classes = {}
+    content = layout.group_metadata({"step": step, "classes": classes, "samples": kept})
+    tree.group(f"{tree.path}/{layout.PREVIEWS}")
+    tree.folder.write({_key(tree.rank, name): content})
+    tree.marker.previews[name] = len(content)
+    return note
+
+
+def read_set(snapshot: Snapshot, name: str) -> list[dict[str, Any]]:
+    """The set of each rank in view that has one."""
+    ranks = [rank for rank, marker in snapshot.viewed.items() if name in marker.previews]
+    return [_read(snapshot.folder, rank, name) for rank in ranks]
+
+
+def _key(rank: int, name: str) -> str:
+    return f"{layout.rank_key(rank)}/{layout.PREVIEWS}/{name}/{layout.METADATA}"
+
+
+def _read(folder: Folder, rank: int, name: str) -> dict[str, Any]:
+    key = _key(rank, name)
+    if (content := folder.read(key, _MOST_FILE_BYTES)) is None:  # deleted, to share the run
+        return {"step": -1, "classes": {}, "samples": []}
+    stored = layout.attributes_of(content, f"{folder}/{key}")
+    schema.check(stored, _SET, f"{folder}/{key}")
+    return stored

@@ -1,0 +1,136 @@
+"""Turn a preview's excerpts into what a run stores: small PNG pictures, and text."""
+
+from __future__ import annotations
+
+import base64
+import io
+import math
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from hapi_probe.record import Excerpt, Preview
+from hapi_probe.text import printable
+
+_LARGEST_PNG = 24_000
+_LONGEST_FILE, _LONGEST_CLASS = 300, 80
+_NOT_FINITE = (255, 0, 255)
+_MOST_MASK_VALUES = 32
+# Class 0 is black, and the usual values for "ignore" are white.
+_MASK_COLOURS = np.array(
+    [
+        *((230, 80, 60), (60, 160, 230), (90, 190, 90), (245, 190, 50), (160, 100, 210)),
+        *((60, 200, 190), (240, 130, 180), (150, 110, 70), (170, 200, 60), (70, 90, 200)),
+        *((250, 150, 80), (130, 130, 130)),
+    ],
+    np.uint8,
+)
+
+
+def stored_form(preview: Preview) -> dict[str, Any]:
+    """The preview as JSON. It is made once, since a pass sends the same sample many times."""
+    if preview.stored is None:
+        with np.errstate(all="ignore"):
+            preview.stored = {
+                "mode": preview.mode,
+                "step": preview.step,
+                "index": preview.index,
+                "loss": preview.loss if math.isfinite(preview.loss) else None,
+                "finding": preview.finding,
+                "file": preview.file and printable(preview.file)[-_LONGEST_FILE:],
+                "fields": [_field(excerpt, preview) for excerpt in preview.excerpts],
+            }
+    return preview.stored
+
+
+def stored_classes(classes: dict[int, str]) -> dict[str, str]:
+    return {str(number): name[:_LONGEST_CLASS] for number, name in classes.items()}
+
+
+def _field(excerpt: Excerpt, preview: Preview) -> dict[str, Any]:
+    values = np.asarray(excerpt.values)
+    field: dict[str, Any] = {
+        "role": excerpt.role,
+        "shape": list(excerpt.shape),
+        "dtype": excerpt.dtype,
+        "changed_in_place": excerpt.changed_in_place,
+    }
+    if not excerpt.is_picture:
+        more = " …" if math.prod(excerpt.shape) > values.size else ""
+        field["text"] = " ".join(map(_number, values.reshape(-1).tolist())) + more
+        is_class = excerpt.role == "label" and values.size == 1 and values.dtype.kind in "iu"
+        if is_class and (name := preview.classes.get(values.item())):
+            field["class"] = name[:_LONGEST_CLASS]
+        return field
+    maps = values.astype(np.float64)
+    finite = maps[np.isfinite(maps)]
+    spans = [f"{_number(finite.min())} to {_number(finite.max())}"] if finite.size else []
+    field["text"] = ", ".join(spans + ["NaN or Inf in magenta"] * (finite.size < maps.size))
+    mask = _as_mask(maps, values.dtype) if excerpt.role == "label" else None
+    pixels = _viewable(maps, preview.normalised_by) if mask is None else _coloured(mask)
+    field["png"] = base64.b64encode(_png(pixels)).decode()
+    return field
+
+
+def _number(value: Any) -> str:
+    return str(int(value)) if isinstance(value, int) else f"{value:.4g}"
+
+
+def _as_mask(maps: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """Each pixel's class, unless the label is a picture itself, as a depth map is."""
+    if (maps % 1 != 0).any():
+        return None
+    if len(maps) == 1:
+        is_mask = dtype.kind in "ib" or len(np.unique(maps)) <= _MOST_MASK_VALUES
+        return maps[0] if is_mask else None
+    if maps.min() < 0 or maps.max() > 1:
+        return None
+    return maps.argmax(0) if (maps.sum(0) == 1).all() else (maps.argmax(0) + 1) * maps.any(0)
+
+
+def _coloured(mask: np.ndarray) -> np.ndarray:
+    pixels = _MASK_COLOURS[((mask - 1) % len(_MASK_COLOURS)).astype(np.int64)]
+    pixels[mask == 0], pixels[(mask == 255) | (mask < 0)] = 0, 255
+    return pixels
+
+
+def _viewable(maps: np.ndarray, normalised_by: tuple[np.ndarray, np.ndarray] | None) -> np.ndarray:
+    """`[height, width, 3]` bytes: with the dataset's Normalize undone, or else stretched."""
+    maps = maps[: 3 if len(maps) == 3 else 1]
+    finite = np.isfinite(maps)
+    shares = None
+    if normalised_by is not None and min(map(np.size, normalised_by)) >= len(maps):
+        mean, std = (np.reshape(part, (-1, 1, 1))[: len(maps)] for part in normalised_by)
+        shares = _in_a_usual_range(maps * std + mean, finite)
+    shares = _in_a_usual_range(maps, finite) if shares is None else shares
+    if shares is None:
+        halves = maps / 2  # so that no range overflows
+        low, high = _span(halves, finite)
+        shares = (halves - low) / (high - low) if high > low else np.full_like(maps, 0.5)
+    grey = np.where(finite, shares.clip(0, 1) * 255, 0).round().astype(np.uint8)
+    pixels = np.broadcast_to(grey, (3, *grey.shape[1:])).transpose(1, 2, 0).copy()
+    pixels[~finite.all(axis=0)] = _NOT_FINITE
+    return pixels
+
+
+def _span(maps: np.ndarray, finite: np.ndarray) -> tuple[float, float]:
+    return maps.min(where=finite, initial=np.inf), maps.max(where=finite, initial=-np.inf)
+
+
+def _in_a_usual_range(maps: np.ndarray, finite: np.ndarray) -> np.ndarray | None:
+    """From 0 to 1, if the values lie in 0 to 1 or 0 to 255, and use enough of that to be seen."""
+    low, high = _span(maps, finite)
+    for top in (1, 255):
+        if low >= -0.002 * top and high <= 1.002 * top and (high > top / 8 or high == 0):
+            return maps / top
+    return None
+
+
+def _png(pixels: np.ndarray) -> bytes:
+    picture, file = Image.fromarray(pixels), io.BytesIO()
+    picture.save(file, "PNG", compress_level=3)
+    if file.tell() > _LARGEST_PNG:
+        file = io.BytesIO()
+        picture.quantize(method=Image.Quantize.FASTOCTREE).save(file, "PNG", compress_level=3)
+    return file.getvalue()
