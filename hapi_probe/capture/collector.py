@@ -14,9 +14,10 @@ from hapi_probe import globs
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.capture import device
+from hapi_probe.capture.sample_rows import fill_samples
 from hapi_probe.errors import StoreError, best_effort
 from hapi_probe.options import Options, Reducer
-from hapi_probe.record import ABSENT, FINGERPRINTS, MAX_DIMENSIONS, WEIGHT_KINDS, Entry, Samples
+from hapi_probe.record import FINGERPRINTS, MAX_DIMENSIONS, WEIGHT_KINDS, Entry
 from hapi_probe.stats.fingerprint import fingerprint
 from hapi_probe.stats.summary import digest
 from hapi_probe.step import Call, LoadedBatch, Reporter, Step
@@ -149,28 +150,17 @@ class Collector:
     def finish(self) -> None:
         """Fetch what is on a device, and fill in the step's entries and samples."""
         step = self.step
-        columns: dict[LoadedBatch | None, dict[str, np.ndarray]] = {
-            batch: {} for batch in step.batches if batch.indices is not None
-        }
-        for batch, given in step.per_sample.items():
-            for name, values in given.items():
-                self._fetch(
-                    values, functools.partial(columns.setdefault(batch, {}).__setitem__, name)
-                )
+        first_samples = fill_samples(step)
+        for samples in (*step.held_samples, step.samples):
+            if samples is not None:
+                samples.read_with(self._transfer.add)
         for metrics in (*step.held_metrics, step.metrics):
             self._transfer.add_metrics(metrics)
         self._transfer.run()
-        blocks = {batch: _sample_block(batch, own) for batch, own in columns.items()}
-        starts = np.cumsum([0, *(len(block[0]) for block in blocks.values())]).tolist()
-        first_samples = {
-            batch: n for batch, n in zip(blocks, starts, strict=False) if batch is not None
-        }
         for entry, call, batch in self._sources:
             # Outside a call, it was only expected that the step would have this one batch.
             known = batch is not None and (call is not None or batch is step.batch)
-            entry.first_sample = first_samples.get(batch, -1) if known else -1  # type: ignore[arg-type]
-        if blocks:
-            step.samples = Samples(*map(np.concatenate, zip(*blocks.values(), strict=True)))
+            entry.first_sample = first_samples.get(batch, -1) if known else -1
         step.entries = [*self.entries, *self._fingerprints]
 
     def _fetch(self, tensor: Any, deliver: Callable[[np.ndarray], None]) -> None:
@@ -197,17 +187,3 @@ class Collector:
         if most is None or kept.shape[0] <= most:
             return kept
         return kept[:most].copy() if isinstance(kept, np.ndarray) else kept[:most]
-
-
-def _sample_block(batch: LoadedBatch | None, given: dict[str, np.ndarray]) -> list[np.ndarray]:
-    """The columns of `Samples` for one batch, without its padding."""
-    size = next(iter(given.values())).size if batch is None else batch.size
-    index = np.full(size, -1, np.int64) if batch is None or batch.indices is None else batch.indices
-    outcome = [
-        given[name].reshape(-1).astype(np.float64)
-        if name in given and given[name].size == size
-        else np.full(size, ABSENT)
-        for name in ("loss", "label", "prediction")
-    ]
-    rows = None if batch is None else batch.real_rows
-    return [column if rows is None else column[rows] for column in (index, *outcome)]

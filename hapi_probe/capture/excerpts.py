@@ -1,0 +1,87 @@
+"""The small part of a batch's rows that a preview shows, cut out where the batch is."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.bridge import tensors
+from hapi_probe.bridge.transfer import Transfer
+from hapi_probe.record import Excerpt
+
+LONGEST_SIDE, FIRST_VALUES = 128, 32
+_MOST_INPUTS, _MOST_LABELS = 3, 2
+_SHORTEST_SIDE, _MOST_CHANNELS = 4, 16
+_COLOUR_CHANNELS = (1, 3, 4)
+
+
+def excerpts_of(inputs: Sequence[Any], labels: Sequence[Any], rows: int) -> list[Excerpt]:
+    """An excerpt for each tensor whose first axis is the batch. `values` still has that axis."""
+    found: list[Excerpt] = []
+    for role, given, most in (("input", inputs, _MOST_INPUTS), ("label", labels, _MOST_LABELS)):
+        usable = [t for t in given if _has_rows(t, rows)]
+        beside_picture = any(excerpt.is_picture for excerpt in found)
+        found += [_excerpt(role, tensor, beside_picture) for tensor in usable[:most]]
+    return found
+
+
+def _has_rows(tensor: Any, rows: int) -> bool:
+    is_dense = isinstance(tensor, np.ndarray) or tensor.is_dense()
+    shape = tuple(tensor.shape)
+    return is_dense and shape[:1] == (rows,) and 0 not in shape and tensors.has_values(tensor)
+
+
+def _excerpt(role: str, tensor: Any, beside_picture: bool) -> Excerpt:
+    shape, dtype = tuple(tensor.shape[1:]), tensors.dtype_name(tensor)
+    if tensors.on_host(tensor):
+        tensor = tensors.peek(tensor)
+    else:
+        tensor = tensor.detach()
+        if dtype not in ("float32", "float64", "int32", "int64") and "complex" not in dtype:
+            # Not every device can slice and gather the narrow types.
+            tensor = tensor.astype("float32" if "float" in dtype else "int32")
+    maps = _as_maps(tensor, role, dtype) if role == "input" or beside_picture else None
+    if maps is None:
+        first = tensor.reshape([tensor.shape[0], -1])[:, :FIRST_VALUES]
+        return Excerpt(role, shape, dtype, first)
+    stride = math.ceil(max(maps.shape[2:]) / LONGEST_SIDE)
+    channels = maps.shape[1]
+    if role == "input" or channels > _MOST_CHANNELS:  # a label's are one for each class
+        channels = 3 if channels in (3, 4) else 1
+    return Excerpt(role, shape, dtype, maps[:, :channels, ::stride, ::stride], is_picture=True)
+
+
+def _as_maps(tensor: Any, role: str, dtype: str) -> Any:
+    """`[rows, channels, height, width]`, if the rows can be read as pictures."""
+    rows, *shape = tensor.shape
+    if "complex" in dtype:
+        return None
+    if len(shape) == 2:
+        is_ids = role == "input" and dtype in ("int32", "int64")
+        are_boxes = role == "label" and min(shape) < 2 * _SHORTEST_SIDE
+        if is_ids or are_boxes or min(shape) <= _SHORTEST_SIDE:
+            return None
+        return tensor.reshape([rows, 1, *shape])
+    if len(shape) != 3:
+        return None
+    first, middle, last = shape
+    is_last = first not in _COLOUR_CHANNELS and (last in _COLOUR_CHANNELS or last < first == middle)
+    if min(middle, first if is_last else last) < _SHORTEST_SIDE:
+        return None
+    return tensor.transpose([0, 3, 1, 2]) if is_last else tensor
+
+
+def rows_on_host(excerpts: Sequence[Excerpt], rows: Sequence[int]) -> list[list[Excerpt]]:
+    """For each of these rows its own excerpts, as copies. This waits for a device."""
+    taken = [[dataclasses.replace(excerpt) for excerpt in excerpts] for _ in rows]
+    transfer = Transfer()
+    for row, own in zip(rows, taken, strict=True):
+        for excerpt in own:
+            transfer.add(excerpt.values[row], functools.partial(setattr, excerpt, "values"))
+    transfer.run()
+    return taken

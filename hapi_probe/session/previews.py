@@ -1,0 +1,259 @@
+"""Take previews of a few samples from the batches that go by."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from hapi_probe.bridge import tensors
+from hapi_probe.bridge.loader.recent import arrays_of
+from hapi_probe.capture.excerpts import excerpts_of, rows_on_host
+from hapi_probe.capture.hardest import HardestSamples, Origin
+from hapi_probe.record import NAMED, ORDINARY, Excerpt, Finding, Preview, Previews, hardest_set
+from hapi_probe.session.dataset_facts import DatasetFacts
+from hapi_probe.step import Call, LoadedBatch, Reporter, Step, StepListener
+
+ORDINARY_KEPT, KEPT_OF_A_FINDING = 8, 6
+_UPDATE_SECONDS = 1.0
+
+
+@dataclass
+class _Wanted:
+    """The samples of a finding that are still to be seen."""
+
+    finding: Finding
+    indices: set[int]
+    room: int = KEPT_OF_A_FINDING
+
+
+@dataclass
+class _Pass:
+    """A running pass's hardest samples, and what the run was last told of them."""
+
+    hardest: HardestSamples
+    first_step: int
+    loader: object
+    sent: list[Preview] | None = None
+    sent_at: float = field(default_factory=time.monotonic)
+
+
+class PreviewTaker(StepListener):
+    """Keeps the hardest samples, those that a finding names, and the first of the training.
+
+    It comes last, to see a step's losses and findings. `watched` gives the id and the mode of each
+    watched loader.
+    """
+
+    def __init__(
+        self, reporter: Reporter, watched: Callable[[], Iterable[tuple[int, str]]]
+    ) -> None:
+        self._reporter, self._watched = reporter, watched
+        self._known = list(reporter.findings)  # an earlier call's may be of another dataset
+        self._wanted: list[_Wanted] = []
+        self._ordinary: list[Preview] = []
+        self._wants_ordinary = not reporter.rank
+        self._passes: dict[str, _Pass] = {}
+        self._facts: dict[int, DatasetFacts] = {}  # by the id of the loader
+        self._latest: dict[str, Origin] = {}  # by mode
+        self._versions: dict[int, int] = {}
+        self._step: Step | None = None
+
+    def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
+        self._latest[batch.mode] = Origin(-1, batch.indices, batch.loader)
+
+    def on_step_begin(self, step: Step) -> None:
+        self._take_step()
+        self._step = step
+
+    def on_forward(self, step: Step, call: Call) -> None:
+        if not step.inputs and len(step.calls) == 1:
+            self._versions = {id(a): getattr(a, "inplace_version", 0) for a in call.args}
+
+    def on_step_error(self, step: Step, error: BaseException) -> None:
+        self._step = None
+
+    def on_step_end(self, step: Step) -> None:
+        self._take_step()
+
+    def on_pass_end(self, mode: str) -> None:
+        if (ended := self._passes.pop(mode, None)) is not None:
+            ended.hardest.fetch()
+            self._send(mode, ended)
+
+    def close(self) -> None:
+        self._take_step()
+        for mode in list(self._passes):
+            self.on_pass_end(mode)
+        self._note_findings()
+        for wanted in self._wanted:
+            self._name_the_unseen(wanted)
+        self._wanted, self._facts, self._latest = [], {}, {}
+
+    def _take_step(self) -> None:
+        """Also called later, for a step whose end a HealthError kept from this listener."""
+        step, self._step = self._step, None
+        if step is None:
+            return
+        if self._wants_ordinary and step.mode == "train":
+            self._take_ordinary(step)
+        if step.per_sample:
+            self._take_hardest(step)
+        self._note_findings()
+        if self._wanted:
+            self._take_named(step)
+
+    def _take_ordinary(self, step: Step) -> None:
+        batch = step.calls[0].batch if step.calls else step.batch
+        rows = _size(step, batch)
+        excerpts = self._excerpts(step, batch, rows)
+        origin = _origin(step, batch)
+        chosen = range(min(rows, ORDINARY_KEPT - len(self._ordinary)) if excerpts else 0)
+        for row, own in zip(chosen, rows_on_host(excerpts, chosen), strict=True):
+            self._ordinary.append(self._preview("train", origin, row, own))
+        if excerpts:
+            classes = self._facts_of(origin.loader).classes
+            self._reporter.emit(Previews(ORDINARY, step.number, list(self._ordinary), classes))
+        # A device is waited for once. A call that only a recorded step notices may yet come.
+        is_free = all(tensors.on_host(excerpt.values) for excerpt in excerpts)
+        may_come = bool(excerpts) or not step.recorded
+        self._wants_ordinary = is_free and may_come and len(self._ordinary) < ORDINARY_KEPT
+
+    def _take_hardest(self, step: Step) -> None:
+        for batch, given in step.per_sample.items():
+            origin = _origin(step, batch)
+            if (this_pass := self._passes.get(step.mode)) is None:
+                hardest = HardestSamples(functools.partial(self._preview, step.mode))
+                this_pass = self._passes[step.mode] = _Pass(hardest, step.number, origin.loader)
+            if origin.loader is not None and origin.loader is not this_pass.loader:
+                this_pass.loader = None  # two datasets need not share their class names
+            if (losses := given.get("loss")) is not None:
+                excerpts = functools.partial(self._excerpts, step, batch, math.prod(losses.shape))
+                rows = None if batch is None else batch.real_rows
+                this_pass.hardest.add(origin, losses, rows, excerpts)
+        if time.monotonic() - this_pass.sent_at > _UPDATE_SECONDS:  # for a run that gets killed
+            self._send(step.mode, this_pass)
+
+    def _send(self, mode: str, this_pass: _Pass) -> None:
+        previews = this_pass.hardest.previews
+        if previews is not this_pass.sent:
+            this_pass.sent, this_pass.sent_at = previews, time.monotonic()
+            classes = self._facts_of(this_pass.loader).classes
+            name = hardest_set(mode)
+            self._reporter.emit(Previews(name, this_pass.first_step, list(previews), classes))
+
+    def _note_findings(self) -> None:
+        findings = self._reporter.findings
+        if findings and not (self._known and findings[-1] is self._known[-1]):
+            new = [f for f in findings if not any(f is known for known in self._known)]
+            self._wanted += [_Wanted(f, set(f.samples)) for f in new if f.samples]
+            self._known = list(findings)
+
+    def _take_named(self, step: Step) -> None:
+        for wanted in self._wanted:
+            finding = wanted.finding
+            if finding.mode != step.mode:
+                continue
+            if finding.step != step.number and not self._has_one_loader(step.mode):
+                continue
+            if not step.batches and self._is_worth_tracing(step, wanted):
+                step.trace_calls()
+            for batch in step.batches:
+                if batch.indices is not None:
+                    self._take_from(step, batch, batch.indices.tolist(), wanted)
+        self._wanted = [wanted for wanted in self._wanted if wanted.room and wanted.indices]
+
+    def _is_worth_tracing(self, step: Step, wanted: _Wanted) -> bool:
+        latest = self._latest.get(step.mode)
+        indices = None if latest is None else latest.indices
+        return indices is not None and not wanted.indices.isdisjoint(indices.tolist())
+
+    def _take_from(
+        self, step: Step, batch: LoadedBatch, indices: list[int], wanted: _Wanted
+    ) -> None:
+        if not (found := sorted(wanted.indices.intersection(indices))[: wanted.room]):
+            return
+        wanted.indices -= set(found)
+        wanted.room -= len(found)
+        rows = list(map(indices.index, found))
+        taken = rows_on_host(self._excerpts(step, batch, batch.size), rows)
+        origin = _origin(step, batch)
+        previews = [self._preview(step.mode, origin, *one) for one in zip(rows, taken, strict=True)]
+        self._send_named(wanted.finding, previews, step.number)
+
+    def _name_the_unseen(self, wanted: _Wanted) -> None:
+        """A sample that no batch brought still has its file's name."""
+        mode = wanted.finding.mode
+        if mode in self._latest and self._has_one_loader(mode):
+            facts = self._facts_of(self._latest[mode].loader)
+            files = {i: facts.file_of(i) for i in sorted(wanted.indices)[: wanted.room]}
+            if previews := [Preview(mode, -1, i, [], file) for i, file in files.items() if file]:
+                self._send_named(wanted.finding, previews, -1)
+
+    def _send_named(self, finding: Finding, previews: list[Preview], step: int) -> None:
+        for preview in previews:
+            preview.finding = finding.key
+        self._reporter.emit(Previews(NAMED, step, previews))
+
+    def _has_one_loader(self, mode: str) -> bool:
+        """With several, an index does not say of which dataset."""
+        return sum(its_mode == mode for _, its_mode in self._watched()) == 1
+
+    def _excerpts(self, step: Step, batch: LoadedBatch | None, rows: int) -> list[Excerpt]:
+        """Of what the network was given for this batch, and of its labels."""
+        changed = False
+        if step.inputs:
+            inputs, labels = _arrays(step.inputs), _arrays(step.labels)
+        else:
+            calls = [call for call in step.calls if call.batch is batch]
+            # Of several untraced calls, none is known to be the one that the losses are of.
+            if not calls or (batch is None and len(calls) > 1 and step.per_sample):
+                return []
+            inputs = _arrays([calls[0].args, calls[0].kwargs])
+            labels = [] if batch is None else _not_given(batch, inputs)
+            versions = ((a, self._versions.get(id(a))) for a in inputs)
+            changed = any(v not in (None, getattr(a, "inplace_version", 0)) for a, v in versions)
+        with tensors.no_grad_eager():
+            excerpts = excerpts_of(inputs, labels, rows)
+        for excerpt in excerpts:
+            excerpt.changed_in_place = changed and excerpt.role == "input"
+        return excerpts
+
+    def _preview(self, mode: str, origin: Origin, row: int, own: list[Excerpt]) -> Preview:
+        facts, index = self._facts_of(origin.loader), origin.index(row)
+        preview = Preview(mode, origin.step, index, own, facts.file_of(index))
+        preview.normalised_by, preview.classes = facts.normalised_by, facts.classes
+        return preview
+
+    def _facts_of(self, loader: object) -> DatasetFacts:
+        if id(loader) not in self._facts:
+            self._facts[id(loader)] = DatasetFacts(loader)
+        return self._facts[id(loader)]
+
+
+def _origin(step: Step, batch: LoadedBatch | None) -> Origin:
+    if batch is None:
+        return Origin(step.number, None, None)
+    is_shown = step.recorded or step.inputs or step.calls
+    return Origin(step.number, batch.indices if is_shown else None, batch.loader)
+
+
+def _size(step: Step, batch: LoadedBatch | None) -> int:
+    if batch is not None:
+        return batch.size
+    return step.calls[0].size if step.calls else step.batch_size
+
+
+def _arrays(value: Any) -> list[Any]:
+    found = tensors.arrays_in(value)
+    return [a if tensors.is_tensor(a) else tensors.as_array(a) for a in found]
+
+
+def _not_given(batch: LoadedBatch, inputs: list[Any]) -> list[Any]:
+    """The batch's other fields. Inputs that the loop changed are taken to be its first."""
+    fields = arrays_of(batch)
+    rest = [one for one in fields if not any(one is given for given in inputs)]
+    return _arrays(rest if len(rest) < len(fields) else fields[len(inputs) :])
