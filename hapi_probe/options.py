@@ -35,6 +35,7 @@ class Options:
     health: str | bool
     profile: range | None
     dashboard: bool
+    previews: bool
     if_exists: str
     max_bytes: float | None
     strict: bool
@@ -66,7 +67,7 @@ class Options:
         check_choice("check", self.check, ("quick", "full", False))
         check_choice("health", self.health, ("warn", "stop", False))
         check_choice("if_exists", self.if_exists, IF_EXISTS)
-        for switch in ("tensors", "dashboard", "strict"):
+        for switch in ("tensors", "dashboard", "previews", "strict"):
             check_choice(switch, getattr(self, switch), (True, False))
         check_codes(self.ignore, warning_codes)
 

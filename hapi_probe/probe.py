@@ -52,6 +52,7 @@ class Probe(paddle.callbacks.Callback):
         health: "warn", "stop" (raise `HealthError` on a non-finite loss or gradient) or False.
         profile: A range of training steps to run Paddle's profiler over.
         dashboard: Write VisualDL logs.
+        previews: Keep small pictures, first values and file names of a few samples.
         if_exists: What becomes of an earlier run in `out`: "rotate", "error", "append", "replace".
         max_bytes: Past this size tensors stop. By default half of the free disk.
         strict: Raise on a fault of the Probe's own, instead of warning once and going on.
@@ -75,6 +76,7 @@ class Probe(paddle.callbacks.Callback):
         health: Literal["warn", "stop", False] = "warn",
         profile: range | None = None,
         dashboard: bool = True,
+        previews: bool = True,
         if_exists: Literal["rotate", "error", "append", "replace"] = "rotate",
         max_bytes: float | None = None,
         strict: bool = False,
@@ -96,6 +98,7 @@ class Probe(paddle.callbacks.Callback):
             health=health,
             profile=profile,
             dashboard=dashboard,
+            previews=previews,
             if_exists=if_exists,
             max_bytes=max_bytes,
             strict=strict,

@@ -124,6 +124,7 @@ class Step:
     metrics_come_late: bool = False  # more may be added until the next step begins
     # Those of earlier steps that are still on a device, to be fetched along with this step.
     held_metrics: Sequence[dict[str, Any]] = ()
+    held_samples: Sequence[Samples | None] = ()
     # For each batch, a value for each sample under "loss", "label" and "prediction".
     per_sample: dict[LoadedBatch | None, dict[str, Any]] = field(default_factory=dict)
     entries: list[Entry] = field(default_factory=list)
@@ -135,8 +136,12 @@ class Step:
         return self.calls[-_CALLS_KEPT] if is_old else None
 
     @property
+    def keeps_samples(self) -> bool:
+        return self.recorded or self.mode == "eval"
+
+    @property
     def keeps_outputs(self) -> bool:
-        return self.recorded or (self.batch is not None and self.batch.padding is not None)
+        return self.keeps_samples or (self.batch is not None and self.batch.padding is not None)
 
     @property
     def rows(self) -> int:

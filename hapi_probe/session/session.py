@@ -15,6 +15,7 @@ from hapi_probe.bridge.gradients import learning_rates
 from hapi_probe.bridge.loader.watched import WatchedLoader
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.transfer import Transfer
+from hapi_probe.capture.sample_rows import EvalSamples
 from hapi_probe.causes.finder import CauseFinder
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.errors import (
@@ -35,6 +36,7 @@ from hapi_probe.session import shutdown
 from hapi_probe.session.batches import BatchTracker
 from hapi_probe.session.console import Console, Plan
 from hapi_probe.session.dispatch import Dispatcher
+from hapi_probe.session.previews import PreviewTaker
 from hapi_probe.session.profiling import Profiling
 from hapi_probe.session.recorder import Recorder, WriterWaker
 from hapi_probe.step import Call, Capture, Clock, LoadedBatch, Step, StepListener, TrainingSetup
@@ -104,7 +106,8 @@ class Session:
         self._tracker = BatchTracker(recorder)
         self._loop = [] if loop is None else [loop]
         self._profiling = [] if options.profile is None else [Profiling(options.profile, recorder)]
-        self._waker = WriterWaker(recorder)
+        previews = [PreviewTaker(recorder, lambda: self._watched)] if options.previews else []
+        self._last: list[StepListener] = [*previews, WriterWaker(recorder)]
         self._followed: dict[Capture, list[StepListener]] = {}
         if finds_calls := loop is None:
             self._followed[capture] = self._listeners_for(setup, capture)
@@ -260,6 +263,7 @@ class Session:
                 step.metrics = learning_rates(self.setup.optimizers)
             if step.recorded:
                 step.held_metrics = [held.metrics for held in self._held]
+                step.held_samples = [held.samples for held in self._held]
             try:
                 self._events.begin_step(step)
             except BaseException as error:
@@ -328,13 +332,13 @@ class Session:
         listeners: list[StepListener] = [*self._loop, self._tracker]
         if options.health:  # ahead of the capture, whose own calls of the loss it is not to see
             listeners.append(CauseFinder(setup, options, recorder))
-        listeners += [capture, self.guard, *self._profiling]
+        listeners += [capture, EvalSamples(setup, recorder), self.guard, *self._profiling]
         if self._detects:
             # A network that was found without an optimizer may only be evaluated.
             can_stop = bool(not self._loop or setup.optimizers or setup.static)
             stops = options.health == "stop" and can_stop
             listeners.append(NonFiniteDetector(setup, stops, recorder))
-        return [*listeners, self._waker]
+        return [*listeners, *self._last]
 
     def _pass_for(self, mode: str) -> Pass:
         """The running pass. Without a watched loader, training in between begins a new one."""
@@ -370,6 +374,7 @@ class Session:
         if self._console is not None and not recorder.is_waiting:
             self._console.step_ended(record, self.capture.chosen)
         on_device = any(type(value) is not float for value in record.metrics.values())
+        on_device |= bool(step.samples and step.samples.unread)
         if not (on_device or self._held or self._late):
             return recorder.emit(record)
         self._held.append(record)
@@ -391,6 +396,8 @@ class Session:
             transfer = Transfer()
             for record in held:
                 transfer.add_metrics(record.metrics)
+                if record.samples is not None:
+                    record.samples.read_with(transfer.add)
             transfer.run()
         for record in held:
             record.metrics = {n: v for n, v in record.metrics.items() if type(v) is float}
