@@ -88,14 +88,17 @@ class PlainStep:
         """Keep each sample's own loss, label and prediction, for `run.hardest`.
 
         Each has the batch as its first axis. Several losses of a sample are averaged, and of
-        several scores the index of the highest is kept. Does nothing on an unrecorded step.
+        several scores the index of the highest is kept. Does nothing on a training or
+        prediction step that is not recorded.
         """
         step = self._running()
         for name, given in {"loss": loss, "label": label, "prediction": prediction}.items():
-            if given is None or not step.recorded:
+            if given is None or not step.keeps_samples:
                 continue
             values = given if tensors.is_tensor(given) else np.asarray(given)
             shares = _shares(step, values.shape[0] if len(values.shape) else -1)
+            if not (shares or step.recorded) and len(values.shape):  # its calls went unnoticed
+                shares = [(None, slice(None))]
             if not shares:
                 raise OptionError(
                     f"`{name}` has the shape {list(values.shape)}, and step.samples needs a row "

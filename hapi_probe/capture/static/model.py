@@ -45,7 +45,7 @@ class ModelCapture(Capture):
         self._values: Values = {}
 
     def on_step_begin(self, step: Step) -> None:
-        if step.recorded:
+        if step.keeps_samples:
             executor = scratch.executor_of(self._model)
             self._patches.wrap(executor, "run", functools.partial(self._run, step))
 
@@ -79,7 +79,7 @@ class ModelCapture(Capture):
         ]
         if mode != "predict":
             keys += [key for key in built.outputs if not built.graph.obstacle(ir.Mark(key))]
-        marks = [*marks_for(step, self._targets[mode]), *_marks(keys)]
+        marks = [*marks_for(step, self._targets[mode] if step.recorded else []), *_marks(keys)]
         returned, self._values = self._fetchers[mode].run(run, call, marks)
         return returned
 
