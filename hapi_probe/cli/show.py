@@ -11,24 +11,25 @@ import numpy as np
 
 from hapi_probe import text
 from hapi_probe.cli import choose, output
-from hapi_probe.errors import UnknownNameError
 from hapi_probe.record import TIMES
 from hapi_probe.store.run import Run
-from hapi_probe.views.overview import describe_run, describe_series
+from hapi_probe.views.description import describe, seen_words
+from hapi_probe.views.overview import describe_series
+from hapi_probe.views.samples import answer
 
 _MOST_EPOCHS, _HARDEST, _BARS = 10, 5, 16
 
 
 def run(options: argparse.Namespace) -> int:
     opened = choose.run_at(options.run, options.rank)
-    facts = describe_run(opened)
-    facts["layers"], facts["hardest"] = _layers(opened, options), _hardest(opened)
+    facts = _without_pictures(describe(opened))
+    facts["layers"], facts["hardest"] = _layers(opened, options), facts["hardest"][:_HARDEST]
     sections = [
         _opening(facts),
         _finding_lines(facts),
         *(_mode_lines(name, mode) for name, mode in facts["modes"].items()),
         *_layer_tables(facts["layers"]),
-        _hardest_lines(facts["hardest"]),
+        _hardest_lines(facts),
     ]
     lines = [line for section in sections if section for line in ["", *section]]
     output.report(options.json, facts, lines[1:])
@@ -54,14 +55,6 @@ def _layers(opened: Run, options: argparse.Namespace) -> list[dict[str, Any]]:
     return [describe_series(s, options.step) for s in chosen if options.step in s.steps]
 
 
-def _hardest(opened: Run) -> list[dict[str, Any]]:
-    try:
-        rows = opened.hardest(_HARDEST)
-    except UnknownNameError:
-        return []
-    return [dict(zip(rows.dtype.names or (), row, strict=True)) for row in rows.tolist()]
-
-
 def _opening(facts: dict[str, Any]) -> list[str]:
     details = [
         f"created {facts['created']}",
@@ -73,8 +66,7 @@ def _opening(facts: dict[str, Any]) -> list[str]:
         details.append(text.counted(len(facts["ranks"]), "rank"))
     if facts["missing_ranks"]:
         details.append(f"rank {text.listing(facts['missing_ranks'])} missing")
-    found = {finding["message"] for finding in facts["findings"]}
-    notes = [f"Note: {note}" for note in facts["notes"] if note not in found]
+    notes = [f"Note: {note}" for note in facts["other_notes"]]
     return [output.Heading(f"{facts['path']}: {facts['status']}"), ", ".join(details), *notes]
 
 
@@ -108,6 +100,7 @@ def _finding_lines(facts: dict[str, Any]) -> list[str]:
         step = None if finding["step"] is None else f"{finding['mode']} step {finding['step']}"
         lines.append(" ".join(filter(None, [f"[{finding['code']}]", finding["layer"], step])))
         lines += [f"  {line}" for line in finding["message"].split("\n")]
+        lines += [f"  sample {s['index']}: {s['file']}" for s in finding["previews"] if s["file"]]
     return lines
 
 
@@ -154,12 +147,33 @@ def _bars(counts: list[int]) -> str:
     return "".join(glyphs[math.ceil(8 * height / (heights.max() or 1))] for height in heights)
 
 
-def _hardest_lines(hardest: list[dict[str, Any]]) -> list[str]:
-    if not hardest or hardest[0]["index"] < 0:
+def _hardest_lines(facts: dict[str, Any]) -> list[str]:
+    if not any(sample["index"] >= 0 for sample in facts["hardest"]):
         return []
-    rows = [[_number(value) for value in sample.values()] for sample in hardest]
-    heading = output.Heading("hardest recorded samples of the last evaluation")
-    return [heading, *output.table(list(hardest[0]), rows)]
+    heading = output.Heading(f"hardest of the {seen_words(facts['hardest_of'])}")
+    return [heading, *_sample_table(facts["hardest"])]
+
+
+def _sample_table(samples: list[dict[str, Any]]) -> list[str]:
+    rows = [
+        {
+            "index": str(sample["index"]),
+            "loss": _number(sample["loss"]),
+            **{name: answer(sample, name) for name in ("label", "prediction")},
+            "file": sample["file"] or "",
+        }
+        for sample in samples
+    ]
+    header = [title for title in rows[0] if any(row[title] for row in rows)]
+    return output.table(header, [[row[title] for title in header] for row in rows])
+
+
+def _without_pictures(value: Any) -> Any:
+    if isinstance(value, dict):
+        is_field = "role" in value and isinstance(value.get("png"), str)
+        kept = (key for key in value if not (is_field and key == "png"))
+        return {key: _without_pictures(value[key]) for key in kept}
+    return list(map(_without_pictures, value)) if isinstance(value, list) else value
 
 
 def _number(value: float | None) -> str:

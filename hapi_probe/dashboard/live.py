@@ -9,15 +9,17 @@ from typing import Any
 from hapi_probe.dashboard.charts import Dashboard
 from hapi_probe.dashboard.log import FILE_NAME, LogFile
 from hapi_probe.dashboard.manifest import Manifest, committed_steps
+from hapi_probe.dashboard.previews import write_previews
 from hapi_probe.dashboard.projector import write_projector
 from hapi_probe.dashboard.rebuild import rebuild
-from hapi_probe.record import MODES, Event, StepRecord
+from hapi_probe.record import MODES, Event, Previews, StepRecord
 from hapi_probe.store import layout
 from hapi_probe.store.folder import LocalFolder
 from hapi_probe.store.marker import read_marker
 from hapi_probe.store.run import Run
 
 _OTHER_RANKS_SECONDS = 5.0
+_FIRST_PREVIEW_PAUSE = 15.0
 
 
 class LiveDashboard:
@@ -27,7 +29,8 @@ class LiveDashboard:
         self._folder, self._run_id = folder, root["id"]
         self._logs = folder.path / layout.DASHBOARD
         self._ranks = root["segments"][-1]["ranks"]
-        self._has_new_rows = False
+        self._has_new_rows = self._has_new_previews = False
+        self._previews_due, self._preview_pause = 0.0, _FIRST_PREVIEW_PAUSE
         self._manifest = self._intact_logs()
         logs = {}
         for mode in MODES:
@@ -38,13 +41,20 @@ class LiveDashboard:
     def extend(self, events: Iterable[Event]) -> None:
         for event in events:
             self._dashboard.add(event)
+            self._has_new_previews |= isinstance(event, Previews)
             if isinstance(event, StepRecord) and event.entries and event.mode == "eval":
                 self._has_new_rows = self._has_new_rows or any(
                     entry.kind == "outputs" and entry.kept is not None for entry in event.entries
                 )
 
     def flush(self) -> None:
+        """Call after a commit."""
         self._dashboard.flush()
+        # Ever more rarely, since each time leaves an empty file.
+        if self._has_new_previews and time.monotonic() >= self._previews_due:
+            self._previews_due = time.monotonic() + self._preview_pause
+            self._preview_pause *= 1.5
+            self._write_previews()
 
     def close(self, merge: bool) -> None:
         """Call after the last commit; `merge` draws the other ranks' batches too."""
@@ -57,11 +67,18 @@ class LiveDashboard:
             return
         if self._has_new_rows and (rows := write_projector(self._run(), self._logs)):
             self._manifest.add(rows)
+        if self._has_new_previews:
+            self._write_previews()
         for log in self._dashboard.logs.values():
             self._manifest.add(log)
         self._manifest.steps = committed_steps(self._folder, self._run_id)
         self._manifest.all_ranks &= self._ranks == 1
         self._manifest.write(self._logs)
+
+    def _write_previews(self) -> None:
+        self._has_new_previews = False
+        if log := write_previews(self._run(), self._logs):
+            self._manifest.add(log)
 
     def _a_rank_is_behind(self) -> bool:
         """Whether a live rank has committed fewer steps than rank 0."""

@@ -9,6 +9,7 @@ from hapi_probe.dashboard import images, projector
 from hapi_probe.dashboard.charts import Dashboard
 from hapi_probe.dashboard.log import FILE_NAME, LogFile
 from hapi_probe.dashboard.manifest import Manifest, committed_steps
+from hapi_probe.dashboard.previews import write_previews
 from hapi_probe.record import MODES
 from hapi_probe.store.events import stored_events
 from hapi_probe.store.run import Run
@@ -52,5 +53,7 @@ def rebuild(run: Run, folder: str | os.PathLike[str]) -> Manifest:
             draft.unlink(missing_ok=True)
     if rows := projector.write_projector(run, folder):
         manifest.add(rows)
+    if previews := write_previews(run, folder):
+        manifest.add(previews)
     manifest.write(folder)
     return manifest

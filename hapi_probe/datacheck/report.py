@@ -17,6 +17,7 @@ from hapi_probe.datacheck.problem import field_name
 from hapi_probe.errors import DataWarning
 
 _FIELDS_KEPT = 64
+_COLUMNS = ("field", "type", "shape", "dtype", "range")
 
 
 @dataclasses.dataclass
@@ -107,18 +108,28 @@ class DataReport:
             "notes": list(self.notes),
         }
 
+    def _heading(self) -> str:
+        count = text.counted(self.checked if self.total is None else self.total, "sample")
+        return f"Checked {'' if self.total is None else f'{self.checked:,} of '}{count}."
+
+    def _repr_html_(self) -> str:
+        from hapi_probe.views import notebook
+
+        rows = [field.cells() for field in self.fields]
+        warnings = [(str(warning.code), warning.args[0]) for warning in self.warnings]
+        return notebook.table(self._heading(), "", _COLUMNS, rows, warnings, self.notes)
+
     def __repr__(self) -> str:
         from rich.console import Console
         from rich.table import Table
         from rich.text import Text
 
-        table = Table("field", "type", "shape", "dtype", "range", box=None, pad_edge=False)
+        table = Table(*_COLUMNS, box=None, pad_edge=False)
         for field in self.fields:
             table.add_row(*(Text(text.printable(cell)) for cell in field.cells()))
         drawn = io.StringIO()
         Console(file=drawn, width=120, color_system=None, force_jupyter=False).print(table)
-        count = text.counted(self.checked if self.total is None else self.total, "sample")
-        lines = [f"Checked {'' if self.total is None else f'{self.checked:,} of '}{count}."]
+        lines = [self._heading()]
         lines += [line.rstrip() for line in drawn.getvalue().splitlines()] if self.fields else []
         if self.warnings:
             lines.append(

@@ -1,0 +1,145 @@
+"""Each layer's scale, dead share and gradient size in execution order, and which are odd."""
+
+from __future__ import annotations
+
+import collections
+import math
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.globs import split_series
+from hapi_probe.health.units import DEAD_BELOW, SATURATED_BELOW
+from hapi_probe.record import MODES
+from hapi_probe.store.run import Run
+from hapi_probe.store.series import Series
+
+_CAN_DIE = ("ReLU", "ReLU6")
+_SMALL_BY_NATURE = ("Softmax", "Sigmoid")
+_MANY_IDLE = 0.75
+# A scale is odd if it is this far from the median layer's and from 1, or outside the limits.
+_FAR, _SCALE_LIMITS = 100, (1e-5, 1e4)
+_TINY_GRADIENT = 1e-6  # of the largest layer's
+_Layer = dict[str, Any]
+
+
+def describe_depth(run: Run) -> dict[str, Any] | None:
+    """The layers at their last recorded step with finite values; None if none was recorded.
+
+    `odd` has the positions of those that stand out, the most telling first.
+    """
+    views = ((m, k) for k in ("outputs", "inputs", "gradients", "weights") for m in MODES)
+    for mode, kind in views:
+        if found := [series for series in run.all_series(kind, mode) if len(series.steps)]:
+            break
+    else:
+        return None
+    layers = [_layer(position, series) for position, series in enumerate(found)]
+    gradients_of = _add_gradients(run, mode, layers)
+    named = collections.defaultdict(list)
+    for finding in run.findings:
+        named[finding.layer].append(finding.code)
+    scales = [layer["scale"] for layer in layers if layer["is_float"] and layer["scale"] > 0]
+    median = float(np.median(scales)) if scales else math.nan
+    largest = max((layer["gradient"] for layer in layers if layer["gradient"] > 0), default=0)
+    first = min(((x["nonfinite_from"], x["position"]) for x in layers if x["nonfinite"]), default=0)
+    ranked = []
+    for layer in layers:
+        reasons = [(0.0, f"named by {code}") for code in named.get(layer["name"], ())]
+        if layer["nonfinite"]:
+            is_first = (layer["nonfinite_from"], layer["position"]) == first
+            words = "the first NaN or Inf, at" if is_first else "NaN or Inf from"
+            reasons.append((1 if is_first else 6, f"{words} step {layer['nonfinite_from']}"))
+        reasons += _oddities(layer, median, largest)
+        layer["reasons"] = [words for _, words in sorted(reasons)]
+        ranked += [(min(reasons)[0], layer["position"])] if reasons else []
+    return {
+        "mode": mode,
+        "kind": kind,
+        "steps": [min(x["step"] for x in layers), max(x["step"] for x in layers)],
+        "gradients_of": gradients_of,
+        "layers": layers,
+        "odd": [position for _, position in sorted(ranked)],
+    }
+
+
+def _last_finite(summary: dict[str, np.ndarray]) -> int:
+    """After a NaN every layer looks alike; the step before it says more."""
+    finite = np.flatnonzero(summary["nonfinite"] == 0)
+    return int(finite[-1]) if len(finite) else -1
+
+
+def _layer(position: int, series: Series) -> _Layer:
+    summary, steps = series.summary, series.steps
+    row, bad = _last_finite(summary), np.flatnonzero(summary["nonfinite"])
+    dead = saturated = math.nan
+    if (active := series.digest(int(steps[row])).active) is not None and len(active):
+        if series.layer_class in _CAN_DIE:
+            dead = float(np.mean(active < DEAD_BELOW))
+        else:
+            saturated = float(np.mean(active < SATURATED_BELOW))
+    return {
+        "position": position,
+        "name": series.name,
+        "class": series.layer_class,
+        "shape": list(series.shape),
+        "is_float": "float" in series.dtype and summary["count"][row] > 1,
+        "step": int(steps[row]),
+        "scale": float(summary["std"][row]),
+        "zero_share": float(summary["zero_share"][row]),
+        "dead_share": dead,
+        "saturated_share": saturated,
+        "gradient": math.nan,
+        "nonfinite": bool(len(bad)),
+        "nonfinite_from": int(steps[bad[0]]) if len(bad) else None,
+        "nonfinite_gradient_from": None,
+    }
+
+
+def _add_gradients(run: Run, mode: str, layers: list[_Layer]) -> str | None:
+    """The mean size of each output's gradient, or else of the layer's own weights'."""
+    for kind in ("gradients", "weight_gradients"):
+        by_layer = collections.defaultdict(list)
+        for series in run.all_series(kind, mode):
+            owners = {series.name, series.name.rpartition(".")[0]}
+            for owner in [series.name] if kind == "gradients" else owners:
+                by_layer[owner] += [series] if len(series.steps) else []
+        if not any(by_layer.values()):
+            continue
+        for layer in layers:
+            name = layer["name"] if kind == "gradients" else split_series(layer["name"])[0]
+            total, count, bad_steps = 0.0, 0, []
+            for series in by_layer.get(name, ()):
+                summary = series.summary
+                row = _last_finite(summary)
+                total += float(summary["abs_mean"][row]) * int(summary["count"][row])
+                count += int(summary["count"][row])
+                bad_steps += series.steps[summary["nonfinite"] > 0][:1].tolist()
+            layer["gradient"] = total / count if count else math.nan
+            layer["nonfinite_gradient_from"] = min(bad_steps, default=None)
+        return "outputs" if kind == "gradients" else "weights"
+    return None
+
+
+def _oddities(layer: _Layer, median: float, largest: float) -> list[tuple[float, str]]:
+    """What stands out in its numbers, each with a rank: the lowest is the most telling."""
+    found: list[tuple[float, str]] = []
+    scale, gradient = layer["scale"] if layer["is_float"] else math.nan, layer["gradient"]
+    for word in ("dead", "saturated"):
+        if (share := layer[f"{word}_share"]) >= _MANY_IDLE:
+            found.append((2, f"{share:.0%} of its units are {word}"))
+    if scale == 0:
+        found.append((3, "all its values are equal"))
+    elif scale > _SCALE_LIMITS[1] or (scale > _FAR * median and scale > _FAR**0.5):
+        found.append((3, "very large values"))
+    elif layer["class"] not in _SMALL_BY_NATURE and (
+        scale < _SCALE_LIMITS[0] or scale * _FAR < min(median, 1)
+    ):
+        found.append((4, "very small values"))
+    if (step := layer["nonfinite_gradient_from"]) is not None and not layer["nonfinite"]:
+        found.append((5, f"NaN or Inf in its gradient from step {step}"))
+    if gradient == 0:
+        found.append((5, "its gradient is zero"))
+    elif gradient < _TINY_GRADIENT * largest:
+        found.append((5, "very small gradient"))
+    return found

@@ -1,0 +1,74 @@
+"""One description of a run as plain data, from which `show`, the page and a notebook are made."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.record import MODES, RESERVED_COLUMNS, Finding, is_absent, is_learning_rate
+from hapi_probe.store import tables
+from hapi_probe.store.run import Run
+from hapi_probe.views.depth import describe_depth
+from hapi_probe.views.overview import describe_run
+from hapi_probe.views.samples import RunSamples
+
+
+def describe(run: Run, *, charts: bool = False) -> dict[str, Any]:
+    """The overview, with each finding's fix and the samples. `charts` adds curves and depth."""
+    facts = describe_run(run)
+    samples = RunSamples(run.snapshot())
+    facts["findings"] = [_finding(Finding(**found), samples) for found in facts["findings"]]
+    told = {finding["message"] for finding in facts["findings"]}
+    facts["other_notes"] = [note for note in facts["notes"] if note not in told]
+    hardest = samples.hardest()
+    facts["hardest"] = hardest.pop("samples") if hardest else []
+    facts["hardest_of"] = hardest and hardest | {"total": _epoch_size(facts, hardest)}
+    facts["confusion"], facts["ordinary"] = samples.confusion(), samples.ordinary()
+    options = run.info.get("options", {})
+    facts["checks_health"] = bool(options.get("health", True))
+    if charts:
+        facts["curves"], facts["depth"] = _curves(run), describe_depth(run)
+    return facts
+
+
+def seen_words(hardest_of: dict[str, Any]) -> str:
+    """Which samples the hardest were chosen from."""
+    seen, total = hardest_of["seen"], hardest_of["total"]
+    count = f"{seen:,} recorded of the {total:,}" if seen < total else f"{seen:,}"
+    noun = "sample" if max(seen, total) == 1 else "samples"
+    return f"{count} {hardest_of['mode']} {noun} of epoch {hardest_of['epoch']}"
+
+
+def _epoch_size(facts: dict[str, Any], hardest: dict[str, Any]) -> int:
+    epochs = facts["modes"].get(hardest["mode"], {}).get("epochs", ())
+    sizes = (epoch["samples"] for epoch in epochs if epoch["epoch"] == hardest["epoch"])
+    return max(next(sizes, 0), hardest["seen"])
+
+
+def _finding(finding: Finding, samples: RunSamples) -> dict[str, Any]:
+    lines = [line.strip() for line in finding.message.split("\n") if line.strip()]
+    fixes = [line for line in lines if re.match(r"Fix\b", line)]
+    return dataclasses.asdict(finding) | {
+        "evidence": [line for line in lines if line not in fixes],
+        "fixes": [line.removeprefix("Fix: ") for line in fixes],
+        "previews": samples.named_by(finding),
+    }
+
+
+def _curves(run: Run) -> list[dict[str, Any]]:
+    """Each metric by step, with a point for each evaluation that followed training."""
+    steps = {mode: run.metrics(mode) for mode in MODES}
+    mode = next((mode for mode in MODES if len(steps[mode]["step"])), "train")
+    sources = [(mode, steps[mode], "step")]
+    if mode == "train":
+        sources.append(("eval", tables.epoch_table(steps["eval"]), "train_step"))
+    curves: dict[str, dict[str, Any]] = {}
+    for label, table, along in sources:
+        for name in (name for name in table if name not in RESERVED_COLUMNS):
+            if (logged := ~is_absent(table[name])).any():
+                curve = curves.setdefault(name, {"name": name, "along": mode, "lines": {}})
+                curve["lines"][label] = table[along][logged], np.asarray(table[name][logged])
+    return sorted(curves.values(), key=lambda c: (c["name"] != "loss", is_learning_rate(c["name"])))

@@ -1,0 +1,109 @@
+"""A run as one HTML page, and as the compact form of it that a notebook shows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hapi_probe._version import __version__
+from hapi_probe.record import TIMES
+from hapi_probe.store.run import Run
+from hapi_probe.views.description import describe, seen_words
+from hapi_probe.views.html import Base64, render
+from hapi_probe.views.plots.small import curve_chart, depth_chart
+from hapi_probe.views.samples import answer
+
+MOST_BYTES = 4_900_000
+
+
+class _Limits(NamedTuple):
+    """How much is shown. Each part says how many it has left out."""
+
+    findings: int
+    lines: int  # of a finding
+    samples: int
+    curves: int
+    odd_layers: int
+    layers: int
+    notes: int
+    picture_bytes: int
+
+
+_PAGE = _Limits(100, 60, 20, 24, 12, 3000, 200, 3_000_000)
+_COMPACT = _Limits(5, 12, 6, 3, 5, 0, 5, 500_000)
+
+
+def page_of(run: Run, *, compact: bool = False) -> str:
+    """Under 5 MB, with no script and no link out. `compact` gives a fragment, for a notebook."""
+    facts = describe(run, charts=True)
+    limits = _COMPACT if compact else _PAGE
+    curves = [_curve(curve, facts["findings"]) for curve in facts["curves"][: limits.curves]]
+    depth = facts["depth"]
+    values = {
+        "run": facts,
+        "compact": compact,
+        "depth_charts": [] if compact or not depth else _depth_charts(depth),
+        "bar": {key: _bar_of(depth, key) for key in ("scale", "gradient")} if depth else {},
+        "seen": facts["hardest_of"] and seen_words(facts["hardest_of"]),
+        "answer": answer,
+        "times": TIMES,
+        "version": __version__,
+    }
+    while True:
+        html = render(
+            "run.html" if compact else "page.html",
+            **values,
+            limits=limits,
+            curves=curves[: limits.curves],
+            picture=_picture_giver(limits.picture_bytes),
+        )
+        if len(html.encode()) <= MOST_BYTES or not any(limits):
+            return html
+        limits = _Limits(*(2 * limit // 3 for limit in limits))
+
+
+def _picture_giver(room: int) -> Callable[[dict[str, Any]], Base64 | None]:
+    """Gives fields' pictures from the top of the page down, for as long as there is room."""
+
+    def picture(field: dict[str, Any]) -> Base64 | None:
+        nonlocal room
+        if "png" not in field or len(field["png"]) > room:
+            return None
+        room -= len(field["png"])
+        return Base64(field["png"])
+
+    return picture
+
+
+def _curve(curve: dict[str, Any], findings: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    steps = {f["step"] for f in findings if f["mode"] == curve["along"] and f["step"] is not None}
+    last = {mode: float(values[-1]) for mode, (_, values) in curve["lines"].items()}
+    chart = Base64(curve_chart(curve, sorted(steps)[:20]))
+    return {"name": curve["name"], "last": last, "png": chart}
+
+
+def _depth_charts(depth: dict[str, Any]) -> list[dict[str, Any]]:
+    charts = []
+    for key, title in (("scale", "Scale"), ("dead_share", "Dead units"), ("gradient", "Gradient")):
+        values = np.array([layer[key] for layer in depth["layers"]])
+        if key == "dead_share" and np.isnan(values).all():
+            title, values = "Zeros", np.array([layer["zero_share"] for layer in depth["layers"]])
+        if len(values) > 1 and np.isfinite(values).any():
+            chart = depth_chart(values, depth["odd"], is_share=key == "dead_share")
+            charts.append({"title": title, "png": Base64(chart)})
+    return charts
+
+
+def _bar_of(depth: dict[str, Any], key: str) -> Callable[[float], int]:
+    """A bar's length in percent, on a logarithmic scale over the layers' range."""
+    logs = [math.log10(x[key]) for x in depth["layers"] if 0 < x[key] < math.inf] or [0.0]
+    high = max(logs)
+    low = min(min(logs) - 0.3, high - 2)
+
+    def length(value: float) -> int:
+        return round(100 * (math.log10(value) - low) / (high - low)) if 0 < value < math.inf else 0
+
+    return length

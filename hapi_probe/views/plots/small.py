@@ -1,0 +1,116 @@
+"""The small charts of the page, as PNG. Users' names stay out of them, in the page's own text."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from hapi_probe.views.plots.sheet import BLUE, ORANGE, RED, over_steps
+
+_MOST_POINTS = 200
+_INK, _GRID = "#5b6572", "#e6e9ee"
+_FARTHEST = 1e100  # a logarithmic axis puts ticks far beyond its data
+_LOG_RATIO = 200
+
+
+def curve_chart(curve: Mapping[str, Any], finding_steps: Sequence[int]) -> str:
+    """A metric by step. A long curve is drawn as its means, over the band of its extremes."""
+    with style.context("default"), np.errstate(all="ignore"):
+        figure, axes = _panel()
+        for mode, (steps, values) in curve["lines"].items():
+            if mode == curve["along"]:
+                _long_line(axes, steps, _clipped(values), mode)
+            else:
+                size = 3.5 if len(steps) < 60 else 0
+                axes.plot(steps, _clipped(values), "o-", color=ORANGE, ms=size, lw=1.3, label=mode)
+        steps, values = map(np.concatenate, zip(*curve["lines"].values(), strict=True))
+        for step in finding_steps:
+            axes.axvline(step, color=RED, linewidth=0.8, linestyle=":")
+        bad = ~np.isfinite(values)
+        marks = np.unique(steps[bad])
+        marks = marks[np.linspace(0, len(marks) - 1, min(len(marks), 30)).astype(int)]
+        over_steps(axes, f"{curve['along']} step", marks, np.ones(len(marks), bool))
+        _scale(axes, values[~bad], is_size=False)
+        axes.legend(fontsize=8, frameon=False, ncols=3, loc="lower right", bbox_to_anchor=(1, 0.98))
+        return _png(figure)
+
+
+def depth_chart(values: np.ndarray, odd: Sequence[int], is_share: bool) -> str:
+    """A value for each layer in execution order, with the odd layers in red."""
+    with style.context("default"), np.errstate(all="ignore"):
+        figure, axes = _panel()
+        values = _clipped(values) * (100 if is_share else 1)
+        known = np.flatnonzero(np.isfinite(values))
+        size = 4 if len(known) < 60 else 1.8
+        axes.plot(known, values[known], color=BLUE, linewidth=0.7, alpha=0.35)
+        axes.plot(known, values[known], "o", color=BLUE, markersize=size)
+        axes.plot(list(odd), values[list(odd)], "o", color=RED, markersize=size + 0.8)
+        axes.set_xlim(-0.5 - len(values) / 50, len(values) * 1.02 - 0.5)
+        axes.set_xlabel("layer, in execution order", size=8)
+        axes.locator_params(axis="x", integer=True, nbins=6, min_n_ticks=1)
+        if is_share:
+            axes.set_ylim(-4, 104)
+            axes.yaxis.set_major_formatter("{x:.0f}%")
+        else:
+            _scale(axes, values[known], is_size=True)
+        return _png(figure)
+
+
+def _panel() -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(3.7, 2.3), dpi=190)
+    axes = figure.add_axes((0.15, 0.18, 0.82, 0.7))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color("#c3c9d1")
+    axes.tick_params(labelsize=8, colors=_INK, length=2)
+    axes.xaxis.label.set_color(_INK)
+    axes.grid(axis="y", color=_GRID, linewidth=0.7)
+    axes.set_axisbelow(True)
+    return figure, axes
+
+
+def _clipped(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), np.clip(values, -_FARTHEST, _FARTHEST), np.nan)
+
+
+def _long_line(axes: Axes, steps: np.ndarray, values: np.ndarray, label: str) -> None:
+    if len(steps) > _MOST_POINTS:
+        starts = np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(int)
+        low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+        counts = np.add.reduceat(np.isfinite(values).astype(int), starts)
+        values = np.add.reduceat(np.nan_to_num(values), starts) / counts
+        steps = np.add.reduceat(steps, starts) / np.diff(starts, append=len(steps))
+        axes.fill_between(steps, low, high, color=BLUE, alpha=0.2, linewidth=0)
+    marker = "." if np.isfinite(values).sum() < 30 else ""
+    axes.plot(steps, values, color=BLUE, linewidth=1.1, marker=marker, label=label)
+
+
+def _scale(axes: Axes, values: np.ndarray, is_size: bool) -> None:
+    """Logarithmic where the values span decades. A size's zeros would fall off such an axis."""
+    positive = values[values > 0]
+    is_wide = len(positive) and positive.max() > _LOG_RATIO * positive.min()
+    if is_wide and len(positive) == len(values):
+        axes.set_yscale("log")
+        axes.yaxis.set_minor_locator(NullLocator())
+    elif is_wide and is_size:
+        axes.set_yscale("symlog", linthresh=max(positive.min(), 1 / _FARTHEST))
+        axes.locator_params(axis="y", numticks=6)
+        axes.set_ylim(bottom=-positive.min() / 2)
+    elif len(values) and values.min() >= 0:
+        # From zero, so that a flat curve looks flat.
+        top = min(values.max(), _FARTHEST) or 1
+        axes.set_ylim(-0.03 * top, 1.07 * top)
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
+
+
+def _png(figure: Figure) -> str:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", metadata={"Software": None})
+    return base64.b64encode(file.getvalue()).decode()

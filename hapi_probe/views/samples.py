@@ -1,0 +1,153 @@
+"""A run's samples as plain data: the hardest, the confused classes, and their previews."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.record import HARDEST_KEPT, NAMED, ORDINARY, Finding, hardest_set, is_absent
+from hapi_probe.store import hardest, tables
+from hapi_probe.store.previews import read_set
+from hapi_probe.store.snapshot import Snapshot
+
+_MOST_PAIRS = 10
+_Sample = dict[str, Any]
+
+
+class RunSamples:
+    """The samples of one snapshot of a run, each joined with its preview if that was kept.
+
+    A sample has `index`, `loss`, `label`, `prediction`, `label_name`, `prediction_name`, `file`
+    and `fields`. What is not known is None, or -1 for the index.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._ordinary = read_set(snapshot, ORDINARY)
+        self._named = [s for found in read_set(snapshot, NAMED) for s in found["samples"]]
+
+    def ordinary(self) -> list[_Sample]:
+        return [_sample(preview) for found in self._ordinary for preview in found["samples"]]
+
+    def named_by(self, finding: Finding) -> list[_Sample]:
+        key = finding.key
+        own = {preview["index"]: preview for preview in self._named if preview["finding"] == key}
+        return [_sample(own[index]) for index in sorted(own)]
+
+    def hardest(self) -> dict[str, Any] | None:
+        """Those of the last evaluation; without one, of the last epoch's recorded batches."""
+        for mode in ("eval", "train"):
+            if table := hardest.last_with_losses(self._snapshot, mode):
+                return {
+                    "mode": mode,
+                    "epoch": int(table["epoch"][0]),
+                    "seen": len(table["loss"]),
+                    "samples": self._hardest_of(table, mode),
+                }
+        return None
+
+    def confusion(self) -> dict[str, Any] | None:
+        """The commonest wrong answers of the last evaluation, if its answers are classes."""
+        table = tables.sample_table(self._snapshot, "eval", last_epoch=True)
+        if not table:
+            return None
+        rows = ~(is_absent(table["label"]) | is_absent(table["prediction"]) | (table["label"] < 0))
+        pairs = np.stack([table["label"][rows], table["prediction"][rows]], axis=1)
+        if not len(pairs) or not hardest.are_whole(pairs):
+            return None
+        pairs = pairs.astype(np.int64)
+        totals = dict(zip(*np.unique(pairs[:, 0], return_counts=True), strict=True))
+        wrong = pairs[pairs[:, 0] != pairs[:, 1]]
+        distinct, counts = np.unique(wrong, axis=0, return_counts=True)
+        _, labels, predictions = self._previews_of(table, "eval")
+        commonest = np.argsort(-counts, kind="stable")[:_MOST_PAIRS]
+        return {
+            "seen": len(pairs),
+            "wrong": len(wrong),
+            "pairs": [
+                {
+                    "label": label,
+                    "prediction": prediction,
+                    "label_name": labels.get(str(label)),
+                    "prediction_name": predictions.get(str(prediction)),
+                    "count": int(count),
+                    "share": float(count / totals[label]),
+                }
+                for (label, prediction), count in zip(
+                    distinct[commonest].tolist(), counts[commonest], strict=True
+                )
+            ],
+        }
+
+    def _previews_of(
+        self, table: tables.Table, mode: str
+    ) -> tuple[list[_Sample], Mapping[str, str], Mapping[str, str]]:
+        """The previews of this epoch, and the names of its labels and of its predictions."""
+        first, last = table["step"].min(), table["step"].max()
+        sets = [
+            s for s in read_set(self._snapshot, hardest_set(mode)) if first <= s["step"] <= last
+        ]
+        labels = _classes(sets)
+        # The network answers in the numbering that it was trained on.
+        return [p for s in sets for p in s["samples"]], labels, _classes(self._ordinary) or labels
+
+    def _hardest_of(self, table: tables.Table, mode: str) -> list[_Sample]:
+        previews, labels, predictions = self._previews_of(table, mode)
+        # A sample without an index is still told from the others by its step and its loss.
+        waiting = collections.defaultdict(list)
+        for preview in previews:
+            waiting[preview["step"], preview["index"], preview["loss"]].append(preview)
+        whole = {name: hardest.are_whole(table[name]) for name in ("label", "prediction")}
+        samples = []
+        for row in hardest.hardest_rows(table, HARDEST_KEPT):
+            index, loss = int(table["index"][row]), float(table["loss"][row])
+            own = waiting[int(table["step"][row]), index, loss if math.isfinite(loss) else None]
+            sample = _sample(own.pop(0) if own else {"index": index, "file": None, "fields": []})
+            sample["loss"] = loss
+            for name, classes in (("label", labels), ("prediction", predictions)):
+                if not is_absent(table[name][row : row + 1])[0]:
+                    value = (int if whole[name] else float)(table[name][row])
+                    sample[name], sample[f"{name}_name"] = value, classes.get(str(value))
+            samples.append(sample)
+        return samples
+
+
+def _classes(sets: Sequence[Mapping[str, Any]]) -> Mapping[str, str]:
+    return next((found["classes"] for found in sets if found["classes"]), {})
+
+
+def _sample(preview: Mapping[str, Any]) -> _Sample:
+    fields, label, name = list(preview["fields"]), None, None
+    first = next((field for field in fields if field["role"] == "label"), None)
+    if first and math.prod(first["shape"]) == 1 and (label := _parsed(first["text"])) is not None:
+        name = first.get("class")
+        fields.remove(first)
+    return {
+        "index": preview["index"],
+        "loss": None,
+        "label": label,
+        "prediction": None,
+        "label_name": name,
+        "prediction_name": None,
+        "file": preview["file"],
+        "fields": fields,
+    }
+
+
+def _parsed(text: str) -> float | None:
+    try:
+        return int(text) if text.lstrip("-").isdecimal() else float(text)
+    except ValueError:
+        return None
+
+
+def answer(sample: Mapping[str, Any], which: str) -> str:
+    """A sample's "label" or "prediction" as text: its class's name, or else its number."""
+    value = sample[which]
+    if value is None:
+        return ""
+    return sample[f"{which}_name"] or (str(value) if isinstance(value, int) else f"{value:.4g}")
