@@ -46,6 +46,8 @@ UPWARDS = {
     ("cli.check", "__init__"),
     ("cli.run", "__init__"),
 }
+# A notebook asks the object itself for its HTML.
+UPWARDS |= {("store.run", "views.page"), ("store.series", "views.notebook")}
 PRIVATE_MODULES = (
     "paddle.base",
     "paddle._C_",

@@ -106,6 +106,7 @@ def _grammar() -> tuple[_Parser, dict[str, _Parser]]:
     for name, purpose, add_arguments in (
         ("ls", "list the runs in a folder", _ls),
         ("show", "a run's status, metrics, time, findings and layers", _show),
+        ("report", "write one HTML page with the findings, curves, layers and samples", _report),
         ("export", "write a series or the metrics to .npy, .npz, .csv or .zarr", _export),
         ("plot", "draw distributions, feature maps or curves to a PNG", _plot),
         ("diff", "the first step and layer at which two runs diverge", _diff),
@@ -157,6 +158,12 @@ def _show(parser: _Parser) -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="only these layers, or globs")
     parser.add_argument("--step", type=_count, help="layers at this step (default: the last)")
     _add_view(parser)
+
+
+def _report(parser: _Parser) -> None:
+    parser.add_argument("run", metavar="RUN", help=_RUN)
+    parser.add_argument("-o", "--output", default="run.html", metavar="FILE", help="(run.html)")
+    parser.add_argument("--rank", type=_count, help="one rank's part alone")
 
 
 def _export(parser: _Parser) -> None:

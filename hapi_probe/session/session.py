@@ -155,7 +155,7 @@ class Session:
     def unfollow(self, capture: Capture) -> None:
         self._have_recorded.discard(capture)
         own = self._followed.pop(capture, [])
-        shared = [*self._loop, self._tracker, self.guard, *self._profiling, self._waker]
+        shared = [*self._loop, self._tracker, self.guard, *self._profiling, *self._last]
         self._events.retire([listener for listener in own if listener not in shared])
 
     def remember(self, batch: LoadedBatch) -> None:
