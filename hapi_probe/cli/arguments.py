@@ -106,9 +106,9 @@ def _grammar() -> tuple[_Parser, dict[str, _Parser]]:
     for name, purpose, add_arguments in (
         ("ls", "list the runs in a folder", _ls),
         ("show", "a run's status, metrics, time, findings and layers", _show),
-        ("report", "write one HTML page with the findings, curves, layers and samples", _report),
         ("export", "write a series or the metrics to .npy, .npz, .csv or .zarr", _export),
         ("plot", "draw distributions, feature maps or curves to a PNG", _plot),
+        ("report", "write one HTML page with the findings, curves, layers and samples", _report),
         ("diff", "the first step and layer at which two runs diverge", _diff),
         ("board", "serve runs in VisualDL on 127.0.0.1", _board),
         ("check", "check a dataset or a loader, as a Probe does before training", _check),
