@@ -24,7 +24,7 @@ EPOCH_COLUMNS = ("seconds", "samples_per_second")
 RESERVED_COLUMNS = frozenset((*STEP_COLUMNS, *TIMES, *EPOCH_COLUMNS))
 # The sets of previews, beside each mode's `hardest_set`.
 ORDINARY, NAMED = "ordinary", "named"
-HARDEST_KEPT = 20
+HARDEST_KEPT = 24
 BINS = 64
 MAX_DIMENSIONS = 9  # Paddle's own limit
 # A NaN with a payload of its own: a metric that was not logged is left out of an average, while

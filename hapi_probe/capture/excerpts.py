@@ -25,8 +25,8 @@ def excerpts_of(inputs: Sequence[Any], labels: Sequence[Any], rows: int) -> list
     found: list[Excerpt] = []
     for role, given, most in (("input", inputs, _MOST_INPUTS), ("label", labels, _MOST_LABELS)):
         usable = [t for t in given if _has_rows(t, rows)]
-        beside_picture = any(excerpt.is_picture for excerpt in found)
-        found += [_excerpt(role, tensor, beside_picture) for tensor in usable[:most]]
+        aspects = [_aspect(excerpt.values) for excerpt in found if excerpt.is_picture]
+        found += [_excerpt(role, tensor, aspects) for tensor in usable[:most]]
     return found
 
 
@@ -36,7 +36,12 @@ def _has_rows(tensor: Any, rows: int) -> bool:
     return is_dense and shape[:1] == (rows,) and 0 not in shape and tensors.has_values(tensor)
 
 
-def _excerpt(role: str, tensor: Any, beside_picture: bool) -> Excerpt:
+def _aspect(maps: Any) -> float:
+    return math.log(maps.shape[2] / maps.shape[3])
+
+
+def _excerpt(role: str, tensor: Any, aspects: Sequence[float]) -> Excerpt:
+    """A label is a picture only if it has the proportions of an input's, unlike a list of boxes."""
     shape, dtype = tuple(tensor.shape[1:]), tensors.dtype_name(tensor)
     if tensors.on_host(tensor):
         tensor = tensors.peek(tensor)
@@ -45,8 +50,8 @@ def _excerpt(role: str, tensor: Any, beside_picture: bool) -> Excerpt:
         if dtype not in ("float32", "float64", "int32", "int64") and "complex" not in dtype:
             # Not every device can slice and gather the narrow types.
             tensor = tensor.astype("float32" if "float" in dtype else "int32")
-    maps = _as_maps(tensor, role, dtype) if role == "input" or beside_picture else None
-    if maps is None:
+    maps = _as_maps(tensor, role, dtype)
+    if maps is None or not (role == "input" or any(abs(_aspect(maps) - a) < 0.1 for a in aspects)):
         first = tensor.reshape([tensor.shape[0], -1])[:, :FIRST_VALUES]
         return Excerpt(role, shape, dtype, first)
     stride = math.ceil(max(maps.shape[2:]) / LONGEST_SIDE)
@@ -63,8 +68,7 @@ def _as_maps(tensor: Any, role: str, dtype: str) -> Any:
         return None
     if len(shape) == 2:
         is_ids = role == "input" and dtype in ("int32", "int64")
-        are_boxes = role == "label" and min(shape) < 2 * _SHORTEST_SIDE
-        if is_ids or are_boxes or min(shape) <= _SHORTEST_SIDE:
+        if is_ids or min(shape) <= _SHORTEST_SIDE:
             return None
         return tensor.reshape([rows, 1, *shape])
     if len(shape) != 3:

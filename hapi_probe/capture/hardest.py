@@ -29,7 +29,7 @@ class Origin(NamedTuple):
     indices: np.ndarray | None
     loader: object
 
-    def index(self, row: int) -> int:
+    def index_of(self, row: int) -> int:
         return -1 if self.indices is None else int(self.indices[row])
 
 

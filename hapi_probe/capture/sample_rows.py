@@ -35,7 +35,8 @@ def fill_samples(step: Step) -> dict[LoadedBatch | None, int]:
     """
     known = [batch for batch in step.batches if batch.indices is not None]
     starts: dict[LoadedBatch | None, int] = {}
-    indices, sizes, count = [], {}, 0
+    sizes: dict[LoadedBatch | None, int] = {}
+    indices, count = [], 0
     for batch in dict.fromkeys([*known, *step.per_sample]):
         if batch is None:
             sizes[batch] = math.prod(next(iter(step.per_sample[None].values())).shape)

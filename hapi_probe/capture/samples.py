@@ -100,7 +100,7 @@ class SampleOutcomes:
             self._say_why(step, f'with reduction="none" the loss raised {error}')
         elif self._is_pure:
             is_tensor = isinstance(losses, paddle.Tensor)
-            gave = f"the shape {losses.shape}" if is_tensor else f"a {type(losses).__name__}"
+            gave = f"the shape {list(losses.shape)}" if is_tensor else f"a {type(losses).__name__}"
             wanted = f"a row for each of {step.batch_size} samples"
             self._say_why(step, f'with reduction="none" the loss gave {gave}, and not {wanted}')
         return None

@@ -134,8 +134,8 @@ class PreviewTaker(StepListener):
                 excerpts = functools.partial(self._excerpts, step, batch, math.prod(losses.shape))
                 rows = None if batch is None else batch.real_rows
                 this_pass.hardest.add(origin, losses, rows, excerpts)
-        if time.monotonic() - this_pass.sent_at > _UPDATE_SECONDS:  # for a run that gets killed
-            self._send(step.mode, this_pass)
+            if time.monotonic() - this_pass.sent_at > _UPDATE_SECONDS:  # the run may be killed
+                self._send(step.mode, this_pass)
 
     def _send(self, mode: str, this_pass: _Pass) -> None:
         previews = this_pass.hardest.previews
@@ -223,7 +223,7 @@ class PreviewTaker(StepListener):
         return excerpts
 
     def _preview(self, mode: str, origin: Origin, row: int, own: list[Excerpt]) -> Preview:
-        facts, index = self._facts_of(origin.loader), origin.index(row)
+        facts, index = self._facts_of(origin.loader), origin.index_of(row)
         preview = Preview(mode, origin.step, index, own, facts.file_of(index))
         preview.normalised_by, preview.classes = facts.normalised_by, facts.classes
         return preview

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,16 @@ _MANY_IDLE = 0.75
 # A scale is odd if it is this far from the median layer's and from 1, or outside the limits.
 _FAR, _SCALE_LIMITS = 100, (1e-5, 1e4)
 _TINY_GRADIENT = 1e-6  # of the largest layer's
+_FEW = 2
 _Layer = dict[str, Any]
+
+
+class _Reason(NamedTuple):
+    """Why a layer stands out. The lowest rank is the most telling."""
+
+    rank: float
+    words: str
+    column: str = ""
 
 
 def describe_depth(run: Run) -> dict[str, Any] | None:
@@ -43,16 +52,22 @@ def describe_depth(run: Run) -> dict[str, Any] | None:
     median = float(np.median(scales)) if scales else math.nan
     largest = max((layer["gradient"] for layer in layers if layer["gradient"] > 0), default=0)
     first = min(((x["nonfinite_from"], x["position"]) for x in layers if x["nonfinite"]), default=0)
-    ranked = []
+    ranked, earlier = [], collections.Counter[float]()
     for layer in layers:
-        reasons = [(0.0, f"named by {code}") for code in named.get(layer["name"], ())]
+        reasons = [_Reason(0, f"named by {code}") for code in named.get(layer["name"], ())]
         if layer["nonfinite"]:
-            is_first = (layer["nonfinite_from"], layer["position"]) == first
-            words = "the first NaN or Inf, at" if is_first else "NaN or Inf from"
-            reasons.append((1 if is_first else 6, f"{words} step {layer['nonfinite_from']}"))
-        reasons += _oddities(layer, median, largest)
-        layer["reasons"] = [words for _, words in sorted(reasons)]
-        ranked += [(min(reasons)[0], layer["position"])] if reasons else []
+            step = layer["nonfinite_from"]
+            if (step, layer["position"]) == first:
+                reasons.append(_Reason(1, f"the first with NaN or Inf, recorded at step {step}"))
+            else:
+                reasons.append(_Reason(6, f"NaN or Inf, recorded from step {step}"))
+        reasons = sorted(reasons + _oddities(layer, median, largest))
+        layer["reasons"] = [reason.words for reason in reasons]
+        layer["odd_in"] = [reason.column for reason in reasons if reason.column]
+        # Hundreds of layers may share one fault, so the first few of each kind come first.
+        if places := [(r.rank and earlier[r.rank] >= _FEW, r.rank) for r in reasons]:
+            ranked.append((min(places), layer["position"]))
+        earlier.update(reason.rank for reason in reasons)
     return {
         "mode": mode,
         "kind": kind,
@@ -99,7 +114,7 @@ def _layer(position: int, series: Series) -> _Layer:
 def _add_gradients(run: Run, mode: str, layers: list[_Layer]) -> str | None:
     """The mean size of each output's gradient, or else of the layer's own weights'."""
     for kind in ("gradients", "weight_gradients"):
-        by_layer = collections.defaultdict(list)
+        by_layer: dict[str, list[Series]] = collections.defaultdict(list)
         for series in run.all_series(kind, mode):
             owners = {series.name, series.name.rpartition(".")[0]}
             for owner in [series.name] if kind == "gradients" else owners:
@@ -121,25 +136,24 @@ def _add_gradients(run: Run, mode: str, layers: list[_Layer]) -> str | None:
     return None
 
 
-def _oddities(layer: _Layer, median: float, largest: float) -> list[tuple[float, str]]:
-    """What stands out in its numbers, each with a rank: the lowest is the most telling."""
-    found: list[tuple[float, str]] = []
+def _oddities(layer: _Layer, median: float, largest: float) -> list[_Reason]:
+    found = []
     scale, gradient = layer["scale"] if layer["is_float"] else math.nan, layer["gradient"]
     for word in ("dead", "saturated"):
         if (share := layer[f"{word}_share"]) >= _MANY_IDLE:
-            found.append((2, f"{share:.0%} of its units are {word}"))
+            found.append(_Reason(2, f"{share:.0%} {word}", f"{word}_share"))
     if scale == 0:
-        found.append((3, "all its values are equal"))
+        found.append(_Reason(3, "all values are equal", "scale"))
     elif scale > _SCALE_LIMITS[1] or (scale > _FAR * median and scale > _FAR**0.5):
-        found.append((3, "very large values"))
+        found.append(_Reason(3, "huge values", "scale"))
     elif layer["class"] not in _SMALL_BY_NATURE and (
         scale < _SCALE_LIMITS[0] or scale * _FAR < min(median, 1)
     ):
-        found.append((4, "very small values"))
+        found.append(_Reason(4, "tiny values", "scale"))
     if (step := layer["nonfinite_gradient_from"]) is not None and not layer["nonfinite"]:
-        found.append((5, f"NaN or Inf in its gradient from step {step}"))
+        found.append(_Reason(5, f"NaN or Inf in its gradient from step {step}", "gradient"))
     if gradient == 0:
-        found.append((5, "its gradient is zero"))
+        found.append(_Reason(5, "zero gradient", "gradient"))
     elif gradient < _TINY_GRADIENT * largest:
-        found.append((5, "very small gradient"))
+        found.append(_Reason(5, "tiny gradient", "gradient"))
     return found

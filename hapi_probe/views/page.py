@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ class _Limits(NamedTuple):
     picture_bytes: int
 
 
-_PAGE = _Limits(100, 60, 20, 24, 12, 3000, 200, 3_000_000)
+_PAGE = _Limits(100, 60, 24, 24, 10, 3000, 200, 3_000_000)
 _COMPACT = _Limits(5, 12, 6, 3, 5, 0, 5, 500_000)
 
 
@@ -40,7 +40,7 @@ def page_of(run: Run, *, compact: bool = False) -> str:
     """Under 5 MB, with no script and no link out. `compact` gives a fragment, for a notebook."""
     facts = describe(run, charts=True)
     limits = _COMPACT if compact else _PAGE
-    curves = [_curve(curve, facts["findings"]) for curve in facts["curves"][: limits.curves]]
+    curves = [_curve(curve, facts) for curve in facts["curves"][: limits.curves]]
     depth = facts["depth"]
     values = {
         "run": facts,
@@ -78,9 +78,15 @@ def _picture_giver(room: int) -> Callable[[dict[str, Any]], Base64 | None]:
     return picture
 
 
-def _curve(curve: dict[str, Any], findings: Iterable[dict[str, Any]]) -> dict[str, Any]:
+def _curve(curve: dict[str, Any], facts: dict[str, Any]) -> dict[str, Any]:
+    findings = facts["findings"]
     steps = {f["step"] for f in findings if f["mode"] == curve["along"] and f["step"] is not None}
-    last = {mode: float(values[-1]) for mode, (_, values) in curve["lines"].items()}
+    averages = {mode: described["metrics"] for mode, described in facts["modes"].items()}
+    last = {
+        m: averages[m][curve["name"]]
+        for m in curve["lines"]
+        if curve["name"] in averages.get(m, ())
+    }
     chart = Base64(curve_chart(curve, sorted(steps)[:20]))
     return {"name": curve["name"], "last": last, "png": chart}
 
@@ -92,7 +98,8 @@ def _depth_charts(depth: dict[str, Any]) -> list[dict[str, Any]]:
         if key == "dead_share" and np.isnan(values).all():
             title, values = "Zeros", np.array([layer["zero_share"] for layer in depth["layers"]])
         if len(values) > 1 and np.isfinite(values).any():
-            chart = depth_chart(values, depth["odd"], is_share=key == "dead_share")
+            odd = [layer["position"] for layer in depth["layers"] if key in layer["odd_in"]]
+            chart = depth_chart(values, odd, is_share=key == "dead_share")
             charts.append({"title": title, "png": Base64(chart)})
     return charts
 

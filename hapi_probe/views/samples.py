@@ -46,6 +46,7 @@ class RunSamples:
                     "mode": mode,
                     "epoch": int(table["epoch"][0]),
                     "seen": len(table["loss"]),
+                    "nonfinite": int((~np.isfinite(table["loss"])).sum()),
                     "samples": self._hardest_of(table, mode),
                 }
         return None
@@ -56,6 +57,7 @@ class RunSamples:
         if not table:
             return None
         rows = ~(is_absent(table["label"]) | is_absent(table["prediction"]) | (table["label"] < 0))
+        rows &= ~np.isnan(table["loss"]) | is_absent(table["loss"])  # NaN scores have no highest
         pairs = np.stack([table["label"][rows], table["prediction"][rows]], axis=1)
         if not len(pairs) or not hardest.are_whole(pairs):
             return None

@@ -39,7 +39,7 @@ def curve_chart(curve: Mapping[str, Any], finding_steps: Sequence[int]) -> str:
         marks = marks[np.linspace(0, len(marks) - 1, min(len(marks), 30)).astype(int)]
         over_steps(axes, f"{curve['along']} step", marks, np.ones(len(marks), bool))
         _scale(axes, values[~bad], is_size=False)
-        axes.legend(fontsize=8, frameon=False, ncols=3, loc="lower right", bbox_to_anchor=(1, 0.98))
+        axes.legend(fontsize=8, frameon=False, ncols=3, loc="lower right", bbox_to_anchor=(1, 1))
         return _png(figure)
 
 
@@ -66,7 +66,7 @@ def depth_chart(values: np.ndarray, odd: Sequence[int], is_share: bool) -> str:
 
 def _panel() -> tuple[Figure, Axes]:
     figure = Figure(figsize=(3.7, 2.3), dpi=190)
-    axes = figure.add_axes((0.15, 0.18, 0.82, 0.7))
+    axes = figure.add_axes((0.15, 0.18, 0.82, 0.69))
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color("#c3c9d1")
     axes.tick_params(labelsize=8, colors=_INK, length=2)
@@ -95,7 +95,10 @@ def _long_line(axes: Axes, steps: np.ndarray, values: np.ndarray, label: str) ->
 def _scale(axes: Axes, values: np.ndarray, is_size: bool) -> None:
     """Logarithmic where the values span decades. A size's zeros would fall off such an axis."""
     positive = values[values > 0]
-    is_wide = len(positive) and positive.max() > _LOG_RATIO * positive.min()
+    # A few batches with next to no loss should not squeeze the rest of a curve.
+    is_wide = len(positive) and positive.max() > _LOG_RATIO * np.quantile(
+        positive, 0.1 * (not is_size)
+    )
     if is_wide and len(positive) == len(values):
         axes.set_yscale("log")
         axes.yaxis.set_minor_locator(NullLocator())
