@@ -49,6 +49,11 @@ def test_causes_are_named_on_a_device(counting_device):
     run_scenario("causes", "counting", **counting_device)
 
 
+def test_evaluation_samples_and_previews_make_no_step_wait(counting_device):
+    name = "no_step_waits_and_the_hardest_are_right"
+    run_scenario(name, "counting", "samples", **counting_device)
+
+
 @pytest.mark.parametrize(
     "name",
     [
