@@ -86,6 +86,9 @@ def rows_on_host(excerpts: Sequence[Excerpt], rows: Sequence[int]) -> list[list[
     transfer = Transfer()
     for row, own in zip(rows, taken, strict=True):
         for excerpt in own:
-            transfer.add(excerpt.values[row], functools.partial(setattr, excerpt, "values"))
+            values = excerpt.values[row]
+            if not tensors.on_host(values):  # a strided view is made whole before it is copied
+                values = tensors.snapshot(values)
+            transfer.add(values, functools.partial(setattr, excerpt, "values"))
     transfer.run()
     return taken

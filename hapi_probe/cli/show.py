@@ -32,6 +32,9 @@ def run(options: argparse.Namespace) -> int:
         _hardest_lines(facts),
     ]
     lines = [line for section in sections if section for line in ["", *section]]
+    if facts["hardest_of"] and facts["hardest_of"]["mode"] != "eval":
+        # To programs that read the JSON, `hardest` means those of an evaluation.
+        facts["hardest"], facts["hardest_in_training"] = [], facts["hardest"]
     output.report(options.json, facts, lines[1:])
     return 0
 

@@ -34,6 +34,15 @@ def test_fit_keeps_every_validation_sample(options):
         assert rows.tolist() == [*range(8), *range(24, 32), *range(48, 56)]
 
 
+@pytest.mark.slow
+def test_a_compiled_network_keeps_them_too():
+    model = support.prepared(lambda: paddle.jit.to_static(support.mlp()))
+    data, probe = support.table(30), Probe([], eval_every=100)
+    model.evaluate(data, 8, verbose=0, callbacks=[probe])
+    losses = truth(model.network, data)[0]
+    np.testing.assert_allclose(probe.run.samples()["loss"], losses, rtol=1e-4)
+
+
 @pytest.mark.parametrize("how", ["as it is", "scaled", "by forward"])
 def test_a_plain_loop_keeps_the_steps_that_are_not_recorded(how):
     support.seed()

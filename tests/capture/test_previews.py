@@ -36,6 +36,7 @@ def test_each_preview_is_its_files_picture():
         assert sample["label_name"] == Path(sample["file"]).parent.name
 
 
+@pytest.mark.slow
 def test_visualdl_has_them_and_a_rebuilt_log_does_too():
     _, run = images.fit(".")
     drawn = {k[2]: v for k, v in logs.read(run.path / "dashboard").items() if k[0] == "previews"}
@@ -49,6 +50,7 @@ def test_visualdl_has_them_and_a_rebuilt_log_does_too():
     images.fit(".", if_exists="replace")  # it knows them for the run's own files
 
 
+@pytest.mark.slow
 def test_previews_false_keeps_none_and_training_is_the_same():
     with_them, _ = images.fit("with")
     model, run = images.fit("without", previews=False)
