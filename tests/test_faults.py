@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
-import zarr
 
 from hapi_probe import Probe, RecordingError, RecordingWarning, RunExistsError, open_run
 from hapi_probe.session import writer_thread
 from hapi_probe.store.folder import LocalFolder
+from tests.platforms import HAS_ZARR, zarr
 from tests.support import child_environment, free_port, python_command, run_python, wait_until
 
 # Step n's output is n + 1 everywhere, so any stored row can be checked alone.
@@ -95,8 +95,9 @@ def test_a_live_run_can_be_read_is_not_taken_and_survives_kills():
             child.kill()
             wait_until(lambda: open_run("run").status == "failed", 15)
         assert known < checked_steps() <= max(progress_made()) + 2
-        plain = zarr.open_array("run/rank0/train/outputs/0/values", mode="r")[:, 0]
-        assert plain.tolist() == (np.arange(len(plain)) // 5 + 1).tolist()
+        if HAS_ZARR:
+            plain = zarr.open_array("run/rank0/train/outputs/0/values", mode="r")[:, 0]
+            assert plain.tolist() == (np.arange(len(plain)) // 5 + 1).tolist()
     with visualdl("run") as get:
         assert "train" in get("/app/api/runs")
     known = checked_steps()

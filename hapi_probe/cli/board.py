@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> int:
     with (
         contextlib.suppress(KeyboardInterrupt),
         output.ending_as_by_ctrl_c(),
-        tempfile.TemporaryDirectory(prefix="hapi-probe-") as scratch,
+        tempfile.TemporaryDirectory(prefix="hapi-probe-", ignore_cleanup_errors=True) as scratch,
         contextlib.closing(Server(port, Path(scratch))) as server,
     ):
         logs = LogFolders(options.runs, Path(scratch), output.complain)

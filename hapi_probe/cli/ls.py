@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any
 
 from hapi_probe import text
@@ -48,7 +48,7 @@ def _cells(facts: dict[str, Any]) -> list[str]:
     return [
         facts["path"],
         facts["status"],
-        f"{datetime.fromisoformat(facts['created']).astimezone(UTC):%Y-%m-%d %H:%M}",
+        f"{datetime.fromisoformat(facts['created']).astimezone(timezone.utc):%Y-%m-%d %H:%M}",
         ", ".join(f"{mode['steps']:,} {name}" for name, mode in modes.items()),
         f"{judged} {last}" if last else "",
         str(facts["series"]),

@@ -19,6 +19,11 @@ from hapi_probe.errors import OptionError, ProbeError
 HOST = "127.0.0.1"
 DEFAULT_PORT = 8040
 _CACHE_SECONDS = 3
+# `-m` would import modules of the current folder, and Python 3.10 has no `-P` to prevent that.
+_LAUNCHER = (
+    "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
+    "runpy.run_module('visualdl.server.app', run_name='__main__', alter_sys=True)"
+)
 
 
 def choose_port(wanted: int | None) -> int:
@@ -77,18 +82,21 @@ class Server:
             with contextlib.suppress(psutil.Error):
                 helper.kill()
         process.wait()
+        if os.name == "nt":  # until they have ended, they hold the file of the server's output
+            psutil.wait_procs(helpers, timeout=5)
 
     def _start(self) -> None:
         folders = [os.path.join(".", f) if f.startswith("-") else f for f in self._folders]
         command = [
-            *(sys.executable, "-P", "-m", "visualdl.server.app"),
+            *(sys.executable, "-c", _LAUNCHER),
             *("--host", HOST, "--port", str(self._port), "--disable-telemetry"),
             *("--cache-timeout", str(_CACHE_SECONDS)),
             *("--logdir", *(folders or [str(self._scratch)])),
         ]
         environment = {**os.environ, "no_proxy": HOST, "NO_PROXY": HOST}  # it calls itself
+        environment["PYTHONUTF8"] = "1"  # whatever the system's code page, as `server.txt` is read
         if not os.access(os.path.expanduser("~"), os.W_OK):  # it writes its settings there
-            environment["HOME"] = str(self._scratch)
+            environment["HOME"] = environment["USERPROFILE"] = str(self._scratch)
         with open(self._scratch / "server.txt", "wb") as output:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
@@ -109,7 +117,7 @@ class Server:
 
     def _confirm_running(self) -> None:
         if self._process is not None and (status := self._process.poll()) is not None:
-            said = (self._scratch / "server.txt").read_text(errors="replace").strip()
+            said = (self._scratch / "server.txt").read_text("utf-8", "replace").strip()
             last_line = said.rpartition("\n")[2]
             raise ProbeError(f"VisualDL ended with status {status}. Its last line: {last_line}")
 

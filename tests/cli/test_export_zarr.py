@@ -15,9 +15,10 @@ from hapi_probe import Probe
 from hapi_probe.store.rows import Rows
 from tests import support
 from tests.cli import runs
+from tests.platforms import HAS_ZARR, needs_zarr
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::RuntimeWarning", "error::zarr.errors.ZarrUserWarning"
+    "error::RuntimeWarning", *(["error::zarr.errors.ZarrUserWarning"] if HAS_ZARR else [])
 )
 
 
@@ -25,6 +26,7 @@ def opened(path):
     return xr.open_zarr(path, chunks=None)
 
 
+@needs_zarr
 def test_each_row_belongs_to_its_sample(cli, lenet):
     chosen = ["--mode", "eval", "--epoch", -1, "--samples", "3,17:40"]
     status, out, _ = cli("export", lenet.path, *chosen, "-o", "new/rows.zarr", "fc.2", "--json")
@@ -38,6 +40,7 @@ def test_each_row_belongs_to_its_sample(cli, lenet):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int64", "uint8", "bool", "complex64"])
+@needs_zarr
 def test_no_value_is_taken_for_a_missing_one(cli, dtype):
     array = np.array([[0, -1], [0, 1]]).astype(dtype)
     runs.tapped("run", [{"a": array}])
@@ -46,6 +49,7 @@ def test_no_value_is_taken_for_a_missing_one(cli, dtype):
     assert_array_equal(opened("a.zarr")["samples"].values, np.array([-1, -1]), strict=True)
 
 
+@needs_zarr
 def test_metrics_with_any_name(cli):
     logged = [{"loss": n, "../x": -n, "zarr.json": 2 * n} for n in (1, 2)]
     runs.tapped("run", [{"a": np.ones((2, 2))}] * 2, logged)
@@ -56,7 +60,7 @@ def test_metrics_with_any_name(cli):
     assert table["loss"].values.tolist() == [1, 2] and sorted(os.listdir()) == ["m.zarr", "run"]
 
 
-@pytest.mark.parametrize("suffix", ["npz", "zarr"])
+@pytest.mark.parametrize("suffix", ["npz", pytest.param("zarr", marks=needs_zarr)])
 def test_dynamic_padding(cli, suffix):
     rng = np.random.default_rng(0)
     sentences = [rng.integers(1, 30, length) for length in (2, 3, 7, 4, 5, 5)]
@@ -80,6 +84,7 @@ def test_dynamic_padding(cli, suffix):
         assert np.isnan(row[length:]).all() and not np.isnan(row[:length]).any()
 
 
+@needs_zarr
 def test_rows_with_other_axes_go_to_npz_alone(cli, refused):
     runs.tapped("run", [{"a": np.ones((1, 2))}, {"a": np.ones((1, 3, 4))}])
     assert "Export to .npz," in refused("export", "run", "a", "-o", "a.zarr")
@@ -88,6 +93,7 @@ def test_rows_with_other_axes_go_to_npz_alone(cli, refused):
         assert file["shapes"].tolist() == [[2, -1], [3, 4]] and file["values_1"].shape == (1, 3, 4)
 
 
+@needs_zarr
 def test_only_an_earlier_export_is_replaced(cli, refused):
     runs.tapped("run.zarr", [{"a": np.full((2, 2), n)} for n in range(3)])
     for steps in ("0:3", "2"):
@@ -106,6 +112,7 @@ def test_only_an_earlier_export_is_replaced(cli, refused):
     assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
 
 
+@needs_zarr
 def test_a_failed_export_leaves_the_old_one_and_nothing_else(cli, refused, lenet, monkeypatch):
     def full_disk(*args):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import paddle
 import pytest
-import zarr
 
 from hapi_probe import Probe, open_run
 from hapi_probe.dashboard.log import FILE_NAME, LogFile
@@ -16,6 +15,7 @@ from hapi_probe.dashboard.log_folders import LogFolders
 from tests import support
 from tests.cli import runs
 from tests.dashboard import logs
+from tests.platforms import HAS_ZARR, zarr
 
 LOG = Path("runs/one/dashboard/train", FILE_NAME)
 
@@ -51,7 +51,8 @@ def test_damaged_logs_are_rebuilt_once(tmp_path, damage):
     assert shelved("runs", tmp_path) == (["runs/one/dashboard"], [])
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert "dashboard" in dict(zarr.open_group("runs/one", mode="r").members())
+        if HAS_ZARR:
+            assert "dashboard" in dict(zarr.open_group("runs/one", mode="r").members())
 
 
 def test_logs_that_a_later_call_did_not_extend_are_rebuilt(tmp_path):

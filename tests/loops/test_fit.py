@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
-import zarr
 from paddle import nn
 
 from hapi_probe import (
@@ -19,6 +18,7 @@ from hapi_probe import (
     UnknownNameError,
     open_run,
 )
+from tests.platforms import HAS_ZARR, zarr
 from tests.support import PADDLE_2, Rows, digits, hook_outputs, mlp, prepared, table, weights
 
 LENET = ["features.1", "fc.0", "fc.1", "fc.2"]
@@ -51,7 +51,6 @@ def test_lenet_tensors_equal_an_independent_hook_and_training_is_unchanged():
     stored = open_run("runs/lenet")
     assert stored.status == "finished"
     assert stored.names() == stored.names(mode="eval") == LENET
-    group = zarr.open_group("runs/lenet", mode="r")
     for name in LENET:
         series = stored.series(name)
         assert series.steps.tolist() == [0, 2, 4, 6, 8]
@@ -59,7 +58,9 @@ def test_lenet_tensors_equal_an_independent_hook_and_training_is_unchanged():
             np.testing.assert_array_equal(series.at(step), seen[name, True][step], strict=True)
         everything = np.concatenate(seen[name, True][::2])
         np.testing.assert_array_equal(series.values[:], everything)
-        np.testing.assert_array_equal(group[f"rank0/train/outputs/{name}/values"][:], everything)
+        if HAS_ZARR:
+            plain = zarr.open_group("runs/lenet", mode="r")[f"rank0/train/outputs/{name}/values"]
+            np.testing.assert_array_equal(plain[:], everything)
         held_out = stored.series(name, mode="eval")
         np.testing.assert_array_equal(np.asarray(held_out), np.concatenate(seen[name, False]))
 

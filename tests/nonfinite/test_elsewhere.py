@@ -36,7 +36,7 @@ def test_only_the_rank_that_holds_the_sample_warns_and_all_stop():
     job = subprocess.Popen(
         [*python_command(LAUNCHER), *options, "--log_dir", "logs", "job.py"],
         env=child_environment(GLOO_SOCKET_IFNAME="lo", PADDLE_DISTRI_BACKEND="gloo"),
-        process_group=0,
+        start_new_session=True,
     )
     try:
         assert job.wait(150) == 0

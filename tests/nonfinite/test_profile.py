@@ -91,7 +91,9 @@ def test_visualdl_opens_the_trace(tmp_path):
     command = python_command("from visualdl.server.app import main; main()")
     command += ["--logdir", "run", "--host", "127.0.0.1", "--disable-telemetry"]
     command += ["--port", str(port), "--component_tabs", "profiler"]
-    server = subprocess.Popen(command, env={**os.environ, "HOME": str(tmp_path)}, process_group=0)
+    server = subprocess.Popen(
+        command, env={**os.environ, "HOME": str(tmp_path)}, start_new_session=True
+    )
     try:
         deadline, runs = time.monotonic() + 90, None
         while not runs:

@@ -18,7 +18,9 @@ def launch(*arguments, program=JOB):
     environment = child_environment(GLOO_SOCKET_IFNAME="lo", PADDLE_DISTRI_BACKEND="gloo")
     command = [*python_command(LAUNCHER), *options, program, *arguments]
     with open("launcher.log", "w") as log:
-        job = subprocess.Popen(command, env=environment, stdout=log, stderr=log, process_group=0)
+        job = subprocess.Popen(
+            command, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
     try:
         status = job.wait(150)
     except subprocess.TimeoutExpired:

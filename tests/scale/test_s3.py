@@ -17,7 +17,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import zarr
 
 from hapi_probe import (
     OptionError,
@@ -31,6 +30,7 @@ from hapi_probe.store import remote
 from hapi_probe.store.discover import find_runs
 from hapi_probe.store.location import folder_at
 from tests.dashboard import logs
+from tests.platforms import HAS_ZARR, zarr
 from tests.scale.launching import assert_merged_run_is_true, launch
 from tests.store.writing import USERS_FILES, record, write
 from tests.support import free_port, run_python, wait_until
@@ -135,7 +135,8 @@ def test_a_run_is_written_refused_appended_drawn_and_replaced(url, server):
         run_steps(probe_at(url), 1)
     run_steps(probe_at(url, if_exists="append"), 2)
     assert checked_steps(url) == 42
-    assert zarr.open_group(url, mode="r")["rank0/train/outputs/0/values"].shape == (210, 3000)
+    if HAS_ZARR:
+        assert zarr.open_group(url, mode="r")["rank0/train/outputs/0/values"].shape == (210, 3000)
     stored = b"".join(server[1].cat(server[1].find(url)).values())
     assert SECRET.encode() not in stored and KEY.encode() not in stored
     assert url in find_runs("s3://bucket")

@@ -8,13 +8,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import zarr
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from hapi_probe import open_run
 from hapi_probe.store import folder, marker, writer
+from tests.platforms import HAS_ZARR, zarr
 from tests.store.writing import record, start
 
 pytestmark = pytest.mark.slow
@@ -88,7 +88,7 @@ class Store(RuleBasedStateMachine):
             for step, tensor in expected.items():
                 np.testing.assert_array_equal(series.at(step), tensor, strict=True)
             values = run.path / "rank0/train/outputs" / name / "values"
-            if (values / "zarr.json").exists():
+            if HAS_ZARR and (values / "zarr.json").exists():
                 committed = [value for tensor in expected.values() for value in tensor.flat]
                 assert np.isin(zarr.open_array(values, mode="r")[:], committed).all()
 

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numcodecs import Zstd
@@ -22,6 +21,7 @@ from hapi_probe.cli import main
 from hapi_probe.dashboard.rebuild import rebuild
 from hapi_probe.record import Bundle, Finding
 from hapi_probe.store import arrays, layout, schema
+from tests.platforms import HAS_ZARR, needs_zarr, zarr
 from tests.store.writing import record, start, write
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "format-1"
@@ -61,6 +61,8 @@ def set_field(file, path, value):
 
 
 def set_cell(run, path, cell, value):
+    if not HAS_ZARR:
+        pytest.skip("the cell is changed with zarr 3, which needs Python 3.11")
     zarr.open_array(run / path, mode="r+")[cell] = value
 
 
@@ -148,6 +150,7 @@ def test_any_one_field_may_be_damaged(field, value):
     st.tuples(st.integers(0, 2), st.integers(0, 10)),
     st.sampled_from(NUMBERS),
 )
+@needs_zarr
 def test_any_one_cell_may_be_damaged(path, cell, value):
     run = copy()
     shape = zarr.open_array(run / path).shape

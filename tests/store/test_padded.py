@@ -4,7 +4,6 @@ import shutil
 
 import numpy as np
 import pytest
-import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -13,6 +12,7 @@ from hapi_probe import MissingDependencyError, OptionError, ShapeError, UnknownN
 from hapi_probe.store.claim import claim, open_rank
 from hapi_probe.store.location import folder_at
 from hapi_probe.store.writer import RunWriter
+from tests.platforms import HAS_ZARR, needs_zarr, zarr
 from tests.store.writing import record, start, write
 
 
@@ -68,7 +68,8 @@ def test_the_rows_of_two_ranks():
         writer.commit("finished")
     series, truth = open_run("run").series("x"), [t + n % 2 for n, t in enumerate(tensors)]
     assert_array_equal(series.padded(0), by_numpy(truth, 0))
-    assert_array_equal(series.select(steps=1).to_zarr()[:], np.concatenate(truth[2:]))
+    if HAS_ZARR:
+        assert_array_equal(series.select(steps=1).to_zarr()[:], np.concatenate(truth[2:]))
 
 
 @pytest.mark.parametrize(
@@ -99,6 +100,7 @@ def test_the_shape_error_names_what_works():
         ((2, 2), "c8"),
     ],
 )
+@needs_zarr
 def test_to_zarr_holds_the_values(shape, dtype):
     tensors = [tensor * n for n in (0, 1, 2) for tensor in counting(shape)]
     tensors = [np.asarray(tensor, dtype) for tensor in tensors]
@@ -108,6 +110,7 @@ def test_to_zarr_holds_the_values(shape, dtype):
     assert_array_equal(array.oindex[[len(truth) - 1, 0]], truth[[-1, 0]])
 
 
+@needs_zarr
 def test_to_zarr_is_a_read_only_view_of_what_was_committed():
     writer, tensors = start(), counting((2, 3), (2, 3))
     writer.add(record(0, {"x": tensors[0]}, samples=[8, 9]))
@@ -123,6 +126,7 @@ def test_to_zarr_is_a_read_only_view_of_what_was_committed():
     assert chosen[:].tolist() == [[4, 5, 6], [-1, -2, -3]]
 
 
+@needs_zarr
 def test_without_tensors_or_without_zarr_3(monkeypatch):
     series = series_of(counting((2, 3)))
     monkeypatch.setattr(zarr, "__version__", "2.18.3")

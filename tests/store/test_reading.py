@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -22,6 +21,7 @@ from hapi_probe import (
     UnknownNameError,
     open_run,
 )
+from tests.platforms import needs_zarr, zarr
 from tests.store.writing import record, write
 
 # Rows of 80 kB, so that 30 of them span two chunks.
@@ -95,6 +95,7 @@ def test_a_wrong_question_gets_the_choices(stored, ask, error, advice):
         ask(open_run(stored))
 
 
+@needs_zarr
 def test_zarr_xarray_and_pandas_read_a_run(stored):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -129,7 +130,8 @@ def test_a_lost_chunk_is_an_error_that_names_it(stored, harm):
 def test_what_is_no_run_or_a_newer_one_gets_a_clear_message(stored):
     Path("notes").mkdir()
     Path("notes/todo.txt").touch()
-    zarr.open_group("other", mode="w")
+    Path("other").mkdir()
+    Path("other/zarr.json").write_text('{"attributes": {}, "zarr_format": 3, "node_type": "group"}')
     for path in ("nowhere", "notes", "notes/todo.txt", "other"):
         with pytest.raises(RunNotFoundError, match=path):
             open_run(path)
