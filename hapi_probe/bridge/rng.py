@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import random
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from hapi_probe.errors import UnsupportedError
+from hapi_probe.bridge import engine
 
-# Paddle's CPU engine is a std::mt19937_64, which prints its words and then its position in them.
-_ENGINE_WORDS = 312
+_CPU = -1  # the place of its generator
 _cpu_generator = paddle.base.core.default_cpu_generator
 
 
@@ -44,8 +42,11 @@ class RngState(NamedTuple):
             paddle.set_rng_state(self.device)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
+        """Of a CPU generator that cannot be read, only the seed is kept."""
+        cpu = engine.read(self.cpu)
+        words = [] if cpu is None else [*cpu.words, cpu.position]
         arrays: dict[str, np.ndarray] = {}
-        arrays["cpu"] = np.array([self.cpu.current_seed(), *_engine(self.cpu)], np.uint64)
+        arrays["cpu"] = np.array([self.cpu.current_seed(), *words], np.uint64)
         # Both make normal numbers in pairs, and keep the second for the next call.
         if self.python is not None:
             arrays["python"] = np.array(self.python[1], np.uint32)
@@ -56,18 +57,20 @@ class RngState(NamedTuple):
             arrays["numpy"] = np.append(state["key"], np.uint32(state["pos"]))
             if self.numpy["has_gauss"]:
                 arrays["numpy_gauss"] = np.array([self.numpy["gauss"]])
-        if self.device:
-            # A device draws from a seed and an offset alone.
-            own = self.device[_device_number(len(self.device))]
-            arrays["device"] = np.array(own.__getstate__()[1:3], np.uint64)
+        if self.device and (own := engine.read(self.device[_device_number(len(self.device))])):
+            arrays["device"] = np.array([own.seed, own.offset], np.uint64)
         return arrays
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> RngState:
-        seed, *engine = arrays["cpu"].tolist()
-        if len(engine) != _ENGINE_WORDS + 1 or engine[-1] > _ENGINE_WORDS:
+        """What cannot be set here starts from its seed, or from where it is: see `matches`."""
+        seed, *words = arrays["cpu"].tolist()
+        if words and (len(words) != engine.WORDS + 1 or not 0 <= words[-1] <= engine.WORDS):
+            raise ValueError("the saved random state is damaged")
+        if not all(type(number) is int and number >= 0 for number in (seed, *words)):
             raise ValueError("the saved random state is damaged")
         python = numpy = device = None
+        cpu = engine.build(_cpu_state(arrays["cpu"])) if words else None
         if "python" in arrays:
             gauss = arrays["python_gauss"].item() if "python_gauss" in arrays else None
             python = random.getstate()[0], tuple(arrays["python"].tolist()), gauss
@@ -79,12 +82,24 @@ class RngState(NamedTuple):
                 "has_gauss": int("numpy_gauss" in arrays),
                 "gauss": arrays.get("numpy_gauss", np.zeros(1)).item(),
             }
-        if "device" in arrays and paddle.get_device() != "cpu":
-            own_seed, offset = arrays["device"].tolist()
-            device = [_state_like(s, own_seed, offset, engine) for s in paddle.get_rng_state()]
-        return cls(
-            python, numpy, _state_like(_cpu_generator().get_state(), seed, 0, engine), device
+        if paddle.get_device() != "cpu":
+            device = _device_states(*arrays["device"].tolist()) if "device" in arrays else None
+            device = device or paddle.get_rng_state()
+        return cls(python, numpy, engine.seeded(seed) if cpu is None else cpu, device)
+
+    def matches(self, arrays: Mapping[str, np.ndarray]) -> bool:
+        """Whether Paddle's generators are known to be in the state that `arrays` hold."""
+        own = self.to_arrays()
+        return (
+            min(len(own["cpu"]), len(arrays["cpu"])) > 1
+            and _cpu_state(own["cpu"]).standard() == _cpu_state(arrays["cpu"]).standard()
+            and np.array_equal(own.get("device", ()), arrays.get("device", ()))
         )
+
+
+def _cpu_state(array: np.ndarray) -> engine.State:
+    seed, *words, position = array.tolist()
+    return engine.State(_CPU, seed, 0, tuple(words), position)
 
 
 def _device_number(count: int) -> int:
@@ -92,31 +107,7 @@ def _device_number(count: int) -> int:
     return int(number) % count if number.isdigit() else 0
 
 
-def _engine(state: Any) -> list[int]:
-    return [int(word) for word in str(state).split()[-_ENGINE_WORDS - 1 :]]
-
-
-def _state_like(model: Any, seed: int, offset: int, engine: list[int]) -> Any:
-    place, _, _, *holds_engine = model.__getstate__()
-    printed = [list(" ".join(map(str, engine)).encode())] if holds_engine else []
-    kind: Any = type(model)
-    state = kind.__new__(kind)
-    state.__setstate__((place, seed, offset, *printed))
-    if not holds_engine:
-        _write_engine(state, (place % 2**64, seed, offset), engine)
-    return state
-
-
-def _write_engine(state: Any, head: tuple[int, int, int], engine: list[int]) -> None:
-    """Paddle 2.6 prints the engine but has no way to set it, so it is written in place.
-
-    The memory is changed only if it holds exactly what the object says of itself.
-    """
-    address = ctypes.c_void_p.from_address(id(state) + object.__basicsize__).value or 0
-    memory: Any = (ctypes.c_uint64 * (len(head) + len(engine))).from_address(address)
-    if not address or memory[:3] != list(head) or memory[3:] != _engine(state):
-        raise UnsupportedError(
-            f"This build of Paddle {paddle.__version__} cannot restore a saved random state. "
-            "Replay the step with Paddle 3."
-        )
-    memory[3:] = engine
+def _device_states(seed: int, offset: int) -> list[Any] | None:
+    current = [engine.read(state) for state in paddle.get_rng_state()]
+    states = [own and engine.build(own._replace(seed=seed, offset=offset)) for own in current]
+    return None if any(state is None for state in states) else states

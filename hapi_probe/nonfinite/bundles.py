@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +33,7 @@ def to_bundle(saved: SavedStep, facts: dict[str, Any]) -> Bundle:
         calls.append({"layer": names[id(call.layer)], "given": given, "amp": call.amp})
     attributes = {
         **facts,
+        "platform": sys.platform,
         "calls": calls,
         "labels": _encoded(saved.labels, "labels", arrays),
         "batch_size": int(saved.batch_size),
@@ -46,6 +48,15 @@ def weights_of(bundle: Bundle) -> dict[str, np.ndarray]:
     return {key.removeprefix(_WEIGHTS): a for key, a in found if key.startswith(_WEIGHTS)}
 
 
+def random_state_of(bundle: Bundle, call: int) -> dict[str, np.ndarray]:
+    prefix = f"random/{call}/"
+    return {k.removeprefix(prefix): a for k, a in bundle.arrays.items() if k.startswith(prefix)}
+
+
+def platform_of(bundle: Bundle) -> str:
+    return str(bundle.attributes.get("platform", "linux"))  # 0.1.0 saved steps nowhere else
+
+
 def from_bundle(bundle: Bundle, network: paddle.nn.Layer, loss: Any) -> SavedStep:
     facts, named = bundle.attributes, layers.named_layers(network)
     calls = []
@@ -55,11 +66,9 @@ def from_bundle(bundle: Bundle, network: paddle.nn.Layer, loss: Any) -> SavedSte
                 f"The saved step called the layer '{printable(call['layer'])}', which this "
                 "network lacks. Pass the network that the Probe was attached to."
             )
-        prefix = f"random/{number}/"
-        drawn = {k.removeprefix(prefix): a for k, a in bundle.arrays.items() if prefix in k}
         args, kwargs = _decoded(call["given"], bundle.arrays)
         cast = {key: value for key, value in (call["amp"] or {}).items() if key in amp.OPTIONS}
-        rng = RngState.from_arrays(drawn)
+        rng = RngState.from_arrays(random_state_of(bundle, number))
         calls.append(SavedCall(named[call["layer"]], tuple(args), kwargs, rng, cast or None))
     labels = _decoded(facts["labels"], bundle.arrays)
     return SavedStep(network, calls, labels, loss, facts["batch_size"], facts["indices"])

@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import paddle
 
-from hapi_probe.bridge import hapi, layers, tensors
+from hapi_probe.bridge import amp, hapi, layers, tensors
 from hapi_probe.bridge.nested import as_list
+from hapi_probe.bridge.rng import RngState
 from hapi_probe.bridge.state import isolated_run
-from hapi_probe.errors import OptionError, StoreError, UnknownNameError, UnsupportedError
+from hapi_probe.errors import (
+    OptionError,
+    StoreError,
+    UnknownNameError,
+    UnsupportedError,
+    best_effort,
+)
 from hapi_probe.nonfinite import bundles, messages, origin
 from hapi_probe.nonfinite.saved_step import SavedStep
 from hapi_probe.nonfinite.traced_pass import TracedPass, attempt
 from hapi_probe.record import Bundle
 from hapi_probe.store.run import Run, open_run
 from hapi_probe.text import printable
+
+_PLATFORMS = {"linux": "Linux", "win32": "Windows", "darwin": "macOS"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -111,6 +121,11 @@ def _replayed(saved: SavedStep, bundle: Bundle, labels_given: bool) -> Replay:
         found = origin.of_loss(first)
     elif facts["mode"] == "train" and (backward := TracedPass(saved, backward=True).run()).fails:
         found = origin.of_gradient(backward, [])
+    if (why := _why_draws_may_differ(saved, bundle)) is not None:
+        remarks.append(
+            f"The step's random state did not carry over in full: {why}. So dropout and other "
+            "random layers may draw other numbers than they did in training."
+        )
     mode, step = facts["mode"], facts["step"]
     if found is None:
         subject = "outputs are" if first.loss is None else f"loss ({first.loss:.4g}) is"
@@ -135,6 +150,44 @@ def _replayed(saved: SavedStep, bundle: Bundle, labels_given: bool) -> Replay:
         outputs=_arrays(first.outputs),
         weights=bundles.weights_of(bundle),
     )
+
+
+def _why_draws_may_differ(saved: SavedStep, bundle: Bundle) -> str | None:
+    stored = [bundles.random_state_of(bundle, number) for number in range(len(saved.calls))]
+    platform, device = bundles.platform_of(bundle), paddle.get_device()
+    was_on_device = any("device" in arrays for arrays in stored)
+    if was_on_device != (device != "cpu"):
+        why = f"it was saved on {'a device' if was_on_device else 'the CPU'}, and this is {device}"
+    elif any(len(arrays["cpu"]) == 1 for arrays in stored):
+        why = "the build of Paddle that saved it does not show its generator's state"
+    elif not all(c.rng.matches(arrays) for c, arrays in zip(saved.calls, stored, strict=True)):
+        why = f"this build of Paddle {paddle.__version__} cannot set its generator's state"
+    elif platform != sys.platform:
+        why = (
+            f"it was saved on {printable(_PLATFORMS.get(platform, platform))}, whose C++ library "
+            "makes normal and integer numbers from that state in its own way"
+        )
+    else:
+        return None
+    return why if _may_draw(saved) else None
+
+
+def _may_draw(saved: SavedStep) -> bool:
+    """Whether any call of the step, or its loss, moves one of Paddle's generators."""
+    with (
+        isolated_run(saved.network, saved.loss, user_hooks=True),
+        paddle.no_grad(),
+        best_effort("looking for random draws", expected=True),
+    ):
+        before = RngState.now(on_host=False).to_arrays()
+        for call in saved.calls:
+            args, kwargs = tensors.map_tensors(tensors.snapshot, (call.args, call.kwargs))
+            with amp.cast_as(call.amp):
+                outputs = call.layer(*args, **kwargs)
+        if saved.loss is not None:
+            saved.loss(*as_list(outputs), *tensors.map_tensors(tensors.snapshot, saved.labels))
+        return not RngState.now(on_host=False).matches(before)
+    return True
 
 
 def _arrays(value: Any) -> list[np.ndarray]:

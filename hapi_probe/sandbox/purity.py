@@ -17,6 +17,7 @@ import numpy as np
 import paddle
 import psutil
 
+from hapi_probe.bridge import engine
 from hapi_probe.bridge.layers import hooks_of, is_paddles
 from hapi_probe.bridge.loader.source import on_the_cpu
 from hapi_probe.bridge.patch import Patches
@@ -83,7 +84,10 @@ def is_pure(call: Callable[[], object], *owners: Any) -> bool:
 
 def _state(objects: list[Any]) -> list[Any]:
     sys.stdout.flush()
-    drawn = [array.tobytes() for array in RngState.now().to_arrays().values()]
+    generators = RngState.now()
+    if engine.read(generators.cpu) is None:
+        raise process.CannotIsolate("a draw from Paddle's generator would not be seen")
+    drawn = [array.tobytes() for array in generators.to_arrays().values()]
     return [drawn, psutil.Process().io_counters().write_chars, *map(_content, objects)]
 
 
