@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -160,8 +160,9 @@ class ArrayWriter:
         dimensions: Sequence[str],
         attributes: dict[str, Any],
         rows: int = 0,
+        write: Callable[[dict[str, bytes]], None] | None = None,
     ) -> None:
-        self.folder, self.spec, self.rows = folder, spec, rows
+        self.spec, self.rows, self._write_files = spec, rows, write or folder.write
         self.full_chunk_bytes = 0
         self._dimensions, self._attributes = dimensions, attributes
         earlier = ArrayReader(folder, spec, rows).read(rows - rows % spec.chunk_rows)
@@ -203,5 +204,5 @@ class ArrayWriter:
         return [self.rows, self.spec.dtype.name, self.spec.row_shape, self.spec.chunk_rows]
 
     def _write(self, number: int, content: bytes) -> None:
-        self.folder.write({self.spec.chunk_key(number): content})
+        self._write_files({self.spec.chunk_key(number): content})
         self.full_chunk_bytes += len(content)

@@ -6,7 +6,6 @@ import contextlib
 import datetime
 import itertools
 import os
-import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -21,6 +20,8 @@ from hapi_probe.store import layout
 from hapi_probe.store.arrays import ArraySpec
 from hapi_probe.store.folder import Folder, LocalFolder
 from hapi_probe.store.gaps import gaps_left
+from hapi_probe.store.held import HeldError, patiently
+from hapi_probe.store.lock import locked
 from hapi_probe.store.marker import (
     SILENCE_SECONDS,
     Marker,
@@ -202,7 +203,8 @@ def _make_way(folder: Folder, root: dict[str, Any], if_exists: str) -> None:
     else:
         path = folder.path.resolve()
         date = datetime.datetime.fromtimestamp(root["segments"][0]["started"]).strftime(_DATE)
-        path.rename(_unused(path.with_name(f"{path.name}_{date}")))
+        aside = _unused(path.with_name(f"{path.name}_{date}"))
+        patiently(lambda: path.rename(aside), path)
         path.mkdir()  # keeps `out` valid where it is a link
 
 
@@ -211,22 +213,11 @@ def _unused(path: Path) -> Path:
     return next(p for p in itertools.chain([path], numbered) if not os.path.lexists(p))
 
 
-@contextlib.contextmanager
-def _exclusive(folder: Folder) -> Iterator[None]:
+def _exclusive(folder: Folder) -> contextlib.AbstractContextManager[None]:
     """Keep other processes from claiming a folder of the same parent meanwhile."""
-    if sys.platform == "win32" or not isinstance(folder, LocalFolder):
-        yield
-        return
-    import fcntl
-
-    folder.path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            descriptor = os.open(folder.path.parent, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-        yield
+    if isinstance(folder, LocalFolder):
+        return locked(folder.path.parent)
+    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -235,6 +226,11 @@ def _as_store_error(folder: Folder) -> Iterator[None]:
         yield
     except StoreError:
         raise
+    except HeldError as error:
+        raise StoreError(
+            f"{folder} cannot be written: another program has {error.filename} open, or it is "
+            "read-only. Close any viewer or terminal that is using it, or choose another `out`."
+        ) from error
     except OSError as error:
         raise StoreError(
             f"{folder} cannot be written: {error}. Give `out` a folder that can be."

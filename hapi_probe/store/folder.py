@@ -7,13 +7,19 @@ import contextlib
 import os
 import random
 import stat
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from hapi_probe.store.held import HeldError, patiently
 from hapi_probe.store.schema import MAX_JSON_BYTES, damaged
 
 EntryKind = Literal["file", "directory"]
+# For a held file: one wait, the time before it is overwritten in place, and the longest time.
+MOMENT_SECONDS, IN_PLACE_SECONDS, MOST_SECONDS = 0.25, 3.0, 60.0
+# Windows refuses a longer folder name without a prefix; this leaves room for a partial file's.
+_SHORT_PATH = 220
 _random = random.Random()  # not the global one, which training may draw from
 
 
@@ -82,40 +88,74 @@ class LocalFolder(Folder):
             return str(self.path)
 
     def read(self, key: str, limit: int = MAX_JSON_BYTES) -> bytes | None:
-        try:
-            found = os.stat(f"{self.path}/{key}")
+        path = self._at(key)
+
+        def content() -> bytes:
+            found = os.stat(path)
             if not stat.S_ISREG(found.st_mode):  # a pipe or a device might never end
                 raise damaged(f"{self}/{key}", "it is not a regular file")
             self._check_size(key, found.st_size, limit)
-            with open(f"{self.path}/{key}", "rb", buffering=0) as file:
+            with open(path, "rb", buffering=0) as file:
                 return file.read()
+
+        try:
+            return patiently(content, path)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def names(self, kind: EntryKind, key: str = "") -> list[str]:
         is_wanted = Path.is_dir if kind == "directory" else Path.is_file
-        return sorted(path.name for path in (self.path / key).glob("[!.]*") if is_wanted(path))
+        return sorted(path.name for path in Path(self._at(key)).glob("[!.]*") if is_wanted(path))
 
     def write(self, files: Mapping[str, bytes], *, retry: bool = True) -> None:
+        """A file that another program holds is waited for; without `retry`, only for a moment.
+
+        One that a viewer keeps open can still be overwritten. That is not atomic, so it comes last.
+        """
+        held_since = None
         for key, content in files.items():
-            path = f"{self.path}/{key}"
-            try:
-                replace_file(path, content)
-            except FileNotFoundError:
-                # Only the last level, so that a run which was deleted is not half made again.
-                if "/" not in key:
-                    raise
-                os.mkdir(os.path.dirname(path))
-                replace_file(path, content)
+            while True:
+                try:
+                    self._replace(key, content)
+                    break
+                except HeldError:
+                    held_since = held_since or time.monotonic()
+                    waited = time.monotonic() - held_since
+                    if retry and waited >= IN_PLACE_SECONDS and _overwrite(self._at(key), content):
+                        break
+                    if not retry or waited >= MOST_SECONDS:
+                        raise
+
+    def _replace(self, key: str, content: bytes) -> None:
+        path = self._at(key)
+        try:
+            replace_file(path, content)
+        except FileNotFoundError:
+            # Only the last level, so that a run which was deleted is not half made again.
+            if "/" not in key:
+                raise
+            os.mkdir(os.path.dirname(path))
+            replace_file(path, content)
 
     def create(self, key: str, content: bytes) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        if (self.path / key).exists():
-            raise FileExistsError(self.path / key)
-        self.write({key: content})
+        path = self._at(key)
+        with _partial_beside(path) as partial:
+            with open(partial, "xb") as file:
+                file.write(content)
+            if os.name == "nt":  # whose rename never replaces
+                return patiently(lambda: os.rename(partial, path), path)
+            try:
+                os.link(partial, path)
+            except FileExistsError:
+                raise
+            except OSError:  # a file system without links: take the name, and then fill it
+                open(path, "xb").close()
+                os.replace(partial, path)
 
     def remove(self, key: str) -> None:
-        (self.path / key).unlink(missing_ok=True)
+        path = Path(self._at(key))
+        patiently(lambda: path.unlink(missing_ok=True), path)
 
     def holds_files(self) -> bool:
         return any(self.path.iterdir()) if self.path.is_dir() else self.path.exists()
@@ -123,7 +163,7 @@ class LocalFolder(Folder):
     def walk(self) -> list[str]:
         keys, directories = [], [""]
         for directory in directories:
-            with os.scandir(self.path / directory) as listed:
+            with os.scandir(self._at(directory)) as listed:
                 entries = list(listed)
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False):
@@ -140,26 +180,54 @@ class LocalFolder(Folder):
                 self.remove(key)
             with contextlib.suppress(OSError):  # it still holds something
                 while key := key.rpartition("/")[0]:
-                    (self.path / key).rmdir()
+                    os.rmdir(self._at(key))
+
+    def _at(self, key: str) -> str:
+        path = f"{self.path}/{key}"
+        if os.name != "nt" or len(path) < _SHORT_PATH or path.startswith("\\\\?\\"):
+            return path
+        path = os.path.normpath(path)
+        return f"\\\\?\\UNC{path[1:]}" if path.startswith("\\\\") else f"\\\\?\\{path}"
 
 
 def replace_file(path: str | Path, content: bytes) -> None:
-    with replacing(path) as file:
+    """Raises HeldError if another program holds the file for more than a moment."""
+    with replacing(path, MOMENT_SECONDS) as file:
         file.write(content)
 
 
 @contextlib.contextmanager
-def replacing(path: str | Path) -> Iterator[BinaryIO]:
+def replacing(path: str | Path, seconds: float | None = None) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`, atomically, if the block raises nothing."""
+    with _partial_beside(path, is_moved=True) as partial:
+        with open(partial, "xb") as file:
+            yield file
+        patiently(lambda: os.replace(partial, path), path, seconds)
+
+
+@contextlib.contextmanager
+def _partial_beside(path: str | Path, is_moved: bool = False) -> Iterator[str]:
+    """A name for a file that is gone after the block. Errors name `path` in its place."""
     name = f".{os.getpid()}-{_random.getrandbits(32):x}.partial"
     partial = os.path.join(os.path.dirname(path), name)
     try:
-        with open(partial, "xb") as file:
-            yield file
-        os.replace(partial, path)
+        yield partial
     except BaseException as error:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
+        is_moved = False
         if isinstance(error, OSError) and error.errno and error.filename in (None, partial):
             error.filename = str(path)
         raise
+    finally:
+        if not is_moved:
+            with contextlib.suppress(OSError):
+                patiently(lambda: os.unlink(partial), partial, MOMENT_SECONDS)
+
+
+def _overwrite(path: str, content: bytes) -> bool:
+    """False if the file is held against writing too."""
+    with contextlib.suppress(PermissionError):
+        with open(path, "r+b" if os.path.exists(path) else "wb") as file:
+            file.write(content)
+            file.truncate()
+        return True
+    return False

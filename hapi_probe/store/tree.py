@@ -13,8 +13,10 @@ import numpy as np
 from hapi_probe.errors import RunNotFoundError, StoreError
 from hapi_probe.store import layout
 from hapi_probe.store.arrays import TABLE_CHUNK_BYTES, ArraySpec, ArrayWriter
+from hapi_probe.store.backlog import Backlog
 from hapi_probe.store.claim import create_root
 from hapi_probe.store.folder import Folder, LocalFolder
+from hapi_probe.store.held import HeldError
 from hapi_probe.store.marker import (
     Marker,
     flag_key,
@@ -45,6 +47,7 @@ class RankTree:
         self._uncommitted: dict[str, ArrayWriter] = {}
         self._undescribed: dict[str, ArrayWriter] = {}
         self._described_at = 0.0
+        self._chunks, self._shapes = Backlog(folder), Backlog(folder)
         self._tail_bytes: dict[str, int] = {}
 
     @property
@@ -82,7 +85,9 @@ class RankTree:
                 spec = ArraySpec.from_marker(path, self.marker.arrays[path])
             else:
                 spec = ArraySpec.for_rows(path, rows, chunk_bytes)
-            array = ArrayWriter(self.folder, spec, dimensions, attributes or {}, self.rows(path))
+            array = ArrayWriter(
+                self.folder, spec, dimensions, attributes or {}, self.rows(path), self._chunks.write
+            )
             self._arrays[path] = array
         first = array.rows
         array.append(rows, self.in_a_hurry)
@@ -90,7 +95,19 @@ class RankTree:
         return first
 
     def commit(self, state: str = "running") -> None:
-        """Data first, then the marker that lists it, then the shapes that plain zarr reads."""
+        """Data first, then the marker that lists it, then the shapes that plain zarr reads.
+
+        While another program holds one of the files, what is due waits for the next commit. Only
+        the last commit waits for the file.
+        """
+        try:
+            self._commit(state)
+        except HeldError:
+            if state != "running":
+                raise
+
+    def _commit(self, state: str) -> None:
+        is_last = state != "running"
         if not self._is_ours():
             raise StoreError(f"{self.folder} has vanished, or another writer has taken it over")
         tails: dict[str, bytes] = {}
@@ -99,30 +116,37 @@ class RankTree:
             tails |= tail
             self._tail_bytes[path] = sum(map(len, tail.values()))
             self.marker.arrays[path] = array.for_marker()
-        self.folder.write(tails)
+        self._chunks.add(tails)
         full = sum(array.full_chunk_bytes for array in self._arrays.values())
         self.marker.stored_bytes = self._earlier_bytes + full + sum(self._tail_bytes.values())
         self._undescribed |= self._uncommitted
         self._uncommitted = {}
-        self._write_marker("running")
+        if not self._chunks.flush(insist=is_last):
+            return self._write_marker(self._last_commit(), "running", insist=False)  # a heartbeat
+        self._write_marker(self.marker, "running", insist=is_last)
         due = time.monotonic() > self._described_at + _REMOTE_METADATA_SECONDS
-        if due or state != "running" or isinstance(self.folder, LocalFolder):
+        if due or is_last or isinstance(self.folder, LocalFolder):
             described = [array.metadata() for array in self._undescribed.values()]
-            self.folder.write({key: text for files in described for key, text in files.items()})
+            self._shapes.add({key: text for files in described for key, text in files.items()})
             self._undescribed, self._described_at = {}, time.monotonic()
-        if state != "running":
-            self._write_marker(state)
+            self._shapes.flush(insist=is_last)
+        if is_last:
+            self._write_marker(self.marker, state, insist=True)
 
-    def _write_marker(self, state: str) -> None:
-        self.marker.state, self.marker.heartbeat = state, time.time()
-        content = self.marker.encode()
-        self.folder.write({marker_key(self.rank): content})
+    def _write_marker(self, marker: Marker, state: str, insist: bool) -> None:
+        marker.state, marker.heartbeat = state, time.time()
+        content = marker.encode()
+        retry = insist or not isinstance(self.folder, LocalFolder)
+        self.folder.write({marker_key(self.rank): content}, retry=retry)
         self._committed = content
+
+    def _last_commit(self) -> Marker:
+        return layout.from_fields(Marker, json.loads(self._committed)["attributes"])
 
     def abandon(self, reason: str, state: str) -> bool:
         """Close the last commit as incomplete; False if not even that could be written."""
         key = marker_key(self.rank)
-        marker = layout.from_fields(Marker, json.loads(self._committed)["attributes"])
+        marker = self._last_commit()
         unmarked_failures.add((self.root["id"], self.rank))
         try:
             if isinstance(self.folder, LocalFolder) and not self.folder.read(layout.METADATA):
