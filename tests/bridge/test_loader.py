@@ -34,9 +34,10 @@ from tests.datacheck.parts import (
     rows,
     throw,
 )
+from tests.platforms import needs_workers
 
 pytestmark = pytest.mark.timeout(60)
-both_readers = pytest.mark.parametrize("workers", [0, 2])
+both_readers = pytest.mark.parametrize("workers", [0, pytest.param(2, marks=needs_workers)])
 
 
 def watch(loader, split="train"):
@@ -236,6 +237,7 @@ def test_a_fault_names_its_sample_after_the_batches_before_it(name, workers):
     ],
 )
 @pytest.mark.parametrize("persistent", [False, True])
+@needs_workers
 def test_a_dead_worker_names_the_sample_it_was_reading(die, words, persistent):
     options = {"batch_size": 4, "num_workers": 2, "persistent_workers": persistent}
     with nothing_left(), pytest.raises(DataError, match=words) as raised:
@@ -244,6 +246,7 @@ def test_a_dead_worker_names_the_sample_it_was_reading(die, words, persistent):
 
 
 @pytest.mark.parametrize("shared", [False, True])
+@needs_workers
 def test_a_worker_killed_from_outside_while_it_sends(shared):
     data = Computed(400, lambda i: (np.zeros(200_000, "float32"), os.getpid()))
     loader = DataLoader(data, batch_size=4, num_workers=2, use_shared_memory=shared)
@@ -255,6 +258,7 @@ def test_a_worker_killed_from_outside_while_it_sends(shared):
     assert glob.glob(f"/dev/shm/paddle_{pid}_*") == []
 
 
+@needs_workers
 def test_a_fault_in_workers_that_were_started_without_the_watch():
     def read(i):
         return 1 / 0 if i == 13 and os.path.exists("broken") else row(i)
@@ -289,6 +293,7 @@ def test_faults_of_samplers_streams_and_collate_fn(workers):
         assert isinstance(raised.value.__cause__, OSError)
 
 
+@needs_workers
 def test_faults_that_only_workers_have():
     for options, words in [
         ({"worker_init_fn": lambda number: 1 / 0}, "ZeroDivisionError"),
@@ -298,6 +303,7 @@ def test_faults_that_only_workers_have():
             drain(watch(DataLoader(rows(), batch_size=4, num_workers=2, **options)))
 
 
+@needs_workers
 def test_workers_see_the_users_dataset_and_a_sharded_stream_ends_cleanly():
     def share(number):
         get_worker_info().dataset.start = lambda: rows(21).samples[number::3]
