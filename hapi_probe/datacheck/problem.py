@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -103,6 +104,10 @@ class Problems:
         message = "\n".join([*(group.message(split, tried) for group in groups), footer]).rstrip()
         error = DataError(message, index=first.index, field=first.field, split=split, rank=rank)
         error.__cause__ = first.error
+        if sys.version_info < (3, 11) and first.error is not None:  # it prints no notes
+            notes = getattr(first.error, "__notes__", None)
+            if notes and first.error.__cause__ is None:
+                first.error.__cause__ = Exception("\n".join(notes))
         return error
 
     def warnings(self, split: str) -> list[tuple[DataWarning, list[int]]]:

@@ -288,7 +288,8 @@ def portable(error: BaseException) -> BaseException:
     with best_effort("pickling the user's exception", expected=True):
         twin = pickle.loads(pickle.dumps(error))
     if error.__traceback__ is not None:
-        twin.add_note("Raised at:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
+        note = "Raised at:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip()
+        vars(twin).setdefault("__notes__", []).append(note)  # Python 3.10 has no `add_note`
     return twin
 
 
