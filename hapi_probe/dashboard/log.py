@@ -9,6 +9,8 @@ from __future__ import annotations
 import zlib
 from pathlib import Path
 
+from hapi_probe.store.held import patiently
+
 # The viewer reads only the last-named file of a folder, so every call appends to this one.
 FILE_NAME = "vdlrecords.probe.log"
 _MOST_WAITING_BYTES = 1_000_000
@@ -31,7 +33,7 @@ class LogFile:
             return
         content, self._waiting = memoryview(self._waiting), bytearray()
         self.path.parent.mkdir(exist_ok=True)
-        with open(self.path, "ab", buffering=0) as file:
+        with patiently(lambda: open(self.path, "ab", buffering=0), self.path) as file:
             whole, rest = file.tell(), content
             try:
                 while rest:

@@ -10,7 +10,7 @@ from pathlib import Path
 from hapi_probe.dashboard.log import LogFile
 from hapi_probe.errors import StoreError
 from hapi_probe.store import layout, schema
-from hapi_probe.store.folder import Folder, LocalFolder, replace_file
+from hapi_probe.store.folder import Folder, LocalFolder
 from hapi_probe.store.marker import read_marker
 
 _FILE_NAME = "seal.json"
@@ -44,7 +44,7 @@ class Manifest:
         return layout.from_fields(cls, stored | {"logs": logs})
 
     def write(self, folder: Path) -> None:
-        replace_file(folder / _FILE_NAME, json.dumps(vars(self)).encode())
+        LocalFolder(folder).write({_FILE_NAME: json.dumps(vars(self)).encode()})
 
     def add(self, log: LogFile) -> None:
         self.logs[log.path.parent.name] = log.path.name, log.size, log.checksum

@@ -13,7 +13,7 @@ from hapi_probe.dashboard import wire
 from hapi_probe.dashboard.log import LogFile
 from hapi_probe.dashboard.tags import tag
 from hapi_probe.errors import ShapeError
-from hapi_probe.store.folder import replace_file
+from hapi_probe.store.folder import LocalFolder
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
 from hapi_probe.views.feature_maps import channels_first, real
@@ -42,7 +42,7 @@ def write_projector(run: Run, folder: Path) -> LogFile | None:
     path = folder / FOLDER / f"vdlrecords.{last_step:012}.log"
     content = b"".join(records)
     path.parent.mkdir(exist_ok=True)
-    replace_file(path, content)
+    LocalFolder(path.parent).write({path.name: content})
     for earlier in path.parent.glob("vdlrecords.*"):
         if earlier != path:
             earlier.write_bytes(b"")  # a running server fails once a file that it knows is gone

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from hapi_probe.dashboard.manifest import Manifest, committed_steps
 from hapi_probe.dashboard.previews import write_previews
 from hapi_probe.record import MODES
 from hapi_probe.store.events import stored_events
+from hapi_probe.store.held import patiently
 from hapi_probe.store.run import Run
 
 
@@ -44,9 +46,9 @@ def rebuild(run: Run, folder: str | os.PathLike[str]) -> Manifest:
         for log in logs.values():
             draft, log.path = log.path, log.path.with_name(FILE_NAME)
             if log.size:
-                draft.replace(log.path)
+                patiently(functools.partial(draft.replace, log.path), log.path)
             else:
-                log.path.unlink(missing_ok=True)
+                patiently(functools.partial(log.path.unlink, missing_ok=True), log.path)
             manifest.add(log)
     finally:
         for draft in drafts:

@@ -18,6 +18,7 @@ from hapi_probe.errors import OptionError
 from hapi_probe.interrupts import signals_held
 from hapi_probe.store import layout
 from hapi_probe.store.folder import LocalFolder
+from hapi_probe.store.held import patiently
 from hapi_probe.store.rows import Rows
 from hapi_probe.store.zarr_arrays import CHUNK_KEY, create_array, import_zarr
 from hapi_probe.text import listing
@@ -69,9 +70,9 @@ def _replacing_export(target: Path, shown: Path) -> Iterator[Path]:
         _refuse_other_files(target, shown)
         with signals_held():
             if target.exists():
-                target.rename(old)
+                patiently(lambda: target.rename(old), target)
             try:
-                new.rename(target)
+                patiently(lambda: new.rename(target), target)
             except OSError:
                 if old.exists():
                     old.rename(target)
