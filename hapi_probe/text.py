@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import difflib
 import os
+import re
+import shlex
 from collections.abc import Iterable
 from typing import Any, TextIO
 
@@ -46,6 +48,13 @@ class SafeStream:
 def printable(text: object) -> str:
     """The text with control characters escaped, so that a name cannot drive a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def quoted(word: str) -> str:
+    """The word as it is typed into this system's shell. Windows' takes no single quotes."""
+    if os.name != "nt":
+        return shlex.quote(word)
+    return word if re.fullmatch(r"[\w:./\\-]+", word) else f'"{word}"'
 
 
 def listing(names: Iterable[object], most: int = 6) -> str:

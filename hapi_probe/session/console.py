@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -148,9 +147,9 @@ def _written(run: Run, dashboard: bool) -> list[str]:
         )
     path = text.printable(folder)
     lines = [f"wrote {path} ({', '.join(facts)}); read it with open_run({path!r})"]
-    look = f"look at it with `hapi-probe show {shlex.quote(path)}`"
+    look = f"look at it with `hapi-probe show {text.quoted(path)}`"
     if dashboard:
-        look += f" or `hapi-probe board {shlex.quote(path)}`"
+        look += f" or `hapi-probe board {text.quoted(path)}`"
         if isinstance(run.path, Path):
-            look += f" (which runs `visualdl --logdir {shlex.quote(path)}`)"
+            look += f" (which runs `visualdl --logdir {text.quoted(path)}`)"
     return [*lines, look]
