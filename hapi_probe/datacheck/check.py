@@ -12,7 +12,7 @@ from hapi_probe.bridge.hapi import ModelInputs
 from hapi_probe.bridge.loader.source import Source
 from hapi_probe.bridge.loader.watchdog import TrialWatch
 from hapi_probe.bridge.ranges import OutOfRange
-from hapi_probe.datacheck import plan
+from hapi_probe.datacheck import plan, without_fork
 from hapi_probe.datacheck.access import reason_not_to_read
 from hapi_probe.datacheck.batch import Batch, TrialRead
 from hapi_probe.datacheck.checker import CheckResult, SplitChecker, not_tried
@@ -78,6 +78,8 @@ def check_split(
         result = check_split(request, None, None, deadline, progress)
         result.notes.append(f"The model was not tried on the {request.split} data: {failure}.")
         return result
+    if not process.can_fork():
+        result.notes += without_fork.notes(request.is_optional, feed is not None and feed.runs)
     request.rules.off |= result.rules_off
     request.drawn_in_trial |= result.drawn
     first = result.problems.first_error()

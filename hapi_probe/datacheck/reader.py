@@ -19,7 +19,7 @@ from hapi_probe.bridge.loader.source import (
 )
 from hapi_probe.bridge.loader.watchdog import TrialWatch, Whereabouts
 from hapi_probe.bridge.state import generator_restorer, isolated_run
-from hapi_probe.datacheck import access, plan
+from hapi_probe.datacheck import access, plan, without_fork
 from hapi_probe.datacheck.batch import TrialRead, plain
 from hapi_probe.datacheck.explain.read_errors import ReadErrorExplainer
 from hapi_probe.datacheck.fields import Layout, layout_of
@@ -29,7 +29,6 @@ from hapi_probe.errors import best_effort
 from hapi_probe.sandbox.process import CannotIsolate, ForkedGenerator, Heartbeat
 
 _BATCHES_WATCHED_FOR_ALIASING = 2
-_SAMPLES_WITHOUT_FORK = 8
 
 
 @dataclasses.dataclass
@@ -177,7 +176,7 @@ class Reader:
         source, wanted = self.source, len(keys)
         first = aliasing.FirstSamples(self.explainer, may_read_again=self.forked and not number)
         good: list[tuple[Any, Any]] = []
-        for key in keys[:_SAMPLES_WITHOUT_FORK] if self._reads_few else keys:
+        for key in keys[: without_fork.SAMPLES] if self._reads_few else keys:
             if self.heartbeat.is_stopped:
                 return
             self._begin(index_of(key))
