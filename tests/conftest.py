@@ -10,6 +10,8 @@ import numpy  # noqa: F401  (the 2.6.2 wheel crashes unless this precedes paddle
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.platforms import FORKS
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -26,6 +28,14 @@ def _no_time_passes_in_the_data_check(monkeypatch):
     """What a quick check covers must not depend on how busy the machine is."""
     if (checker := sys.modules.get("hapi_probe.datacheck.checker")) is not None:
         monkeypatch.setattr(checker, "clock", lambda: 0.0)
+
+
+@pytest.fixture(autouse=True)
+def _no_note_that_there_is_no_fork(request, monkeypatch):
+    """Every run has it on Windows. Without it, a test can ask for no notes on any system."""
+    module = sys.modules.get("hapi_probe.datacheck.without_fork")
+    if module and not FORKS and not request.node.get_closest_marker("keeps_fork_note"):
+        monkeypatch.setattr(module, "notes", lambda *given: [])
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 import collections
 import io
-import resource
 import signal
 from pathlib import Path
 
@@ -185,6 +184,7 @@ def test_resuming_mends_a_torn_log():
 
 
 def test_a_write_that_fails_halfway_leaves_whole_records():
+    resource = pytest.importorskip("resource", reason="Windows has no limit on a file's size")
     log = LogFile(Path("train", FILE_NAME))
     log.add(wire.text("first", "kept", wire.stamp(2**40)))
     log.flush()

@@ -81,7 +81,7 @@ def test_a_signal_in_a_recorded_backward_pass_stays_what_it_is(number, kind):
     try:
         with nothing_left(), pytest.raises(kind), probe.attach(network, verbose=0), probe.step():
             output = network(paddle.ones([2, 6]))
-            output.register_hook(lambda gradient: os.kill(os.getpid(), number))
+            output.register_hook(lambda gradient: signal.raise_signal(number))
             output.sum().backward()
         assert signal.getsignal(number) is handler
     finally:

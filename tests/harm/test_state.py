@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import fcntl
 import multiprocessing
 import os
 import random
@@ -262,6 +261,7 @@ def test_no_generator_is_rewound_under_a_loader_that_is_not_watched(monkeypatch)
 @pytest.mark.slow
 @pytest.mark.parametrize("check", ["quick", "full"])
 def test_a_slow_read_that_holds_a_lock_is_waited_for(check, monkeypatch):
+    fcntl = pytest.importorskip("fcntl", reason="Windows has no flock")
     monkeypatch.setattr(progress, "POLLING_SECONDS", 0.5)
 
     def downloading():

@@ -245,6 +245,8 @@ def bomb_behind_the_chunk(file):
 
 
 def pipe(file):
+    if not hasattr(os, "mkfifo"):
+        pytest.skip("Windows has no pipes among its files")
     file.unlink()
     os.mkfifo(file)
 
