@@ -110,7 +110,8 @@ def _without_paddle(name: str) -> Any:
         raise MissingDependencyError(
             f"{name} needs PaddlePaddle, which is not installed. Install one of:\n"
             "  pip install paddlepaddle        (the extra hapi-probe[cpu])\n"
-            "  pip install paddlepaddle-gpu    (the extra hapi-probe[gpu])"
+            "  pip install paddlepaddle-gpu    (PyPI has only 2.6.2, too old for an H100: "
+            "take the command for your GPU from Paddle's installation guide)"
         )
 
     return refuse
