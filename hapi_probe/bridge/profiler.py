@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
+import sys
 import tempfile
+import time
 from typing import Any
 
 import paddle
@@ -23,7 +26,26 @@ def obstacle() -> str | None:
             "this is a GPU build of Paddle, whose profiler fails without a GPU; install the CPU "
             "build (pip install paddlepaddle)"
         )
-    return _BUSY if utils.in_profiler_mode() else None
+    if utils.in_profiler_mode():
+        return _BUSY
+    if sys.platform == "win32" and _records_nothing():
+        return "the profiler of this Windows build of Paddle records nothing; profile on Linux"
+    return None
+
+
+@functools.cache
+def _records_nothing() -> bool:
+    """Found by trying, since it is known only of one build, under Wine."""
+    try:
+        recording = Recording()
+    except RuntimeError:  # another is alive, which the first profiled step reports
+        return False
+    try:
+        recording.begin_step(0)
+        time.sleep(0.02)  # longer than a tick of Windows' clock
+    finally:
+        trace = recording.stop(0)
+    return not any(json.loads(trace)["traceEvents"])
 
 
 class Recording:

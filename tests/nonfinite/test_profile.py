@@ -15,10 +15,13 @@ import pytest
 
 from hapi_probe import Probe, RecordingWarning, UnsupportedError
 from tests.nonfinite.parts import data, fit, with_log
+from tests.platforms import WINDOWS
 from tests.support import prepared, python_command, weights
 
 NO_PROFILER = paddle.is_compiled_with_cuda() and not paddle.device.cuda.device_count()
-needs_profiler = pytest.mark.skipif(NO_PROFILER, reason="a GPU build cannot profile without a GPU")
+needs_profiler = pytest.mark.skipif(
+    NO_PROFILER or WINDOWS, reason="a GPU build cannot profile without a GPU, nor any under Wine"
+)
 
 
 def traced(category="ProfileStep"):
@@ -32,6 +35,16 @@ def test_a_gpu_build_without_a_gpu_is_refused_before_training():
     with pytest.raises(UnsupportedError, match="without a GPU"):
         fit(prepared(), data(), profile=range(1, 3))
     assert not os.listdir()
+
+
+@pytest.mark.skipif(NO_PROFILER or not WINDOWS, reason="only Windows' CPU build is in doubt")
+def test_on_windows_it_traces_the_steps_or_is_refused_before_training():
+    try:
+        fit(prepared(), data(), profile=range(1, 3))
+    except UnsupportedError as error:
+        assert "records nothing" in str(error) and not os.listdir()
+    else:
+        assert traced() == ["ProfileStep#1", "ProfileStep#2"]
 
 
 @needs_profiler
