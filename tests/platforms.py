@@ -18,7 +18,4 @@ needs_fork = pytest.mark.skipif(not FORKS, reason="needs a fork, which is used o
 needs_workers = pytest.mark.skipif(
     not FORKS, reason="Paddle forks a DataLoader's workers only on Linux"
 )
-
-
-def needs_posix(what):
-    return pytest.mark.skipif(WINDOWS, reason=f"Windows has no {what}")
+needs_links = pytest.mark.skipif(WINDOWS, reason="Windows lets few users make symbolic links")

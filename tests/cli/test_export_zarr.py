@@ -30,7 +30,10 @@ def opened(path):
 def test_each_row_belongs_to_its_sample(cli, lenet):
     chosen = ["--mode", "eval", "--epoch", -1, "--samples", "3,17:40"]
     status, out, _ = cli("export", lenet.path, *chosen, "-o", "new/rows.zarr", "fc.2", "--json")
-    assert status == 0 and runs.strict_json(out) == {"files": ["new/rows.zarr"], "rows": 24}
+    assert status == 0 and runs.strict_json(out) == {
+        "files": [str(Path("new/rows.zarr"))],
+        "rows": 24,
+    }
     values = opened("new/rows.zarr")["values"]
     assert values.dims == ("row", "axis_1") and values.attrs["name"] == "fc.2"
     assert values.samples.values.tolist() == [3, *range(17, 40)]

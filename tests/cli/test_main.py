@@ -96,7 +96,7 @@ def test_a_damaged_run_gets_one_line_and_does_not_hide_the_others(cli, refused, 
         file.write("{")
     assert "damaged" in refused("show", "runs/bad")
     status, out, _ = cli("ls", "--json")
-    listed = {run["path"]: run["status"] for run in runs.strict_json(out)}
+    listed = {run["path"].replace(os.sep, "/"): run["status"] for run in runs.strict_json(out)}
     assert (status, listed) == (0, {"runs/bad": "unreadable", "runs/good": "finished"})
     assert cli("ls", "runs/bad").status == 2
 

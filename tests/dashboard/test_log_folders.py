@@ -44,11 +44,11 @@ DAMAGE = {
 def test_damaged_logs_are_rebuilt_once(tmp_path, damage):
     runs.loop("runs/one", dashboard=True)
     whole = logs.content("runs/one/dashboard")
-    assert shelved("runs", tmp_path) == (["runs/one/dashboard"], [])
+    assert shelved("runs", tmp_path) == ([str(LOG.parent.parent)], [])
     DAMAGE[damage]()
     assert "Rebuilt" in shelved("runs", tmp_path)[1][0]
     assert logs.content("runs/one/dashboard") == whole
-    assert shelved("runs", tmp_path) == (["runs/one/dashboard"], [])
+    assert shelved("runs", tmp_path) == ([str(LOG.parent.parent)], [])
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         if HAS_ZARR:

@@ -29,6 +29,7 @@ from tests.datacheck.parts import (
     row,
     rows,
 )
+from tests.platforms import needs_fork
 
 pytestmark = pytest.mark.timeout(90)
 
@@ -98,6 +99,7 @@ def test_a_wrong_call(call):
         call()
 
 
+@needs_fork
 def test_a_full_check_of_an_endless_stream_ends_and_says_so(monkeypatch):
     monkeypatch.setattr(checker, "_STREAM_SAMPLES", 64)
     report = check_data(Streamed(lambda: map(row, itertools.count())), check="full")

@@ -32,6 +32,7 @@ from tests.datacheck.parts import (
     row,
     rows,
 )
+from tests.platforms import needs_fork
 
 pytestmark = pytest.mark.timeout(90)
 
@@ -217,6 +218,7 @@ def test_a_planted_fault_gives_back_its_index(
     assert error.index == index, str(error)
 
 
+@needs_fork
 def test_a_fault_that_depends_on_who_is_first_in_the_batch():
     data = Listed(as_dict(*row(i)) | ({"note": 1} if i == 17 else {}) for i in range(40))
     error = fit(data).error
@@ -269,12 +271,14 @@ def test_a_full_check_lists_every_bad_sample_by_cause(workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@needs_fork
 def test_a_sample_that_crashes_its_process_is_found_beforehand(workers):
     outcome = fit(failing_at(17, os.abort), num_workers=workers)
     assert (outcome.error.index, outcome.steps) == (17, 0)
     assert "SIGABRT" in str(outcome.error)
 
 
+@needs_fork
 def test_a_stream_that_crashes_its_worker_is_found_beforehand():
     stream = Streamed(lambda: (os.abort() if i == 17 else row(i) for i in range(40)))
     outcome = fit(DataLoader(stream, batch_size=8, num_workers=1), check="full")

@@ -9,6 +9,7 @@ import pytest
 from hapi_probe import RunExistsError, StoreError, open_run
 from hapi_probe.record import Trace
 from hapi_probe.store import claim, marker
+from tests.platforms import needs_links
 from tests.store.writing import USERS_FILES, record, start, write
 
 CHOICES = ("rotate", "error", "append", "replace")
@@ -76,6 +77,7 @@ def test_a_live_run_and_a_foreign_folder_are_never_touched(if_exists):
     assert [path.name for path in Path("photos").iterdir()] == ["cat.png"]
 
 
+@needs_links
 def test_a_link_that_leads_nowhere_is_named():
     Path("run").symlink_to("unmounted")
     with pytest.raises(StoreError, match="link to unmounted"):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -133,7 +134,7 @@ def test_what_is_no_run_or_a_newer_one_gets_a_clear_message(stored):
     Path("other").mkdir()
     Path("other/zarr.json").write_text('{"attributes": {}, "zarr_format": 3, "node_type": "group"}')
     for path in ("nowhere", "notes", "notes/todo.txt", "other"):
-        with pytest.raises(RunNotFoundError, match=path):
+        with pytest.raises(RunNotFoundError, match=re.escape(str(Path(path)))):
             open_run(path)
     shutil.copytree(stored, "run")
     root = json.loads(Path("run/zarr.json").read_text())
