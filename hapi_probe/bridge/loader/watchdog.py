@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import faulthandler
 import mmap
 import os
@@ -21,6 +22,7 @@ from hapi_probe.errors import best_effort
 Stack = tuple[traceback.FrameSummary, ...]  # the innermost call last
 _LOOK_SECONDS = 1.0
 _DUMP_SECONDS = 0.2
+_CLOSE_ON_EXEC = 1
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
@@ -50,8 +52,9 @@ class Position:
         """In the thread that reads. A fork gets ready to write its stack when it is asked to."""
         pid, file = os.getpid(), 0
         if pid != self._home and sys.platform == "linux":
-            with contextlib.suppress(OSError):
-                file = os.memfd_create("stacks")
+            with contextlib.suppress(OSError, AttributeError, ValueError):
+                # The C library's, since conda's Python is built without `os.memfd_create`.
+                file = ctypes.CDLL(None).memfd_create(b"stacks", _CLOSE_ON_EXEC)
                 # SIGURG is ignored by default, so it can harm no process.
                 faulthandler.register(signal.SIGURG, file, all_threads=True, chain=True)
         self._reader[0], self._reader[1], self._reader[2] = pid, threading.get_ident(), file
@@ -61,7 +64,7 @@ class Position:
         index = None if self.index[0] < 0 else self.index[0]
         if pid == os.getpid():
             return Whereabouts(index, worker, stack_of_thread(thread))
-        return Whereabouts(index, worker, _stack_of_fork(pid, thread, file) if file else ())
+        return Whereabouts(index, worker, _stack_of_fork(pid, thread, file) if file > 0 else ())
 
 
 def _stack_of_fork(pid: int, thread: int, file: int) -> Stack:
