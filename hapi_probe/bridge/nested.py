@@ -69,7 +69,11 @@ def map_leaves(function: Callable[[Any], Any], value: Any, *, like_loader: bool 
     if isinstance(value, tuple):
         return getattr(type(value), "_make", type(value))(new.values())
     if isinstance(value, list | dict):
-        twin = copy.copy(value)
+        try:
+            twin = copy.copy(value)
+        except KeyError:  # its attributes are its items, and Python 3.10 asks for `__getstate__`
+            twin = type(value).__new__(type(value))
+            vars(twin).update(vars(value))
         for key, item in new.items():
             twin[key] = item
     elif dataclasses.is_dataclass(value):
