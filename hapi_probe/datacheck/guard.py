@@ -163,6 +163,9 @@ class DataGuard(StepListener):
             raise error
         self._warn(problems, split)
 
+    def may_warn_again(self, split: str, code: str) -> None:
+        self.warnings.pop((split, code), None)
+
     def inspect(self, request: CheckRequest, batch: LoadedBatch) -> None:
         """Judge the first batch of untried data, and one that hapi is about to fail on."""
         if self._knows_splits:

@@ -26,6 +26,8 @@ from hapi_probe.datacheck.timing import TransformTimer
 from hapi_probe.errors import best_effort
 from hapi_probe.step import LoadedBatch
 
+_FAR_LONGER = 4
+
 
 class Guard(Protocol):
     """What a monitor asks of the data guard."""
@@ -39,6 +41,8 @@ class Guard(Protocol):
 
     def tell(self, problems: Problems, split: str) -> None:
         """Raise or warn."""
+
+    def may_warn_again(self, split: str, code: str) -> None: ...
 
     def inspect(self, request: CheckRequest, batch: LoadedBatch) -> None:
         """Judge a batch that is about to reach the loop, if it has to be."""
@@ -136,6 +140,12 @@ class LoaderMonitor:
             self._tell(self.request.rules.judge(stall))
         except Warning as warning:  # the user's filter raised it where nobody would see
             text.SafeStream(sys.stderr).write(f"{type(warning).__name__}: {warning}\n")
+
+    def on_resumed(self, seconds: float) -> float:
+        """The data was only slow. A far longer wait is still news."""
+        self.patience = self._guard.patience = max(self.patience or 0, _FAR_LONGER * seconds)
+        self._guard.may_warn_again(self.request.split, "loader-blocks")
+        return self.patience
 
     def on_handed(self, batch: LoadedBatch) -> None:
         self._batches += 1

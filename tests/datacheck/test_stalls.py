@@ -61,8 +61,8 @@ def test_a_read_that_never_returns_is_told_and_ctrl_c_ends_the_wait(check, worke
             process.kill()
 
 
-def batches(pause):
-    for _ in range(2):
+def batches(*pauses):
+    for pause in pauses:
         time.sleep(pause)
         yield [paddle.to_tensor(array) for array in table().arrays]
 
@@ -81,13 +81,18 @@ def findings(patience, loader, pause_in_step=0.0):
 
 @pytest.mark.slow
 def test_a_generator_of_the_users_own_is_told_with_its_line():
-    (finding,) = findings(0.05, batches(2))
+    (finding,) = findings(0.05, batches(2, 2))
     assert finding.code == "loader-blocks" and "in batches: time.sleep(pause)" in finding.message
+
+
+@pytest.mark.slow
+def test_a_slow_start_does_not_hide_a_far_longer_wait():
+    assert [f.code for f in findings(0.05, batches(1.5, 0, 9))] == ["loader-blocks"] * 2
 
 
 def test_a_slow_step_is_no_wait_and_none_is_never():
     assert findings(0.3, DataLoader(table(), batch_size=50), pause_in_step=0.6) == []
-    assert findings(None, batches(0.1)) == []
+    assert findings(None, batches(0.1, 0.1)) == []
 
 
 @pytest.mark.parametrize("patience", [0, -1, "60", True, float("nan")])

@@ -83,17 +83,24 @@ def _stack_of_fork(pid: int, thread: int, file: int) -> Stack:
 class Watchdog:
     """A thread that calls `on_stall` with the seconds, once a `with watchdog:` has lasted too long.
 
-    It is a thread because the one that waits may be anywhere in the user's own reader.
+    It is a thread because the one that waits may be anywhere in the user's own reader. If that
+    wait ends, `on_resumed` is given its seconds, and returns the patience from then on.
     """
 
-    def __init__(self, patience: float | None, on_stall: Callable[[float], None]) -> None:
-        self._on_stall = on_stall
+    def __init__(
+        self,
+        patience: float | None,
+        on_stall: Callable[[float], None],
+        on_resumed: Callable[[float], float],
+    ) -> None:
+        self._on_stall, self._on_resumed = on_stall, on_resumed
+        self._patience, self._is_told = patience or 0.0, False
         self._since: float | None = None
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
         if patience is not None:
             self._thread = threading.Thread(
-                target=self._watch, args=(patience,), name="hapi-probe-watchdog", daemon=True
+                target=self._watch, name="hapi-probe-watchdog", daemon=True
             )
 
     def start(self) -> None:
@@ -104,7 +111,10 @@ class Watchdog:
         self._since = time.monotonic()
 
     def __exit__(self, *exception: object) -> None:
-        self._since = None
+        since, self._since = self._since, None
+        if self._is_told and since is not None:
+            self._patience = max(self._patience, self._on_resumed(time.monotonic() - since))
+            self._is_told = False
 
     def stop(self) -> None:
         self._stopped.set()
@@ -112,12 +122,14 @@ class Watchdog:
         if thread is not None and thread.is_alive() and thread is not threading.current_thread():
             thread.join(_LOOK_SECONDS)
 
-    def _watch(self, patience: float) -> None:
-        while not self._stopped.wait(min(patience / 4, _LOOK_SECONDS)):
-            if (since := self._since) is not None and time.monotonic() - since > patience:
+    def _watch(self) -> None:
+        while not self._stopped.wait(min(self._patience / 4, _LOOK_SECONDS)):
+            if self._is_told or (since := self._since) is None:
+                continue
+            if time.monotonic() - since > self._patience:
                 with best_effort("telling of a loader that blocks"):
                     self._on_stall(time.monotonic() - since)
-                return
+                self._is_told = True
 
 
 class TrialWatch:

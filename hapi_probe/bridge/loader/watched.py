@@ -35,6 +35,9 @@ class LoaderListener(ReaderListener, Protocol):
     def on_stall(self, seconds: float, reader: Whereabouts) -> None:
         """No batch has come for `patience` seconds. This alone runs in the watchdog's thread."""
 
+    def on_resumed(self, seconds: float) -> float:
+        """That wait has ended after so long. Returns the patience from now on."""
+
     def on_read(self, batch: LoadedBatch, info: BatchInfo | None) -> None:
         """A batch has come from this loader, for the loop or for a reader of the user's."""
 
@@ -146,7 +149,7 @@ class _Reading:
         self._thread, patience = threading.get_ident(), self._listener.patience
         if patience is not None and not self._is_ours:
             patience += _INNER_FIRST_SECONDS
-        self._watchdog = Watchdog(patience, self._stalled)
+        self._watchdog = Watchdog(patience, self._stalled, self._listener.on_resumed)
         try:
             self._watchdog.start()
             with self._watchdog:
