@@ -72,7 +72,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any, *, like_loader: bool 
         try:
             twin = copy.copy(value)
         except KeyError:  # its attributes are its items, and Python 3.10 asks for `__getstate__`
-            twin = type(value).__new__(type(value))
+            twin = type(value).__new__(type(value))  # type: ignore[type-var]
             vars(twin).update(vars(value))
         for key, item in new.items():
             twin[key] = item

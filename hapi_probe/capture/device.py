@@ -73,7 +73,8 @@ def _pieces(tensor: Any, start: int = 0) -> Iterator[tuple[int, Any]]:
         axis += 1
     for outer in itertools.product(*map(range, shape[:axis])):
         for first in range(0, shape[axis], most // inner):
-            piece = tensor[(*outer, slice(first, first + most // inner))].reshape([-1])
+            where = (*outer, slice(first, first + most // inner))
+            piece = tensor[where].reshape([-1])
             yield start, piece
             start += piece.shape[0]
 

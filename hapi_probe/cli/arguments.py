@@ -20,10 +20,11 @@ PLOTS = ("distribution", "maps", "curves")
 PROBE_OPTIONS = (
     *("layers", "out", "every", "eval_every", "capture", "tensors", "max_rows", "max_bytes"),
     *("check", "health", "ignore", "patience", "profile", "dashboard", "if_exists", "strict"),
+    "previews",
 )
 _RUN_SWITCHES = (
     *("-h", "--help", "--quiet"),
-    *(f"--{no}{name}" for name in ("tensors", "dashboard", "strict") for no in ("", "no-")),
+    *(f"--{no}{x}" for x in ("tensors", "dashboard", "previews", "strict") for no in ("", "no-")),
 )
 _RUN = "a run's folder or URL"
 _NUMBERS = "as 0,50,100 or 0:100 (without 100) or 0:100:10 or 0-100 (with it)"
@@ -141,6 +142,7 @@ def _run(parser: _Parser) -> None:
     add("--patience", type=_seconds, metavar="SECONDS", help=waiting)
     add("--profile", type=_span, metavar="FROM:TO", help="profile these training steps")
     add("--dashboard", action=switch, help="write VisualDL logs (default: yes)")
+    add("--previews", action=switch, help="keep a few samples' pictures and names (default: yes)")
     earlier = "what becomes of an earlier run in DIR (default: rotate)"
     add("--if-exists", choices=("rotate", "error", "append", "replace"), help=earlier)
     add("--strict", action=switch, help="raise on a fault of the Probe's own")

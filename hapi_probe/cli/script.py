@@ -31,9 +31,10 @@ class Script:
         first = os.getcwd() if self._is_module else self._path
         if self._is_file:
             first = os.path.dirname(os.path.realpath(self._path))
-        if not sys.flags.safe_path:
+        is_safe = getattr(sys.flags, "safe_path", False)  # Python 3.10 has no -P
+        if not is_safe:
             del sys.path[0]  # the folder of the `hapi-probe` command
-        if not sys.flags.safe_path or not (self._is_module or self._is_file):
+        if not is_safe or not (self._is_module or self._is_file):
             sys.path.insert(0, first)
         self._require_target()
         sys.argv = ["-m" if self._is_module else self._target, *self._arguments]

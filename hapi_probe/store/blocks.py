@@ -103,7 +103,8 @@ class Blocks:
             for same_block in groups_of(blocks[group]):
                 chosen = group[same_block]
                 rows = self.tensor(blocks[chosen[0]])[within[chosen]]
-                into[(chosen, *map(slice, rows.shape[1:]))] = rows
+                corner = (chosen, *map(slice, rows.shape[1:]))
+                into[corner] = rows
 
     def samples(self) -> np.ndarray:
         """The dataset index of every row, or -1."""

@@ -67,7 +67,8 @@ class Rows:
         if isinstance(first, slice):
             positions = np.arange(*first.indices(len(self)))
             if not all(part is Ellipsis or isinstance(part, int | slice) for part in rest):
-                return self._read(positions)[(slice(None), *rest)]
+                within = (slice(None), *rest)
+                return self._read(positions)[within]
             return self._read(positions, (slice(None), *rest))
         wanted = np.asarray(first)
         if wanted.dtype == bool:
@@ -80,7 +81,8 @@ class Rows:
         if ((wanted < -len(self)) | (wanted >= len(self))).any():
             raise IndexError(f"Row {first!r} is out of range: there are {len(self)} rows.")
         positions, inverse = np.unique(wanted % max(len(self), 1), return_inverse=True)
-        return self._read(positions)[(inverse.reshape(wanted.shape), *rest)]
+        arranged = (inverse.reshape(wanted.shape), *rest)
+        return self._read(positions)[arranged]
 
     def _rows_a_piece(self) -> int:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize

@@ -43,13 +43,14 @@ def run(*arguments):
 
 def test_the_options_end_at_the_script():
     flags = "--layers a --layers=b.* --every 2 --capture weights --no-dashboard --check off"
-    flags += " --patience off --profile 1:3 --max-bytes 2e9"
+    flags += " --patience off --profile 1:3 --max-bytes 2e9 --no-previews"
     options = parse(["run", *flags.split(), "train.py", "-m", "c.yaml", "--every", "9", "-h"])
     assert (options.script, options.is_module) == ("train.py", False)
     assert options.arguments == ["-m", "c.yaml", "--every", "9", "-h"]
     assert options.probe == {
         **{"layers": ["a", "b.*"], "every": 2, "capture": ["weights"], "dashboard": False},
         **{"check": False, "patience": None, "profile": range(1, 3), "max_bytes": 2e9},
+        "previews": False,
     }
 
 
