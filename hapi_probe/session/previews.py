@@ -71,7 +71,8 @@ class PreviewTaker(StepListener):
 
     def on_forward(self, step: Step, call: Call) -> None:
         if not step.inputs and len(step.calls) == 1:
-            self._versions = {id(a): getattr(a, "inplace_version", 0) for a in call.args}
+            given = tensors.arrays_in([call.args, call.kwargs])
+            self._versions = {id(a): getattr(a, "inplace_version", 0) for a in given}
 
     def on_step_error(self, step: Step, error: BaseException) -> None:
         self._step = None
