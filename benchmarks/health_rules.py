@@ -163,7 +163,7 @@ FAULTS = {
     "loss scaled by 1e8": Case(
         mlp, "exploding-gradients", loss=lambda out, y: 1e8 * F.cross_entropy(out, y)
     ),
-    "layer left out of the optimizer": Case(mlp, "stuck-weights", "3.weight", without_layer_3),
+    "layer left out of the optimizer": Case(mlp, "not-in-optimizer", "3", without_layer_3),
     "learning rate 0": Case(mlp, "stuck-weights", "1.weight", sgd(0.0)),
 }
 
