@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,10 @@ def proves_rows(made: np.ndarray, source: np.ndarray) -> bool:
     """
     if made.shape[:1] != source.shape[:1] or not (has_numbers(made) and has_numbers(source)):
         return False
-    if _equal(made, source):  # a constant mask is equal in any order, and in any batch
-        return made.size == 1 or bool((made != (made[0] if len(made) > 1 else made.flat[0])).any())
+    if len(made) > 1 and _are_alike(made):  # a constant mask fits any order, and any batch
+        return False
+    if _equal(made, source):
+        return made.size == 1 or len(made) > 1 or not _are_alike(made.ravel())
     if len(made) == 1:
         return _is_rescaled(made[0], source[0])
     # The means survive any moving of values within a row, but also a slight mixing of rows.
@@ -41,11 +44,21 @@ def proves_rows(made: np.ndarray, source: np.ndarray) -> bool:
     )
 
 
+def proves_rows_of_any(made: np.ndarray, sources: Sequence[np.ndarray]) -> bool:
+    """`proves_rows` for one of `sources`. Copies go first: a batch may have dozens of fields."""
+    copies = (
+        source
+        for source in sources
+        if source.size == made.size and np.array_equal(source.reshape(made.shape), made)
+    )
+    return any(proves_rows(made, source) for source in itertools.chain(copies, sources))
+
+
 def moves_rows(made: np.ndarray, source: np.ndarray) -> bool:
     """Whether `made` holds the rows of `source` in another order, or mixed with each other."""
     if made.shape[:1] != source.shape[:1] or not (has_numbers(made) and has_numbers(source)):
         return False
-    if len(made) == 1 or min(made[0].size, source[0].size) == 1:
+    if len(made) == 1 or min(made[0].size, source[0].size) == 1 or _are_alike(made):
         return False
     for after, before in _aligned(made, source):
         for nearest, mixed in _matches(after, before):
@@ -58,6 +71,11 @@ def moves_rows(made: np.ndarray, source: np.ndarray) -> bool:
 
 def has_numbers(array: np.ndarray) -> bool:
     return array.dtype.kind in "biuf" and array.ndim > 0 and array.size > 0
+
+
+def _are_alike(rows: np.ndarray) -> bool:
+    """The last row goes first, which spares most batches a pass over all of them."""
+    return bool((rows[-1] == rows[0]).all() and (rows == rows[0]).all())
 
 
 def _equal(made: np.ndarray, source: np.ndarray) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hapi_probe.bridge import tensors
-from hapi_probe.bridge.loader.matching import moves_rows, proves_rows
+from hapi_probe.bridge.loader.matching import moves_rows, proves_rows_of_any
 from hapi_probe.step import LoadedBatch
 
 _REMEMBERED, _COMPARED = 64, 8
@@ -123,7 +123,7 @@ def made_from(made: Sequence[np.ndarray], sources: Sequence[Any], rows: int) -> 
     turned = [one.swapaxes(0, 1) for one in made if len(one) != rows and one.shape[1:2] == (rows,)]
     inputs = [one for one in (*made, *turned) if len(one) == rows]
     fields = [tensors.as_array(source) for source in sources] if inputs else []
-    unproven = [one for one in inputs if not any(proves_rows(one, field) for field in fields)]
+    unproven = [one for one in inputs if not proves_rows_of_any(one, fields)]
     return len(unproven) < len(inputs) and not any(
         moves_rows(one, field) for one in unproven for field in fields
     )
