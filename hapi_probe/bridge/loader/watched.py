@@ -101,7 +101,7 @@ class WatchedLoader(LoaderStandIn):
 
     def _iterate(self, is_ours: bool) -> _WatchedIterator:
         started = time.perf_counter()
-        self.readings.append(reading := _Reading(self, self._loader, inner=False, is_ours=is_ours))
+        reading = _Reading(self, self._loader, inner=False, is_ours=is_ours)
         self.clock.data += time.perf_counter() - started
         return _WatchedIterator(reading)
 
@@ -150,6 +150,8 @@ class _Reading:
         if patience is not None and not self._is_ours:
             patience += _INNER_FIRST_SECONDS
         self._watchdog = Watchdog(patience, self._stalled, self._listener.on_resumed)
+        if not inner:  # before any thread starts, so that Ctrl-C cannot lose one
+            watched.readings.append(self)
         try:
             self._watchdog.start()
             with self._watchdog:
