@@ -18,6 +18,7 @@ LONGEST_SIDE, FIRST_VALUES = 128, 32
 _MOST_INPUTS, _MOST_LABELS = 3, 2
 _SHORTEST_SIDE, _MOST_CHANNELS = 4, 16
 _COLOUR_CHANNELS = (1, 3, 4)
+_NARROW_INTEGERS = ("bool", "uint8", "int8", "int16")
 
 
 def excerpts_of(inputs: Sequence[Any], labels: Sequence[Any], rows: int) -> list[Excerpt]:
@@ -46,19 +47,24 @@ def _excerpt(role: str, tensor: Any, aspects: Sequence[float]) -> Excerpt:
     if tensors.on_host(tensor):
         tensor = tensors.peek(tensor)
     else:
-        tensor = tensor.detach()
-        if dtype not in ("float32", "float64", "int32", "int64") and "complex" not in dtype:
-            # Not every device can slice and gather the narrow types.
-            tensor = tensor.astype("float32" if "float" in dtype else "int32")
+        # Not every device can slice the narrow integers.
+        tensor = tensor.astype("int32") if dtype in _NARROW_INTEGERS else tensor.detach()
     maps = _as_maps(tensor, role, dtype)
     if maps is None or not (role == "input" or any(abs(_aspect(maps) - a) < 0.1 for a in aspects)):
         first = tensor.reshape([tensor.shape[0], -1])[:, :FIRST_VALUES]
-        return Excerpt(role, shape, dtype, first)
+        return Excerpt(role, shape, dtype, _widened(first))
     stride = math.ceil(max(maps.shape[2:]) / LONGEST_SIDE)
     channels = maps.shape[1]
     if role == "input" or channels > _MOST_CHANNELS:  # a label's are one for each class
         channels = 3 if channels in (3, 4) else 1
-    return Excerpt(role, shape, dtype, maps[:, :channels, ::stride, ::stride], is_picture=True)
+    maps = _widened(maps[:, :channels, ::stride, ::stride])
+    return Excerpt(role, shape, dtype, maps, is_picture=True)
+
+
+def _widened(part: Any) -> Any:
+    """Not every device can gather half precision. Only the part is cast, to spare its memory."""
+    is_half = not isinstance(part, np.ndarray) and "float16" in tensors.dtype_name(part)
+    return part.astype("float32") if is_half else part
 
 
 def _as_maps(tensor: Any, role: str, dtype: str) -> Any:

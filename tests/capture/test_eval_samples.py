@@ -36,7 +36,7 @@ def test_fit_keeps_every_validation_sample(options):
 
 @pytest.mark.slow
 def test_a_compiled_network_keeps_them_too():
-    model = support.prepared(lambda: paddle.jit.to_static(support.mlp()))
+    model = support.prepared(lambda: paddle.nn.Sequential(paddle.jit.to_static(support.mlp())))
     data, probe = support.table(30), Probe([], eval_every=100)
     model.evaluate(data, 8, verbose=0, callbacks=[probe])
     losses = truth(model.network, data)[0]

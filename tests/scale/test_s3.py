@@ -141,7 +141,7 @@ def test_a_run_is_written_refused_appended_drawn_and_replaced(url, server):
     assert SECRET.encode() not in stored and KEY.encode() not in stored
     assert url in find_runs("s3://bucket")
     with logs.board(url, cwd=Path.cwd()) as board:
-        (train,) = board.get("runs")
+        (train,) = (run for run in board.get("runs") if run.endswith("train"))
         assert len(board.get("histogram/list", run=train, tag="outputs/0")) == 42
     run_steps(probe_at(url, if_exists="replace"), 1)
     assert checked_steps(url) == 1
