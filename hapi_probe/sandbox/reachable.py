@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import gc
 import io
 import itertools
@@ -94,6 +95,8 @@ def names_in(code: types.CodeType) -> Iterator[str]:
 def find_live_resource(objects: Iterable[Any]) -> str | None:
     """The name of something that talks to another thread or process."""
     for value in objects:
+        if issubclass(type(value), enum.Enum):  # a constant, such as `ssl.CERT_NONE`
+            continue
         if _comes_from(value, _LIVE_MODULES) or issubclass(type(value), threading.Thread):
             return type(value).__name__
     return None

@@ -2,6 +2,7 @@
 
 import itertools
 import queue
+import ssl
 import warnings
 from pathlib import Path
 
@@ -205,6 +206,12 @@ def test_data_that_cannot_be_tried_beforehand_is_judged_as_it_flows():
     ]
     outcome = fit(loader, prepared(dense(1), nn.MSELoss()))
     assert (outcome.codes, outcome.steps) == (["broadcast-target"], 5)
+
+
+def test_a_constant_of_a_networking_module_is_no_connection():
+    data = every(lambda x, y: (x, y))
+    data.verify = ssl.CERT_NONE
+    assert check_data(data).notes == []
 
 
 def codes_for(train, held_out, **options):
