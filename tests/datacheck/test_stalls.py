@@ -69,13 +69,14 @@ def batches(*pauses):
 
 def findings(patience, loader, pause_in_step=0.0):
     network, probe = mlp(), Probe([], patience=patience, check=False)
+    earlier = set(threading.enumerate())
     with warnings.catch_warnings(), probe.attach(network, verbose=0):
         warnings.simplefilter("ignore")
         for x, _ in probe.watch(loader):
             with probe.step():
                 network(x)
                 time.sleep(pause_in_step)
-    assert "hapi-probe-watchdog" not in [thread.name for thread in threading.enumerate()]
+    assert "hapi-probe-watchdog" not in [t.name for t in set(threading.enumerate()) - earlier]
     return probe.run.findings
 
 
@@ -93,6 +94,17 @@ def test_a_slow_start_does_not_hide_a_far_longer_wait():
 def test_a_slow_step_is_no_wait_and_none_is_never():
     assert findings(0.3, DataLoader(table(), batch_size=50), pause_in_step=0.6) == []
     assert findings(None, batches(0.1, 0.1)) == []
+
+
+def test_a_reader_that_keeps_its_loaders_iterator_keeps_no_watchdog():
+    class OneBatch:
+        def __iter__(self):
+            self.kept = iter(DataLoader(table(), batch_size=10))
+            yield next(self.kept)
+
+    reader = OneBatch()
+    assert findings(60, reader) == []
+    assert len(list(reader.kept)) == len(table()) // 10 - 1
 
 
 @pytest.mark.parametrize("patience", [0, -1, "60", True, float("nan")])

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
@@ -91,6 +92,7 @@ class WatchedLoader(LoaderStandIn):
         self.latest = self.previous = LoadedBatch(None, 0, loader, mode)
         self.inner = RecentBatches()  # what the loaders inside it have given
         self.readings: list[_Reading] = []
+        self.inner_watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
 
     def __iter__(self) -> _WatchedIterator:
         return self._iterate(is_ours=False)
@@ -109,6 +111,8 @@ class WatchedLoader(LoaderStandIn):
         """End every open pass, with its thread and workers."""
         for reading in list(self.readings):
             reading.close()
+        for watchdog in list(self.inner_watchdogs):  # their readings are the user's to keep
+            watchdog.stop()
         for batch in (self.latest, self.previous, *self.inner):
             let_go(batch)
 
@@ -150,7 +154,10 @@ class _Reading:
         if patience is not None and not self._is_ours:
             patience += _INNER_FIRST_SECONDS
         self._watchdog = Watchdog(patience, self._stalled, self._listener.on_resumed)
-        if not inner:  # before any thread starts, so that Ctrl-C cannot lose one
+        # Before any thread starts, so that Ctrl-C cannot lose one.
+        if inner:
+            watched.inner_watchdogs.add(self._watchdog)
+        else:
             watched.readings.append(self)
         try:
             self._watchdog.start()
