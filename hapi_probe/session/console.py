@@ -152,4 +152,5 @@ def _written(run: Run, dashboard: bool) -> list[str]:
         look += f" or `hapi-probe board {text.quoted(path)}`"
         if isinstance(run.path, Path):
             look += f" (which runs `visualdl --logdir {text.quoted(path)}`)"
-    return [*lines, look]
+    page = f"for one page with the samples: `hapi-probe report {text.quoted(path)} -o run.html`"
+    return [*lines, look, *([page] if findings else [])]
