@@ -1,5 +1,6 @@
 import os
 import sys
+import threading
 
 # Two test processes share two cores, and one thread keeps Paddle's sums in a fixed order.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -41,3 +42,16 @@ def _no_note_that_there_is_no_fork(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
+@pytest.fixture(autouse=True)
+def _no_reader_outlives_its_test():
+    """Paddle never ends the thread of an abandoned pass, and a Probe makes way for any reader."""
+    yield
+    for thread in threading.enumerate():
+        owner = getattr(getattr(thread, "_target", None), "__self__", None)
+        if type(owner).__name__ == "_DataLoaderIterSingleProcess":
+            owner._thread_done_event.set()
+            if owner._blocking_queue is not None:
+                owner._blocking_queue.close()
+            thread.join(5)

@@ -19,7 +19,7 @@ from hapi_probe import (
     open_run,
 )
 from tests.platforms import HAS_ZARR, zarr
-from tests.support import PADDLE_2, Rows, digits, hook_outputs, mlp, prepared, table, weights
+from tests.support import Rows, digits, hook_outputs, mlp, prepared, table, weights
 
 LENET = ["features.1", "fc.0", "fc.1", "fc.2"]
 
@@ -278,8 +278,15 @@ def test_nothing_is_left_behind_when_predict_cannot_stack_its_outputs():
 
 
 def test_the_model_can_be_copied_and_exported_in_the_middle_of_fit():
-    # Paddle 2.6 cannot pickle a parameter.
-    clone = copy.deepcopy if PADDLE_2 else lambda network: pickle.loads(pickle.dumps(network))
+    try:
+        pickle.dumps(nn.Linear(1, 1))
+    except TypeError:  # older Paddles cannot pickle a parameter
+        clone = copy.deepcopy
+    else:
+
+        def clone(network):
+            return pickle.loads(pickle.dumps(network))
+
     model, copies = prepared(metrics=paddle.metric.Accuracy()), []
 
     def save(epoch, logs):
