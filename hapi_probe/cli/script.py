@@ -23,7 +23,9 @@ class Script:
 
     def __init__(self, target: str, arguments: Sequence[str], is_module: bool) -> None:
         self._target, self._arguments, self._is_module = target, list(arguments), is_module
-        self._path = os.path.join(os.getcwd(), target)
+        # As Python does it: only on Windows is the path tidied.
+        is_windows = sys.platform == "win32"
+        self._path = os.path.abspath(target) if is_windows else os.path.join(os.getcwd(), target)
         self._is_file = not is_module and pkgutil.get_importer(self._path) is None
 
     def prepare(self) -> None:

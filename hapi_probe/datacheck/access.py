@@ -37,17 +37,17 @@ def reason_not_to_read(source: Source, is_optional: bool) -> str | None:
     objects = objects_of(source)
     if (live := reachable.find_live_resource(objects)) is not None:
         return f"it reads through a {live}"
+    if is_optional and (shared := reachable.find_shared_state(objects)) is not None:
+        return f"it holds {shared}, which reading could change"
     forks = can_read_in_a_fork(objects)
     if not forks and source.stream:
         return "a stream can only be read once"
     if not forks and any(
         isinstance(o, Iterator | threading.Event) for o in objects if type(o) is not type
     ):
-        return "it holds an iterator or an event, and there is no fork to read it in"
+        return "it holds an open file, an iterator or an event, and there is no fork to read it in"
     if source.stream and any(map(_removes_files, objects)):
         return "the stream may use up the files that it reads"
-    if is_optional and (shared := reachable.find_shared_state(objects)) is not None:
-        return f"it holds {shared}, which reading could change"
     is_stateless = not source.batched or type(source.sampler) is list or is_paddles(source.sampler)
     if is_optional and not (forks or is_stateless):
         return "its sampler may keep state, and there is no fork to try it in"

@@ -55,18 +55,26 @@ class ModelTrial:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[ModelTrial]:
-        feed, hooks = self.feed, layers.Hooks()
+        feed = self.feed
         with (
             isolated_run(feed.network, feed.loss, forked=self.forked),
             contextlib.ExitStack() as stack,
         ):
-            stack.callback(hooks.remove)
             if feed.call is None:  # a plain loop has set the mode itself
                 stack.callback(layers.switch_mode(feed.network, self._trains))
-            for layer in feed.network.sublayers(include_self=True):
+            yield self
+
+    @contextlib.contextmanager
+    def _weights_watched(self) -> Iterator[None]:
+        """For each batch: a hook acts in one `isolated_run`, and a reader may begin another."""
+        hooks = layers.Hooks()
+        try:
+            for layer in self.feed.network.sublayers(include_self=True):
                 if layers.own_parameters(layer):
                     hooks.after(layer, self._passed)
-            yield self
+            yield
+        finally:
+            hooks.remove()
 
     def _passed(self, layer: paddle.nn.Layer, inputs: Any, outputs: Any) -> None:
         self._result.past_a_weight = True
@@ -76,6 +84,7 @@ class ModelTrial:
         self.beat()
         self._result = result = TrialResult()
         with (
+            self._weights_watched(),
             ranges.ranges_checked(),
             paddle.set_grad_enabled(self._trains),
             best_effort("trying a batch", expected=True) as attempt,

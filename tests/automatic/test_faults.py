@@ -21,6 +21,7 @@ from tests.automatic.parts import (
     train,
     update,
 )
+from tests.platforms import needs_fork
 from tests.support import Rows
 
 pytestmark = pytest.mark.timeout(60)
@@ -56,6 +57,7 @@ def test_a_reader_that_raises_names_its_sample(workers):
     assert probe.run.status == "failed" and len(epochs(probe.run)) <= 2
 
 
+@needs_fork
 def test_the_data_check_comes_before_the_first_call_and_leaves_no_run(tmp_path):
     network, optimizer = made()
     calls = []

@@ -8,6 +8,7 @@ from paddle import nn
 
 from hapi_probe import Probe, UnknownNameError
 from tests import support
+from tests.platforms import needs_fork
 
 
 def truth(network, data):
@@ -71,7 +72,11 @@ def refuses(scores, y, reduction="mean"):
     ("loss", "reason"),
     [
         (lambda scores, y: F.cross_entropy(scores, y), "no `reduction` option"),
-        (lambda scores, y, reduction="mean": F.cross_entropy(scores, y), "the shape []"),
+        pytest.param(
+            lambda scores, y, reduction="mean": F.cross_entropy(scores, y),
+            "the shape []",
+            marks=needs_fork,
+        ),
         (refuses, "not shown to be free of side effects"),
     ],
 )

@@ -16,6 +16,7 @@ from hapi_probe import Probe, open_run
 from tests import images, support
 from tests.cli import runs
 from tests.dashboard.browser import CHROMIUM, Browser
+from tests.platforms import WINDOWS
 
 HOSTILE = '<script>alert(1)</script><img src=x onerror="alert(2)">{{ 7*7 }}$\\frac$'
 
@@ -76,10 +77,11 @@ def test_depth_agrees_with_plain_hooks_and_puts_the_dead_layer_first():
 def test_users_text_stays_text_and_odd_numbers_are_drawn(cli):
     values = {HOSTILE: np.full((2, 3), np.nan), "\x1b[2J": np.array([[1e308, -1e308]] * 2)}
     metrics = [{HOSTILE: value, "loss": np.inf} for value in (1e308, 1e-300)]
-    runs.tapped("<b>run", [values, values], metrics)
-    parsed = page(cli, "<b>run")
-    assert HOSTILE in parsed.text and "<b>run" in parsed.text and r"\x1b[2J" in parsed.text
-    series = images.Parsed(open_run("<b>run").series(HOSTILE)._repr_html_())
+    folder = "&lt;run" if WINDOWS else "<b>run"
+    runs.tapped(folder, [values, values], metrics)
+    parsed = page(cli, folder)
+    assert HOSTILE in parsed.text and folder in parsed.text and r"\x1b[2J" in parsed.text
+    series = images.Parsed(open_run(folder).series(HOSTILE)._repr_html_())
     assert HOSTILE in series.text and not {"script", "img"} & set(series.tags)
 
 

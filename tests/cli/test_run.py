@@ -13,6 +13,7 @@ import pytest
 from hapi_probe import OptionError, open_run
 from hapi_probe.cli.arguments import parse
 from tests.automatic.parts import assert_true_indices, epochs
+from tests.platforms import needs_links
 from tests.support import child_environment
 
 TRAINING = """
@@ -90,7 +91,14 @@ def test_a_script_that_cannot_be_run_is_a_wrong_call(arguments, words, monkeypat
 
 
 @pytest.mark.parametrize(
-    "target", [["tools/look.py"], ["-m", "tools.look"], ["-mtools"], ["tools"], ["link.py"]]
+    "target",
+    [
+        ["tools/look.py"],
+        ["-m", "tools.look"],
+        ["-mtools"],
+        ["tools"],
+        pytest.param(["link.py"], marks=needs_links),
+    ],
 )
 def test_the_script_sees_what_python_would_give_it(target):
     code = """
@@ -105,7 +113,8 @@ def test_the_script_sees_what_python_would_give_it(target):
     """
     write("tools/look.py", code)
     write("tools/__main__.py", code)
-    os.symlink("tools/look.py", "link.py")
+    if target == ["link.py"]:
+        os.symlink("tools/look.py", "link.py")
     arguments = [*target, "-m", "x", "--out", "--", ""]
     seen, closing = run(*arguments).stdout.splitlines()
     expected = json.loads(python(*arguments).stdout)

@@ -32,6 +32,7 @@ from tests.datacheck.parts import (
     row,
     rows,
 )
+from tests.platforms import needs_fork
 
 pytestmark = pytest.mark.timeout(90)
 
@@ -220,6 +221,12 @@ def test_faults_are_found_where_the_model_is_tried_in_this_process(elsewhere, ch
     assert "int64" in str(fit(every(lambda x, y: (x, np.float32([y]))), check=check).error)
 
 
+def test_layers_that_do_not_fit_each_other_are_not_blamed_on_the_data(elsewhere):
+    model = prepared(nn.Sequential(nn.Linear(5, 8), nn.Linear(7, 3)))
+    assert type(fit(rows(), model, check="full").error) is ValueError
+
+
+@needs_fork
 @pytest.mark.timeout(60)
 def test_a_fork_does_not_wait_for_the_reader_thread_that_it_left_behind(monkeypatch):
     def fork_again(heartbeat):
@@ -244,6 +251,7 @@ def test_gradients_and_hooks_see_nothing(elsewhere):
         np.testing.assert_array_equal(parameter.grad.numpy(), grad)
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore::hapi_probe.DataWarning")
 def test_a_mapped_file_that_reading_changes_is_read_only_on_request():
     stored = np.memmap("rows.bin", "float32", "w+", shape=(40, 5))

@@ -37,6 +37,7 @@ from tests.datacheck.parts import (
     row,
     rows,
 )
+from tests.platforms import needs_fork
 
 pytestmark = pytest.mark.timeout(90)
 CENTRE = T.Normalize([0.5] * 3, [0.5] * 3)
@@ -151,7 +152,12 @@ SILENT = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", SILENT)
+FORKED = {"in place", "shuffled stream", "forked generator", "broadcast by hand"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_fork] * (name in FORKED)) for name in SILENT]
+)
 def test_a_silent_fault_gets_one_warning(name):
     code, data, model, options, words = SILENT[name]()
     outcome = fit(data, prepared(*model), check="full", **options)

@@ -23,6 +23,7 @@ from paddle.nn import functional as F
 from hapi_probe import DataError, Probe, check_data
 from hapi_probe.sandbox import process, progress
 from tests.datacheck.parts import Computed, nothing_left
+from tests.platforms import needs_fork, needs_workers
 from tests.support import PADDLE_2, Rows, mlp, prepared, seed, table, weights
 
 pytestmark = pytest.mark.timeout(120)
@@ -232,7 +233,7 @@ def both_ways(make_data, build=mlp, **options):
 
 
 @pytest.mark.skipif(PADDLE_2, reason="Paddle 2.6 has no max_norm")
-@pytest.mark.parametrize("forks", [True, False])
+@pytest.mark.parametrize("forks", [pytest.param(True, marks=needs_fork), False])
 def test_an_embedding_that_rescales_its_own_weight(forks, monkeypatch):
     monkeypatch.setattr(process, "can_fork_with", lambda network: forks)
     tokens = Rows(np.random.default_rng(0).integers(0, 99, (24, 3)), Y)
@@ -303,6 +304,7 @@ def test_a_read_that_waits_for_a_thread_of_training_is_abandoned_with_a_note(way
     assert "not tried beforehand: it made no progress" in both_ways(waiting).notes[0]
 
 
+@needs_fork
 def test_a_full_check_appends_to_a_file_as_a_worker_would():
     Path("log").write_bytes(b"old ")
     with open("log", "a+b", buffering=0) as log, open("more", "wb", buffering=0) as more:
@@ -350,6 +352,7 @@ def test_without_a_fork_a_few_samples_are_read_and_the_data_is_not_copied(
             model.train_batch([x], [y])
 
 
+@needs_workers
 @pytest.mark.parametrize("check", ["quick", False])
 def test_reads_that_fail_only_in_a_worker_are_said_to_work_in_the_main_process(check):
     pid = os.getpid()

@@ -20,6 +20,7 @@ from paddle.nn import functional as F
 
 from hapi_probe import DataError, Probe
 from tests.datacheck.parts import Computed
+from tests.platforms import needs_fork
 from tests.support import Rows, mlp, prepared, seed, table, weights
 
 pytestmark = pytest.mark.timeout(120)
@@ -65,7 +66,11 @@ def effect(kind, stack):
     return lambda: path.write_text(path.read_text() + "x"), lambda: len(path.read_text())
 
 
-@pytest.mark.parametrize("kind", ["shared", "held", "opened", "logged"])
+@pytest.mark.parametrize(
+    # Without a fork, the last two happen as they do in a validation pass.
+    "kind",
+    ["shared", "held", *(pytest.param(k, marks=needs_fork) for k in ("opened", "logged"))],
+)
 @pytest.mark.parametrize("place", ["network", "hook", "loss", "metric"])
 def test_an_effect_happens_once_a_step(place, kind):
     with contextlib.ExitStack() as stack:
@@ -104,6 +109,7 @@ def test_a_cache_in_any_shard_is_not_read_ahead():
     assert reads.tolist() == [1] * 4
 
 
+@needs_fork
 def test_settings_that_a_callback_changes_reach_the_stored_values():
     class Scaled(nn.CrossEntropyLoss):
         scale = 1.0

@@ -18,7 +18,7 @@ from hapi_probe import (
     UnknownNameError,
     open_run,
 )
-from tests.platforms import HAS_ZARR, zarr
+from tests.platforms import HAS_ZARR, needs_fork, zarr
 from tests.support import Rows, digits, hook_outputs, mlp, prepared, table, weights
 
 LENET = ["features.1", "fc.0", "fc.1", "fc.2"]
@@ -175,7 +175,9 @@ class MeanScore(paddle.metric.Metric):
         return float(np.mean(self.seen))
 
 
-@pytest.mark.parametrize("kind", ["Precision", "Recall", "Auc", "custom"])
+@pytest.mark.parametrize(
+    "kind", ["Precision", "Recall", "Auc", pytest.param("custom", marks=needs_fork)]
+)
 def test_metrics_that_report_only_running_values(kind):
     make = MeanScore if kind == "custom" else getattr(paddle.metric, kind)
     width = 2 if kind == "Auc" else 1
@@ -350,7 +352,7 @@ def test_a_refused_run_leaves_no_folder_and_moves_none(refusal):
     for out in ("runs/kept", "other/new"):
         with pytest.raises(refusal):
             fit(prepared(), Probe(layers, out=out), test=test)
-    assert [str(path) for path in Path().glob("*/*")] == ["runs/kept"]
+    assert list(Path().glob("*/*")) == [Path("runs/kept")]
     assert not Path("other").exists()
 
 

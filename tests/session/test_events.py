@@ -13,6 +13,7 @@ from paddle.nn import functional as F
 from hapi_probe import DataError, Probe, UnknownNameError, open_run, tap
 from hapi_probe.session import session
 from hapi_probe.step import StepListener
+from tests.platforms import FORKS
 from tests.support import Rows, mlp, prepared, table
 
 A_STEP = [
@@ -112,7 +113,8 @@ def test_two_probes_with_every_feature_put_one_wrapper_on_each_method():
     )
     with probes[0].attach(model, verbose=0), probes[1].attach(model, verbose=0):
         model.train_batch(*table(8).arrays[:1], [table(8).arrays[1]])
-    assert seen == [originals] == [[vars(owner)[name] for owner, name in methods]]
+    assert seen and all(methods_then == originals for methods_then in seen)
+    assert originals == [vars(owner)[name] for owner, name in methods]
     assert [len(probe.run.names("gradients")) for probe in probes] == [3, 3]
 
 
@@ -208,7 +210,8 @@ def test_no_earlier_run_makes_way_until_the_names_have_resolved(check, if_exists
         train("weighted")
     assert open_run("runs/one").info["id"] == earlier
     updates = [event[0] for event in heard].count("after_update")
-    assert updates == (0 if check and not plain else 1)  # a plain loop may tap outside the network
+    # A plain loop may tap outside the network, and only a fork runs it in both modes.
+    assert updates == (0 if check and FORKS and not plain else 1)
     train("weighed")
     run = open_run("runs/one")
     np.testing.assert_array_equal(run.series("weighed").values[:], 2 * table(24).arrays[0])

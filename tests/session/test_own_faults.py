@@ -24,6 +24,7 @@ from hapi_probe.datacheck import checker, rules
 from hapi_probe.errors import best_effort
 from hapi_probe.health import monitor
 from hapi_probe.nonfinite.detector import NonFiniteDetector
+from tests.platforms import FORKS, needs_fork
 from tests.support import Rows, mlp, prepared, table
 
 
@@ -88,6 +89,8 @@ def flat_targets():
 
 @pytest.mark.parametrize("code", sorted(set(rules.RULES) - {"broadcast-target", "loader-blocks"}))
 def test_a_data_rule_that_raises_is_switched_off_and_the_rest_go_on(code, monkeypatch):
+    if code == "repeated-by-workers" and not FORKS:
+        pytest.skip("Paddle forks a DataLoader's workers only on Linux")
     monkeypatch.setitem(rules.RULES, code, (rules.RULES[code][0], broken))
     data, model = flat_targets()
     workers = 2 * (code == "repeated-by-workers")
@@ -168,7 +171,7 @@ def test_a_metric_whose_name_begins_with_lr_is_no_learning_rate(capsys):
     assert "lr_auc 0.75" in line and "0.25" not in line
 
 
-@pytest.mark.parametrize("takes_any_size", [True, False])
+@pytest.mark.parametrize("takes_any_size", [pytest.param(True, marks=needs_fork), False])
 def test_a_loss_that_still_holds_padding_is_noted(takes_any_size):
     def loss(scores, labels):
         rows = scores.shape[0] if takes_any_size else 4
