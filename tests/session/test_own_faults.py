@@ -121,7 +121,7 @@ def test_a_check_that_crashes_or_is_skipped_leaves_a_note(monkeypatch):
     assert (len(said), len(run.metrics()["loss"])) == (1, 5), said
     assert "a bug" in check_data(table()).notes[0]
     monkeypatch.setenv("HAPI_PROBE_DEBUG", "1")
-    with pytest.raises(RuntimeError, match="a bug"):
+    with pytest.raises(RuntimeError if FORKS else KeyError, match="a bug"):
         fit(Probe())
 
 
