@@ -11,6 +11,7 @@ import pytest
 from paddle.io import DataLoader
 
 from hapi_probe import DataError, DataWarning, OptionError, Probe, check_data
+from hapi_probe.bridge.loader.watchdog import Watchdog
 from tests.support import Rows, child_environment, mlp, prepared, python_command, table
 
 pytestmark = pytest.mark.timeout(90)
@@ -82,13 +83,38 @@ def findings(patience, loader, pause_in_step=0.0):
 
 @pytest.mark.slow
 def test_a_generator_of_the_users_own_is_told_with_its_line():
-    (finding,) = findings(0.05, batches(2, 2))
+    (finding,) = findings(0.05, batches(3, 3))
     assert finding.code == "loader-blocks" and "in batches: time.sleep(pause)" in finding.message
 
 
 @pytest.mark.slow
 def test_a_slow_start_does_not_hide_a_far_longer_wait():
-    assert [f.code for f in findings(0.05, batches(1.5, 0, 9))] == ["loader-blocks"] * 2
+    # A reader of the user's own gets 1.5 s beyond `patience`; after a wait, four times that wait.
+    assert [f.code for f in findings(0.05, batches(2.5, 0, 14))] == ["loader-blocks"] * 2
+
+
+def test_a_wait_that_ends_while_it_is_told_does_not_hide_the_next():
+    telling, may_finish, resumed = threading.Semaphore(0), threading.Event(), threading.Event()
+
+    def on_stall(seconds):
+        telling.release()
+        may_finish.wait(30)
+
+    def on_resumed(seconds):
+        resumed.set()
+        return 0.01
+
+    watchdog = Watchdog(0.01, on_stall, on_resumed)
+    watchdog.start()
+    try:
+        with watchdog:
+            assert telling.acquire(timeout=30)
+        may_finish.set()
+        assert resumed.wait(30)
+        with watchdog:
+            assert telling.acquire(timeout=30)
+    finally:
+        watchdog.stop()
 
 
 def test_a_slow_step_is_no_wait_and_none_is_never():

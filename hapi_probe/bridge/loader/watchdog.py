@@ -113,8 +113,7 @@ class Watchdog:
     def __exit__(self, *exception: object) -> None:
         since, self._since = self._since, None
         if self._is_told and since is not None:
-            self._patience = max(self._patience, self._on_resumed(time.monotonic() - since))
-            self._is_told = False
+            self._resume(since)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -130,6 +129,12 @@ class Watchdog:
                 with best_effort("telling of a loader that blocks"):
                     self._on_stall(time.monotonic() - since)
                 self._is_told = True
+                if self._since != since:  # the wait ended while it was being told
+                    self._resume(since)
+
+    def _resume(self, since: float) -> None:
+        self._patience = max(self._patience, self._on_resumed(time.monotonic() - since))
+        self._is_told = False
 
 
 class TrialWatch:
