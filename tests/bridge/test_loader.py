@@ -297,7 +297,7 @@ def test_faults_of_samplers_streams_and_collate_fn(workers):
 def test_faults_that_only_workers_have():
     for options, words in [
         ({"worker_init_fn": lambda number: 1 / 0}, "ZeroDivisionError"),
-        ({"collate_fn": lambda samples: [np.ones(2), lambda: 0]}, "pickle"),
+        ({"collate_fn": lambda samples: [np.ones(2), lambda: 0]}, "local object"),
     ]:
         with nothing_left(), pytest.raises(DataError, match=words):
             drain(watch(DataLoader(rows(), batch_size=4, num_workers=2, **options)))
