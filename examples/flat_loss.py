@@ -5,6 +5,7 @@ Needs `pip install mlxtend`.
 
 import warnings
 
+import numpy as np
 import paddle
 from digits import shipped_digits
 from paddle import nn
@@ -23,7 +24,7 @@ class Classifier(nn.Layer):
         scores = self.head(self.features(x))
         if self.repaired:
             return scores.clip(-20, 20)
-        return paddle.to_tensor(scores.numpy().clip(-20, 20), stop_gradient=False)
+        return paddle.to_tensor(np.clip(scores.numpy(), -20, 20), stop_gradient=False)
 
 
 def train(repaired):
