@@ -187,6 +187,7 @@ def test_the_loss_under_a_scaler_is_unscaled():
         network, optimizer = made()
         scaler = paddle.amp.GradScaler(init_loss_scaling=1024)
         scaler._enable, scaler._scale = True, paddle.to_tensor([1024.0])  # it is off on the CPU
+        scaler._use_dynamic_loss_scaling = False
         losses.clear()
         for x, y in loader():
             loss = cross_entropy(network(x), y)
