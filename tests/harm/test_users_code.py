@@ -255,3 +255,23 @@ def test_a_worker_finalizes_none_of_its_parents_garbage():
             gc.enable()
     gc.collect()
     assert [path.name for path in Path().glob("finalized-*")] == [f"finalized-{os.getpid()}"]
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_a_pass_with_workers_leaves_the_collector_as_the_user_set_it(collects):
+    def read(index):
+        return np.full(6, gc.isenabled(), "float32"), table(4)[index][1]
+
+    with attached(check=False) as (probe, _, _), probe.step():
+        gc.freeze()
+        (gc.enable if collects else gc.disable)()
+        try:
+            made_later = [[]]
+            loader = probe.watch(DataLoader(Computed(4, read), num_workers=1))
+            assert [bool(x.numpy().all()) for x, _ in loader] == [collects] * 4
+            assert gc.isenabled() == collects
+            assert any(each is made_later for each in gc.get_objects())
+            assert not any(each is globals() for each in gc.get_objects())
+        finally:
+            gc.enable()
+            gc.unfreeze()

@@ -264,8 +264,12 @@ class _WorkerReader:
         return self.paddles.fetch(sampler_keys)
 
 
-def _install_in_worker(channel: ReaderChannel, shared: _Shared) -> Any:
+def _install_in_worker(channel: ReaderChannel, shared: _Shared, collects: bool) -> Any:
     def install(number: int) -> None:
+        # A worker that collected the garbage of an earlier pass would wait on its queue for good.
+        gc.freeze()
+        if collects:
+            gc.enable()
         create, pending = _DatasetKind.create_fetcher, [channel.source.worker_init_fn]
 
         def create_fetcher(kind: Any, dataset: Any, auto: bool, collate: Any, drop: bool) -> Any:
@@ -319,17 +323,16 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
         return super()._index_sampler if self._channel.source.stream else self._channel
 
     def _init_workers(self) -> None:
+        collects = gc.isenabled()
         if multiprocessing.get_start_method() == "fork":
             self._shared = _Shared(self._num_workers)
-            self._worker_init_fn = _install_in_worker(self._channel, self._shared)
-        # A worker that collected the garbage of an earlier pass would wait on its queue for good.
-        was_frozen = gc.get_freeze_count()
+            self._worker_init_fn = _install_in_worker(self._channel, self._shared, collects)
         try:
-            gc.freeze()
+            gc.disable()  # a fork inherits this, until it has set its parent's objects aside
             super()._init_workers()
         finally:
-            if not was_frozen:
-                gc.unfreeze()
+            if collects:
+                gc.enable()
         self._worker_init_fn = self._channel.source.worker_init_fn
         self._watch_workers()
 
