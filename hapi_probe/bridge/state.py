@@ -15,7 +15,7 @@ import paddle
 
 from hapi_probe import taps
 from hapi_probe.bridge import amp, layers, tensors
-from hapi_probe.bridge.loader import iterators
+from hapi_probe.bridge.loader import channel, in_thread
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.rng import RngState
 from hapi_probe.bridge.training import here
@@ -38,7 +38,7 @@ def isolated_run(*owners: Any, user_hooks: bool = False, forked: bool = False) -
     inside = [layer for network in networks for layer in network.sublayers(include_self=True)]
     with contextlib.ExitStack() as stack:
         if not forked:
-            stack.enter_context(iterators.readers_paused())
+            stack.enter_context(channel.readers_paused())
             stack.callback(rewind, RngState.now())
             stack.callback(amp.restorer())
             for restore in (*_restorers(inside), *filter(None, map(generator_restorer, owners))):
@@ -64,7 +64,7 @@ def isolated_run(*owners: Any, user_hooks: bool = False, forked: bool = False) -
 
 def rewind(state: RngState) -> None:
     """Set the generators back, except those that the thread of an unwatched loader draws from."""
-    if iterators.has_unwatched_reader():
+    if in_thread.has_unwatched_reader():
         state = state._replace(python=None, numpy=None)
     state.restore()
 

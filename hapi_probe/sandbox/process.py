@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 
 import paddle
 
-from hapi_probe.bridge.loader.iterators import readers_paused
+from hapi_probe.bridge.loader.channel import readers_paused
 from hapi_probe.errors import format_error
 from hapi_probe.interrupts import finish_all
 from hapi_probe.sandbox.progress import Progress

@@ -17,7 +17,7 @@ from paddle.io import BatchSampler, DataLoader, DistributedBatchSampler, get_wor
 from paddle.io.dataloader.collate import default_collate_fn
 from paddle.vision.transforms import Compose
 
-from hapi_probe.bridge.loader.iterators import readers_paused
+from hapi_probe.bridge.loader.channel import readers_paused
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.errors import DataError, DataWarning
 from tests.datacheck.parts import (

@@ -14,7 +14,7 @@ from paddle.io import BatchSampler, DataLoader, TensorDataset, WeightedRandomSam
 from paddle.io.dataloader.collate import default_collate_fn
 
 from hapi_probe import check_data
-from hapi_probe.bridge.loader import iterators
+from hapi_probe.bridge.loader import channel
 from hapi_probe.datacheck import checker
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.sandbox import process
@@ -232,7 +232,7 @@ def test_a_fork_does_not_wait_for_the_reader_thread_that_it_left_behind(monkeypa
     def fork_again(heartbeat):
         yield process.call_forked(lambda: "answered")
 
-    monkeypatch.setattr(iterators, "_PAUSE_PATIENCE_SECONDS", 1e4)
+    monkeypatch.setattr(channel, "_PAUSE_PATIENCE_SECONDS", 1e4)
     watched = DataGuard(False, None).watch(DataLoader(rows(), batch_size=1), "train")
     for _ in watched:
         with process.ForkedGenerator(fork_again, threaded=True) as child:

@@ -15,7 +15,9 @@ import paddle
 from paddle.io import DataLoader
 
 from hapi_probe.bridge import tensors
-from hapi_probe.bridge.loader.iterators import ReaderChannel, ThreadIterator, WorkerIterator
+from hapi_probe.bridge.loader.channel import ReaderChannel
+from hapi_probe.bridge.loader.in_thread import ThreadIterator
+from hapi_probe.bridge.loader.in_workers import WorkerIterator
 from hapi_probe.bridge.loader.recent import RecentBatches, let_go
 from hapi_probe.bridge.loader.rows import as_indices
 from hapi_probe.bridge.loader.source import BatchInfo, LoaderFault, ReaderListener, Source

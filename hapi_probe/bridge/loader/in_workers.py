@@ -1,14 +1,12 @@
-"""Paddle's two loader iterators, changed so that a fault ends the pass and is remembered.
+"""Paddle's iterator with workers, changed so that a fault or a death ends the pass.
 
-Everything else is Paddle's own: the same thread, queues, seeds and order.
+Everything else is Paddle's own: the same workers, queues, seeds and order.
 """
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
-import functools
 import gc
 import glob
 import mmap
@@ -16,204 +14,23 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import threading
-import weakref
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from paddle.base import core
 from paddle.io.dataloader import dataloader_iter
 from paddle.io.dataloader.worker import _DatasetKind
 
-from hapi_probe.bridge.loader.rows import as_indices, padding_of
+from hapi_probe.bridge.loader.channel import POLL_SECONDS, ReaderChannel
+from hapi_probe.bridge.loader.in_thread import EXIT_SECONDS, drop_reader
 from hapi_probe.bridge.loader.source import (
     BatchInfo,
     BatchReader,
     LoaderFault,
-    ReaderListener,
     ReadFailure,
-    Source,
 )
-from hapi_probe.bridge.loader.watchdog import Position, Whereabouts, stack_of_thread
+from hapi_probe.bridge.loader.watchdog import Position, Whereabouts
 
-_InThread = dataloader_iter._DataLoaderIterSingleProcess
 _InWorkers = dataloader_iter._DataLoaderIterMultiProcess
-
-_POLL_SECONDS = 0.2
-_EXIT_SECONDS = 1.0
-# A reader that finishes no sample in this time is waiting, perhaps for the training loop.
-_PAUSE_PATIENCE_SECONDS = 5.0
-_channels_of_threads: weakref.WeakSet[ReaderChannel] = weakref.WeakSet()
-
-
-@contextlib.contextmanager
-def readers_paused() -> Iterator[None]:
-    """Keep every watched reader thread out of the sampler, the dataset and `collate_fn`."""
-    with contextlib.ExitStack() as stack:
-        for channel in list(_channels_of_threads):
-            if channel.pid == os.getpid() and channel.hold():  # a fork has no such thread
-                stack.callback(channel.reading.release)
-        yield
-
-
-def has_unwatched_reader() -> bool:
-    """Whether a DataLoader is reading in a thread that `readers_paused` cannot stop."""
-    owners = (getattr(getattr(t, "_target", None), "__self__", None) for t in threading.enumerate())
-    return any(type(owner) is _InThread for owner in owners)
-
-
-class ReaderChannel:
-    """What one pass's reader tells the user's thread."""
-
-    def __init__(self, source: Source, explainer: ReaderListener) -> None:
-        self.source, self.explainer = source, explainer
-        self.drawn: collections.deque[tuple[Any, Any]] = collections.deque()
-        self.infos: collections.deque[BatchInfo] = collections.deque()
-        self.fault: LoaderFault | None = None
-        self.reading = threading.RLock()  # held while the user's code runs in the reader thread
-        self.fetcher: BatchReader | None = None
-        self.pid = os.getpid()
-        self.arrived = threading.Event()  # a batch has, or the end
-        self.find_reader: Callable[[], Whereabouts | None] = lambda: None  # the one waited for
-
-    def __iter__(self) -> Iterator[Any]:
-        """The sampler's batches. It starts when Paddle would start it: that may draw numbers."""
-        source = self.source
-        try:
-            padding = padding_of(source.sampler)
-            batches = iter(source.sampler if source.batched else range(len(source.dataset)))
-        except Exception as error:
-            self.fail("sampler", error)
-            return iter(())
-        return self._tee(batches, padding)
-
-    def _tee(self, batches: Iterator[Any], padding: Iterator[Any]) -> Iterator[Any]:
-        while True:
-            try:
-                with self.reading:
-                    sampler_keys = next(batches)
-            except StopIteration:
-                return
-            except BaseException as error:
-                self.fail("sampler", error)
-                return
-            # A sampler may refill the list that it yielded.
-            kept = sampler_keys[:] if isinstance(sampler_keys, list) else sampler_keys
-            self.drawn.append((kept, next(padding, None)))
-            yield sampler_keys
-
-    def hold(self) -> bool:
-        """Take the reader's lock, waiting for as long as the reader gets on with its batch."""
-        before = None
-        while not self.reading.acquire(timeout=_PAUSE_PATIENCE_SECONDS):
-            samples = [] if self.fetcher is None else self.fetcher.samples
-            progress = id(samples), len(samples)
-            if not samples or progress == before:
-                return False
-            before = progress
-        return True
-
-    def await_batch(self, is_over: Callable[[], bool]) -> None:
-        """Wait here and not in Paddle's queue, where Ctrl-C cannot reach."""
-        while not self.infos and not is_over():
-            self.arrived.wait(_POLL_SECONDS)
-            self.arrived.clear()
-
-    def add(self, info: BatchInfo) -> None:
-        self.infos.append(info)
-        if not self.arrived.is_set():
-            self.arrived.set()
-
-    def fail(self, stage: str, error: BaseException) -> None:
-        if self.fault is None:
-            self.fault = LoaderFault(self.explainer.explain(ReadFailure(stage, error)), error)
-            self.fault.pending = [sampler_keys for sampler_keys, _ in self.drawn.copy()]
-
-    def fetch(self, sampler_keys: Any, done: threading.Event) -> Any:
-        """Stands in for the fetcher of Paddle's reader thread, where None ends the pass."""
-        assert self.fetcher is not None
-        with self.reading:
-            batch, info = self.fetcher.fetch(sampler_keys, done.is_set)
-        if batch is None:
-            self.fault = info.fault
-        else:
-            self.add(info)
-        return batch
-
-
-class ThreadIterator(_InThread):  # type: ignore[valid-type,misc]
-    """Paddle's iterator for `num_workers=0`, which reads in a thread."""
-
-    _dataset_fetcher: Any
-    _shutdown = True  # until Paddle has made something to shut down
-
-    def __init__(self, loader: Any, channel: ReaderChannel) -> None:
-        self._channel = channel
-        _channels_of_threads.add(channel)
-        try:
-            super().__init__(loader)
-            self._shutdown = False
-        except BaseException:
-            if getattr(self, "_thread", None) is not None:  # Ctrl-C fell as the thread began
-                self._shutdown = False
-                self.finish()
-            raise
-
-    @property
-    def _index_sampler(self) -> Any:
-        return super()._index_sampler if self._channel.source.stream else self._channel
-
-    def _init_thread(self) -> None:
-        channel, stream = self._channel, getattr(self._dataset_fetcher, "dataset_iter", None)
-        channel.fetcher = BatchReader(channel.source, channel.explainer, stream)
-        self._dataset_fetcher = channel
-        super()._init_thread()
-        channel.find_reader = functools.partial(_find_in_thread, channel.fetcher, self._thread)
-
-    def __next__(self) -> Any:
-        if len(self._places) == 1:
-            self._channel.await_batch(self._thread_done_event.is_set)
-        return super().__next__()
-
-    def _exit_thread_expectedly(self) -> None:
-        super()._exit_thread_expectedly()
-        self._channel.arrived.set()
-
-    def _thread_loop(self, place: Any) -> None:
-        try:
-            super()._thread_loop(place)
-        except BaseException as error:
-            self._channel.fail("worker", error)
-            self._exit_thread_expectedly()
-
-    def _exit_thread_unexpectedly(self) -> None:
-        """The error is raised next, and `_thread_loop` closes the queue once it is noted."""
-
-    def _shutdown_thread(self) -> None:
-        # Paddle sleeps in whole seconds here, and then waits for ever.
-        self._thread_done_event.set()
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(5 * _EXIT_SECONDS)
-
-    def finish(self) -> None:
-        _channels_of_threads.discard(self._channel)
-        self._try_shutdown_all()
-        _drop_reader(self)
-        if getattr(dataloader_iter, "_loader", None) is self:
-            dataloader_iter._loader = None
-
-
-def _find_in_thread(reader: BatchReader, thread: threading.Thread) -> Whereabouts:
-    indices = as_indices(reader.keys[len(reader.samples) :][:1])
-    sample = None if indices is None else int(indices[0])
-    return Whereabouts(sample, None, stack_of_thread(thread.ident))
-
-
-def _drop_reader(iterator: Any) -> None:
-    """Free the C++ reader now, though a traceback may keep the iterator.
-
-    A worker forked later would collect it, and wait for ever for a thread that it does not have.
-    """
-    iterator._reader = None
 
 
 def _free_shared_memory(pid: int) -> None:
@@ -339,7 +156,7 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
     def _watch_workers(self) -> None:
         # Paddle's SIGCHLD handler would raise at whatever line the user's thread has reached.
         core._erase_process_pids(id(self))
-        self._timeout = _POLL_SECONDS
+        self._timeout = POLL_SECONDS
         if self._shared is not None:
             self._shared.is_watched[0] = True
         self._channel.find_reader = self._find_worker
@@ -375,7 +192,7 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
         alive = {worker.sentinel: number for number, worker in enumerate(self._workers)}
         while alive and wake not in (ready := multiprocessing.connection.wait([wake, *alive])):
             for number in map(alive.pop, ready):
-                self._workers[number].join(_POLL_SECONDS)
+                self._workers[number].join(POLL_SECONDS)
                 if number not in self._dismissed or self._workers[number].exitcode:
                     self._note_death(number)
                     alive = {}
@@ -419,7 +236,7 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
         except BaseException as error:
             if self._channel is None:
                 raise
-            if not self._thread_done_event.wait(_POLL_SECONDS):  # a death may be the cause
+            if not self._thread_done_event.wait(POLL_SECONDS):  # a death may be the cause
                 self._channel.fail("worker", error)
             return None
         channel = self._channel
@@ -441,7 +258,7 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
             return
         self._stop_watchdog()
         if self._died is None:
-            super()._try_shutdown_all(_EXIT_SECONDS / self._num_workers)
+            super()._try_shutdown_all(EXIT_SECONDS / self._num_workers)
         else:  # the dead may hold the locks that an orderly end needs
             self._exit_thread_expectedly()
             self._shutdown = True
@@ -449,14 +266,14 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
             for end in (worker.terminate, worker.kill):
                 if worker.is_alive():
                     end()
-                    worker.join(_EXIT_SECONDS)
+                    worker.join(EXIT_SECONDS)
         for queue in self._indices_queues:
             queue.close()
             if queue._thread is not None:
-                queue._thread.join(_POLL_SECONDS)
+                queue._thread.join(POLL_SECONDS)
         self._data_queue._writer.close()  # wakes the thread, even in half a message
         if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(_EXIT_SECONDS)
+            self._thread.join(EXIT_SECONDS)
         for worker in self._workers:
             if worker.exitcode or self._batches_outstanding:
                 _free_shared_memory(worker.pid)
@@ -470,7 +287,7 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
         if not (self._persistent_workers and whole):
             # After half a pass, Paddle's reset would hand out that pass's leftovers.
             self._try_shutdown_all()
-            _drop_reader(self)
+            drop_reader(self)
             if loader._iterator is self:
                 loader._iterator = None
             return
