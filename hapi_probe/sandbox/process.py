@@ -39,6 +39,7 @@ _PR_SET_PDEATHSIG = 1
 _END = object()
 _kept: list[Any] = []  # a replaced stream would flush the parent's text when collected
 _threads_left_behind = False
+_unreaped: dict[ForkedGenerator, tuple[int, int]] = {}  # with the process and thread of each
 
 
 def can_fork() -> bool:
@@ -88,6 +89,13 @@ def call_forked(function: Callable[[], T], limit: float = MODEL_SECONDS) -> T:
         return next(child)
 
 
+def end_lost_children() -> None:
+    """End this thread's forks whose `with` block Ctrl-C cut off as it began or ended."""
+    for child, owner in list(_unreaped.items()):
+        if owner == (os.getpid(), threading.get_ident()):
+            child.close(at_once=True)
+
+
 class ForkedGenerator:
     """A generator that runs in a child process, one item for each `ask` or `next`.
 
@@ -119,6 +127,7 @@ class ForkedGenerator:
             )
             self._thread.start()
             return
+        _unreaped[self] = os.getpid(), threading.get_ident()
         try:
             self._fork(lambda: work(self._heartbeat), theirs, threaded)
         except BaseException as error:
@@ -202,6 +211,7 @@ class ForkedGenerator:
                         kill(self._pid, signal.SIGKILL)
                 self._exit_code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
             self._pid = None
+        _unreaped.pop(self, None)
 
     def _fork(
         self, start: Callable[[], Generator[Any, None, None]], pipe: Any, threaded: bool

@@ -32,6 +32,7 @@ from hapi_probe.nonfinite.detector import NonFiniteDetector
 from hapi_probe.nonfinite.investigate import CODE
 from hapi_probe.options import Schedule, check_choice, is_due
 from hapi_probe.record import MODES, Note, PassEnd, StepRecord
+from hapi_probe.sandbox.process import end_lost_children
 from hapi_probe.session import shutdown
 from hapi_probe.session.batches import BatchTracker
 from hapi_probe.session.console import Console, Plan
@@ -308,6 +309,7 @@ class Session:
             self.before_close,
             lambda: setattr(self, "is_open", False),
             self.patches.remove,
+            end_lost_children,
             *(watched.close for watched in self._watched.values()),
             self._events.close,
             lambda: finish_all(*(functools.partial(self.end_pass, mode) for mode in self._passes)),

@@ -188,4 +188,5 @@ def nothing_left():
 
     before = running()
     yield
-    assert running() <= before
+    left = running() - before
+    assert not left, f"still running: {left}"

@@ -1,6 +1,7 @@
 """The Probe is never why a run ends, and is gone however it does."""
 
 import contextlib
+import inspect
 import io
 import linecache
 import os
@@ -17,8 +18,10 @@ from paddle.io import DataLoader, DistributedBatchSampler
 
 import hapi_probe
 from hapi_probe import DataError, OptionError, Probe, RunExistsError, open_run
+from hapi_probe.sandbox import process
 from hapi_probe.session import writer_thread
 from tests.datacheck.parts import failing_at, indices_in, nothing_left, rows
+from tests.platforms import needs_fork
 from tests.support import Rows, child_environment, mlp, prepared, python_command, table
 
 pytestmark = pytest.mark.timeout(170)
@@ -90,7 +93,10 @@ def test_a_signal_in_a_recorded_backward_pass_stays_what_it_is(number, kind):
 
 @contextlib.contextmanager
 def interrupted_at(target):
-    """Raise KeyboardInterrupt at the package's `target`-th new line; gives the lines that ran."""
+    """Raise KeyboardInterrupt at the package's `target`-th new line, or at a `(file, line)`.
+
+    Gives the lines that ran.
+    """
     seen, package, pid = {}, os.path.dirname(hapi_probe.__file__), os.getpid()
 
     def on_line(frame, event, argument):
@@ -99,7 +105,7 @@ def interrupted_at(target):
         is_new = place not in seen and linecache.getline(*place).strip() != "try:"
         if event == "line" and is_new and os.getpid() == pid:
             seen[place] = None
-            if len(seen) == target:
+            if target in (len(seen), place):
                 raise KeyboardInterrupt(place)
         return on_line
 
@@ -107,7 +113,7 @@ def interrupted_at(target):
         callers = (f.f_code.co_name for f, _ in traceback.walk_stack(frame))
         is_ours = frame.f_code.co_filename.startswith(package)
         # Python itself drops what is raised while an object is being freed.
-        return on_line if is_ours and "finish" not in callers else None
+        return on_line if is_ours and {"finish", "__del__"}.isdisjoint(callers) else None
 
     sys.settrace(on_call)
     try:
@@ -136,6 +142,21 @@ def test_ctrl_c_stays_ctrl_c_wherever_it_falls_and_leaves_nothing(check, stride)
             assert len(seen) < target, list(seen)[target - 1]
         assert vars(paddle.Tensor)["backward"] is backward
         assert not os.path.exists("run/zarr.json") or open_run("run").status != "running"
+
+
+@pytest.mark.slow
+@needs_fork
+def test_ctrl_c_at_any_line_that_starts_or_ends_a_fork_leaves_no_process():
+    with interrupted_at(0) as lines:
+        small_fit("quick")()
+    source, first = inspect.getsourcelines(process.ForkedGenerator)
+    own = [(process.__file__, first + offset) for offset in range(len(source))]
+    places = [place for place in own if place in lines]
+    assert len(places) > 30
+    for place in places:
+        train = small_fit("quick")
+        with nothing_left(), contextlib.suppress(KeyboardInterrupt), interrupted_at(place):
+            train()
 
 
 def test_a_fit_that_was_interrupted_between_our_wrappers_makes_way_for_the_next(monkeypatch):

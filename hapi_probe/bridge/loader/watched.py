@@ -285,10 +285,11 @@ class _Reading:
 class _WatchedIterator:
     """The iterator that the loop holds. Dropping it, as `break` does, ends the pass."""
 
+    # Is told once how many batches there were, or 0 if the pass was cut short.
+    on_end: Callable[[int], None] | None = None
+
     def __init__(self, reading: _Reading) -> None:
         self._reading = reading
-        # Is told once how many batches there were, or 0 if the pass was cut short.
-        self.on_end: Callable[[int], None] | None = None
 
     def __iter__(self) -> _WatchedIterator:
         return self
@@ -317,4 +318,6 @@ class _WatchedIterator:
         if on_end is not None:
             on_end(batches)
 
-    __del__ = finish
+    def __del__(self) -> None:
+        if hasattr(self, "_reading"):  # Ctrl-C may have ended `__init__`
+            self.finish()
