@@ -27,6 +27,7 @@ lint: $(TEST_ENV)/installed
 bench: .venv-demo/installed
 	.venv-demo/bin/python benchmarks/overhead.py $(ARGS)
 	.venv-demo/bin/python benchmarks/growth.py
+	.venv-demo/bin/python benchmarks/deep.py
 
 .venv-demo/installed: setup.cfg
 	$(PYTHON) -m venv $(@D)

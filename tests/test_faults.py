@@ -213,7 +213,14 @@ def test_strict_raises_instead(mishap):
 
 
 @pytest.mark.slow
-def test_a_slow_disk_slows_training_and_drops_nothing(monkeypatch):
+@pytest.mark.parametrize(
+    ("limit", "value"),
+    [
+        ("QUEUE_BYTES", 450_000),  # once it is half full, the steps' inputs are no longer copied
+        ("QUEUE_ENTRIES", 9),  # a step has the output, and the fingerprint of its batch
+    ],
+)
+def test_a_slow_disk_slows_training_and_drops_nothing(limit, value, monkeypatch):
     disk_is_free, write, reached = threading.Event(), LocalFolder.write, []
 
     def slow_write(folder, files, **options):
@@ -229,8 +236,7 @@ def test_a_slow_disk_slows_training_and_drops_nothing(monkeypatch):
         disk_is_free.set()
 
     monkeypatch.setattr(LocalFolder, "write", slow_write)
-    # Four steps fit: once the queue is half full, their inputs are no longer copied.
-    monkeypatch.setattr(writer_thread, "QUEUE_BYTES", 450_000)
+    monkeypatch.setattr(writer_thread, limit, value)  # four steps fit
     threading.Thread(target=release).start()
     run_steps(Probe("0", out="run", every=1, health=False), 30, reached.append)
     assert reached.index("released") == 4

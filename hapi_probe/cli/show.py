@@ -45,10 +45,10 @@ def _layers(opened: Run, options: argparse.Namespace) -> list[dict[str, Any]]:
         chosen = choose.matching(opened, options, options.names)
     else:
         chosen = [
-            opened.series(name, kind, mode)
+            series
             for mode, kind in views
             if mode == views[0][0]
-            for name in opened.names(kind, mode)
+            for series in opened.all_series(kind, mode)
         ]
     chosen = [series for series in chosen if len(series.steps)]
     if options.step is None:

@@ -35,9 +35,13 @@ class ModeComparison:
         cuts = [[given.get(key) for key in ("reduce", "max_rows")] for given in options]
         self.cut_alike = cuts[0] == cuts[1]
         form = {"alike": self.cut_alike, "whole": not any(cuts[0])}
+        of_a, of_b = (
+            {(kind, series.name): series for kind in KINDS for series in run.all_series(kind, mode)}
+            for run in (a, b)
+        )
         self.pairs = [
-            SeriesPair(a.series(name, kind, mode), b.series(name, kind, mode), tolerance, **form)
-            for kind, name in _in_execution_order(a, b, mode)
+            SeriesPair(of_a[key], of_b[key], tolerance, **form)
+            for key in _in_execution_order([key for key in of_a if key in of_b])
         ]
         self.recorded = set().union(*(pair.steps_a for pair in self.pairs))
         self.recorded &= set().union(*(pair.steps_b for pair in self.pairs))
@@ -120,12 +124,9 @@ def _way_of_summing(run: Run) -> tuple[str, bool]:
     return device, device != "cpu" and version == "0.1.0"
 
 
-def _in_execution_order(a: Run, b: Run, mode: str) -> list[tuple[str, str]]:
-    """The series of both runs: the forward pass, the weights that it used, the backward pass."""
-    names = {}
-    for kind in KINDS:
-        in_b = set(b.names(kind, mode))
-        names[kind] = [name for name in a.names(kind, mode) if name in in_b]
+def _in_execution_order(series: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Kinds and names: the forward pass, the weights that it used, the backward pass."""
+    names = {kind: [name for its_kind, name in series if its_kind == kind] for kind in KINDS}
     forward = [(float(position), "outputs", name) for position, name in enumerate(names["outputs"])]
     # A call begins just before the first output of its layer, or of a layer inside it.
     starts: dict[tuple[str, str], int] = {}

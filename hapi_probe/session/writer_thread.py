@@ -1,4 +1,4 @@
-"""The writer thread: summarise, store, draw and judge, behind a queue that is bounded in bytes."""
+"""The writer thread: summarise, store, draw and judge, behind a bounded queue."""
 
 from __future__ import annotations
 
@@ -44,6 +44,8 @@ from hapi_probe.store.writer import RunWriter
 from hapi_probe.views.pictures import stored_classes, stored_form
 
 QUEUE_BYTES = 256_000_000
+# About a second of the thread's work, however small the tensors. A kill loses what waits.
+QUEUE_ENTRIES = 4096
 FREE_DISK_SHARE = 0.5
 # What an event without arrays counts for. Such events do not wake the thread.
 _LIGHT_BYTES = 2048
@@ -85,9 +87,9 @@ class WriterThread:
             with best_effort(_DRAWING, self._drop_dashboard, expected=OUTSIDE_ERRORS):
                 self._dashboard = LiveDashboard(folder, root)
         self._previews: dict[str, Previews] = {}  # only the latest at each commit is encoded
-        self._queue: collections.deque[tuple[Event, int]] = collections.deque()
+        self._queue: collections.deque[tuple[Event, int, int, float]] = collections.deque()
         # Each counter has one thread that writes it, so an ordinary step takes no lock.
-        self._bytes_in = self._bytes_out = 0
+        self._bytes_in = self._bytes_out = self._entries_in = self._entries_out = 0
         self._wake, self._room = threading.Event(), threading.Event()
         self._awaits_backward = False
         self._last_done = 0.0
@@ -106,14 +108,16 @@ class WriterThread:
     def submit(self, event: Event) -> None:
         """Queue an event; this waits while the queue is full."""
         size = _LIGHT_BYTES + _array_bytes(event)
-        while self.queued_bytes and self.queued_bytes + size > QUEUE_BYTES and not self.broken:
+        entries, made = len(event.entries) if isinstance(event, StepRecord) else 0, time.monotonic()
+        while not (self._has_room(size, entries) or self.broken):
             self._wake.set()
             self._room.wait(0.05)
             self._room.clear()
         if self.broken:
             return
-        self._queue.append((event, size))
+        self._queue.append((event, size, entries, made))
         self._bytes_in += size
+        self._entries_in += entries
         if size > _LIGHT_BYTES:
             if self._awaits_backward or not (
                 isinstance(event, StepRecord) and event.mode == "train"
@@ -138,6 +142,13 @@ class WriterThread:
             if self._thread.is_alive():
                 self._thread.join()
 
+    def _has_room(self, size: int, entries: int) -> bool:
+        """An event that is too large by itself waits until the others of its kind are done."""
+        bytes_ahead, ahead = self._bytes_in - self._bytes_out, self._entries_in - self._entries_out
+        if entries and ahead and ahead + entries > QUEUE_ENTRIES:
+            return False
+        return not bytes_ahead or bytes_ahead + size <= QUEUE_BYTES
+
     def _run(self) -> None:
         if self._start_gate.acquire(blocking=False):
             self._write_or_give_up()
@@ -156,19 +167,25 @@ class WriterThread:
 
     def _write_until_closed(self) -> None:
         committed = time.monotonic()
+        due = committed + COMMIT_SECONDS
         while True:
             state = self._final_state
             if self._queue:
-                self._handle_next()
+                started = time.monotonic()
+                made = self._handle_next()
+                # The next event may take as long, and the commit must not be late for this one.
+                deadline = made + COMMIT_SECONDS - (time.monotonic() - started)
+                due = min(due, max(deadline, committed + COMMIT_SECONDS / 3))
             elif state is not None:
                 break
             else:
                 self._wake.wait(_NAP_SECONDS)
                 self._wake.clear()
-            if time.monotonic() - committed > COMMIT_SECONDS:
-                committed = time.monotonic()
+            if (now := time.monotonic()) > due:
+                due = now + COMMIT_SECONDS
                 self._commit("running")
                 self._draw(lambda dashboard: dashboard.flush())
+                committed = time.monotonic()
         self._commit(state)
         self._draw(lambda dashboard: dashboard.close(merge=state == "finished"))
 
@@ -182,8 +199,9 @@ class WriterThread:
                     self._store.add(note)
         self._store.commit(state)
 
-    def _handle_next(self) -> None:
-        event, size = self._queue.popleft()
+    def _handle_next(self) -> float:
+        """Returns when the event was made."""
+        event, size, entries, made = self._queue.popleft()
         events = [event]
         started = time.monotonic()
         if isinstance(event, Previews):
@@ -202,11 +220,13 @@ class WriterThread:
             self._store.add(each)
         self._draw(lambda dashboard: dashboard.extend(events))
         self._bytes_out += size
+        self._entries_out += entries
         if size > _LIGHT_BYTES:
             self._room.set()
             now = time.monotonic()
             self._store.tree.in_a_hurry = now - started > _HURRY_SHARE * (now - self._last_done)
             self._last_done = now
+        return made
 
     def _summarise(self, record: StepRecord) -> None:
         entries = [entry for entry in record.entries if entry.kind != FINGERPRINTS]

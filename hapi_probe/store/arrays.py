@@ -6,9 +6,11 @@ a thread running, and reads a missing chunk as fill values.
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +21,7 @@ from hapi_probe.errors import StoreError
 from hapi_probe.store.folder import Folder
 from hapi_probe.store.schema import MAX_COMPRESSION, damaged
 
-TABLE_CHUNK_BYTES = 128 * 1024
+TABLE_CHUNK_BYTES, LARGE_CHUNK_BYTES = 128 * 1024, 2 * 1024 * 1024
 _CODEC = Zstd(level=1, checksum=True)
 # Twice as fast and a fifth larger on ReLU outputs. Every level decodes alike.
 _FAST_CODEC = Zstd(level=-5, checksum=True)
@@ -70,12 +72,38 @@ class ArraySpec:
         return json.dumps(document).encode()
 
 
-class ArrayReader:
-    """Reads the committed rows of an array."""
+class ChunkCache:
+    """The chunks that were decoded last: `most_bytes` of them, and at least one."""
 
-    def __init__(self, folder: Folder, spec: ArraySpec, rows: int) -> None:
+    def __init__(self, most_bytes: int = 0) -> None:
+        self.most_bytes, self._bytes = most_bytes, 0
+        self._chunks: collections.OrderedDict[Hashable, np.ndarray] = collections.OrderedDict()
+
+    def get(self, key: Hashable) -> np.ndarray | None:
+        return self._chunks.get(key)
+
+    def put(self, key: Hashable, chunk: np.ndarray) -> None:
+        self._bytes += chunk.nbytes
+        with contextlib.suppress(KeyError):  # it is empty
+            while self._bytes > self.most_bytes:
+                self._bytes -= self._chunks.popitem(last=False)[1].nbytes
+        self._chunks[key] = chunk
+
+
+class ArrayReader:
+    """Reads the committed rows of an array. Readers of one run may share their `cache`."""
+
+    def __init__(
+        self, folder: Folder, spec: ArraySpec, rows: int, cache: ChunkCache | None = None
+    ) -> None:
         self.folder, self.spec, self.rows = folder, spec, rows
-        self._cached: tuple[int, np.ndarray] | None = None
+        self._cache = cache or ChunkCache()
+
+    @property
+    def nbytes(self) -> int:
+        """Of its chunks, decoded."""
+        spec = self.spec
+        return (self.rows + spec.chunk_rows) * math.prod(spec.row_shape) * spec.dtype.itemsize
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         stop = self.rows if stop is None else stop
@@ -110,9 +138,10 @@ class ArrayReader:
             raise damaged(f"{self.folder}/{self.spec.path}", problem)
 
     def _chunk(self, number: int) -> np.ndarray:
-        cached = self._cached
-        if cached is not None and cached[0] == number:
-            return cached[1]
+        # The last chunk of a live run changes as rows are added.
+        version = self.spec.path, number, min(self.rows, (number + 1) * self.spec.chunk_rows)
+        if (cached := self._cache.get(version)) is not None:
+            return cached
         key = self.spec.chunk_key(number)
         shape = (self.spec.chunk_rows, *self.spec.row_shape)
         size = math.prod(shape) * self.spec.dtype.itemsize
@@ -129,7 +158,7 @@ class ArrayReader:
             raise StoreError(
                 f"The chunk {self.folder}/{key} is damaged: {error}. {advice}"
             ) from error
-        self._cached = number, chunk
+        self._cache.put(version, chunk)
         return chunk
 
 

@@ -42,7 +42,7 @@ def stored_events(
 def _steps(run: Run, mode: str, with_maps: StepFilter) -> Iterator[Event]:
     table = run.metrics(mode)
     logged = {n: ~is_absent(c) for n, c in table.items() if n not in RESERVED_COLUMNS}
-    all_series = [run.series(name, kind, mode) for kind in KINDS for name in run.names(kind, mode)]
+    all_series = [series for kind in KINDS for series in run.all_series(kind, mode)]
     digests = [series.digests() for series in all_series]
     upcoming = [next(stream, None) for stream in digests]
     outputs = {series.name: series for series in all_series if series.kind == "outputs"}

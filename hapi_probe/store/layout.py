@@ -17,7 +17,7 @@ from hapi_probe.store.folder import Folder
 T = TypeVar("T")
 
 FORMAT = "hapi-probe"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA = "zarr.json"
 DASHBOARD = "dashboard"
 PREVIEWS = "previews"
@@ -30,6 +30,8 @@ INDEX_COLUMNS = (
 )
 STEP, EPOCH, ARRAY, OFFSET, SAMPLE_OFFSET, ACTIVE_OFFSET, UNITS, NDIM, SHAPE = range(9)
 VALUES = "values"
+# The tables of records. `OWNERS` has the number of each record's series.
+INDEX, SUMMARY, HISTOGRAM, ACTIVE, OWNERS = "index", "summary", "histogram", "active", "series"
 
 _PLAIN = re.compile(r"[a-z0-9]([a-z0-9_.-]{0,62}[a-z0-9_])?")
 _RESERVED = re.compile(r"zarr\.json.*|(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
@@ -74,6 +76,13 @@ def key_for(name: str) -> str:
 
 def rank_key(rank: int) -> str:
     return f"rank{rank}"
+
+
+def tables_of(series: dict[str, Any]) -> str:
+    """The group with a series' records: its kind's, or in format version 1 its own."""
+    if "number" not in series:
+        return series["path"]
+    return f"{series['path'].partition('/')[0]}/{series['mode']}/records/{series['kind']}"
 
 
 def rank_count(root: dict[str, Any]) -> int:

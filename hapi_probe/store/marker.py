@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from hapi_probe.store import layout
-from hapi_probe.store.arrays import ArrayReader, ArraySpec
+from hapi_probe.store.arrays import ArrayReader, ArraySpec, ChunkCache
 from hapi_probe.store.folder import Folder, LocalFolder
 from hapi_probe.store.marker_check import check_marker
 from hapi_probe.store.schema import damaged
@@ -65,11 +65,11 @@ class Marker:
             return "running" if self.is_live else "failed"
         return "incomplete" if self.incomplete and self.state == "finished" else self.state
 
-    def reader(self, folder: Folder, path: str) -> ArrayReader:
+    def reader(self, folder: Folder, path: str, cache: ChunkCache | None = None) -> ArrayReader:
         if path not in self.arrays:
             raise damaged(folder, f"its marker does not list the array {path}")
         described = self.arrays[path]
-        return ArrayReader(folder, ArraySpec.from_marker(path, described), described[0])
+        return ArrayReader(folder, ArraySpec.from_marker(path, described), described[0], cache)
 
 
 def marker_key(rank: int) -> str:

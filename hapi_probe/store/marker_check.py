@@ -27,6 +27,7 @@ _SERIES = {
     "arrays": Items(TEXT, most=len(_ITEM_BYTES) + 1),
     "batch_first": FLAG,
     "row_form?": (_DTYPE, _SHAPE),
+    "number?": schema.integer(0, 2**31 - 1),
 }
 _FINDING = {
     "code": TEXT,
@@ -78,6 +79,12 @@ def check_marker(marker: dict[str, Any], rank: int, where: str) -> None:
         if series["path"].rpartition("/")[0] != f"{top}/{series['mode']}/{series['kind']}":
             raise damaged(where, f"the series at {series['path']} has another rank, mode or kind")
         arrays.check_series(series)
+    numbers = [series["number"] for series in marker["series"] if "number" in series]
+    if len(set(numbers)) < len(numbers):
+        raise damaged(where, "two series have the same `number`")
+    shared = {layout.tables_of(series): "number" in series for series in marker["series"]}
+    for path, is_shared in shared.items():
+        arrays.check_records(path, is_shared)
     for bundle in marker.get("bundles", {}).values():
         for listed in bundle["arrays"].values():
             path, shape = listed["path"], listed["shape"]
@@ -127,16 +134,25 @@ class _Arrays:
             span = f"from {min(lengths):,} to {max(lengths):,}"
             raise damaged(self._where, f"the columns of {path} have {span} rows")
 
-    def check_series(self, series: dict[str, Any]) -> None:
-        path = series["path"]
-        for name, dtype in (("index", "int64"), ("summary", "float64")):
-            if name == "index" or f"{path}/{name}" in self._listed:
-                self.rows(f"{path}/{name}", dtype, None)
+    def check_records(self, path: str, is_shared: bool) -> None:
+        lengths = {self.rows(f"{path}/{layout.OWNERS}", "int32", [])} if is_shared else set()
+        for name, dtype, row_shape in (
+            (layout.INDEX, "int64", None),
+            (layout.SUMMARY, "float64", None),
+            (layout.HISTOGRAM, "int64", [BINS]),
+        ):
+            if name == layout.INDEX or f"{path}/{name}" in self._listed:
+                lengths.add(self.rows(f"{path}/{name}", dtype, row_shape))
                 if len(self._listed[f"{path}/{name}"][2]) != 1:
                     raise damaged(self._where, f"{path}/{name} does not have two axes")
-        for name, form in (("histogram", ("int64", [BINS])), ("active", (None, []))):
-            if f"{path}/{name}" in self._listed:
-                self.rows(f"{path}/{name}", *form)
+        if f"{path}/{layout.ACTIVE}" in self._listed:
+            self.rows(f"{path}/{layout.ACTIVE}", None, [])
+        if is_shared and len(lengths) > 1:
+            span = f"from {min(lengths):,} to {max(lengths):,}"
+            raise damaged(self._where, f"the tables of {path} have {span} rows")
+
+    def check_series(self, series: dict[str, Any]) -> None:
+        path = series["path"]
         for name in series["arrays"]:
             if name == layout.VALUES:
                 self.rows(f"{path}/{name}", *series.get("row_form", (None, None)))

@@ -20,6 +20,7 @@ from hapi_probe.store.gaps import missing_parts
 from hapi_probe.store.hardest import Hardest, as_records, last_with_losses
 from hapi_probe.store.layout import from_fields
 from hapi_probe.store.location import folder_at
+from hapi_probe.store.records import make_room_for
 from hapi_probe.store.series import Series
 from hapi_probe.store.snapshot import RunSource, Snapshot
 from hapi_probe.text import closest, counted, listing, printable
@@ -145,7 +146,9 @@ class Run:
         """Every series of a kind in execution order, as committed at one moment."""
         snapshot = self._source.snapshot()
         catalog = _catalog(snapshot, kind, mode)
-        return [self._series_of(parts, snapshot.horizon(mode)) for parts in catalog.values()]
+        make_room_for(self._source, (part for parts in catalog.values() for part in parts.values()))
+        horizon = snapshot.horizon(mode)
+        return [self._series_of(parts, horizon) for parts in catalog.values()]
 
     def _series_of(self, parts: Parts, horizon: float) -> Series:
         return Series(next(iter(parts.values()))[1], Blocks(self._source, parts, horizon))

@@ -22,7 +22,7 @@ from hapi_probe.text import counted, listing, printable
 if TYPE_CHECKING:
     import zarr
 
-_DIGESTS_A_READ = 256
+_DIGESTS_A_READ = 64
 
 
 class Series:

@@ -13,7 +13,7 @@ import numpy as np
 
 from hapi_probe.errors import StoreError, UnknownNameError
 from hapi_probe.store import layout, schema
-from hapi_probe.store.arrays import ArrayReader
+from hapi_probe.store.arrays import ArrayReader, ChunkCache
 from hapi_probe.store.folder import Folder, LocalFolder
 from hapi_probe.store.marker import (
     SILENCE_SECONDS,
@@ -25,6 +25,7 @@ from hapi_probe.store.marker import (
 
 # With more ranks than this, one listing finds those that have a folder.
 _RANKS_TRIED = 32
+_SHARED_CHUNK_BYTES = 128 * 1024 * 1024
 
 
 @dataclass
@@ -100,6 +101,9 @@ class RunSource:
         self._last_root: tuple[bytes | None, dict[str, Any]] | None = None
         self.id = run_id or self._root_of(folder)["id"]
         self._decoded: dict[int, tuple[bytes, Marker]] = {}
+        self._columns: dict[str, list[str]] = {}
+        # Each chunk of a kind's tables has rows of every series.
+        self.shared_chunks = ChunkCache(_SHARED_CHUNK_BYTES)
 
     def root(self) -> dict[str, Any]:
         candidates = [self.folder]
@@ -138,6 +142,16 @@ class RunSource:
                 problem = f"`segment` is {marker.segment}, and the root has no such segment"
                 raise schema.damaged(f"{self.folder}/{marker_key(rank)}", problem)
         return Snapshot(self.folder, root, markers, ranks)
+
+    def columns_of(self, table: str) -> list[str] | None:
+        """The names of a table's columns, once they have been written."""
+        key = f"{table}/{layout.METADATA}"
+        if table not in self._columns and (content := self.folder.read(key)):
+            where = f"{self.folder}/{key}"
+            attributes = layout.attributes_of(content, where)
+            schema.check(attributes, {"columns": schema.Items(schema.TEXT)}, where)
+            self._columns[table] = attributes["columns"]
+        return self._columns.get(table)
 
     def _root_of(self, folder: Folder) -> dict[str, Any]:
         content = folder.read(layout.METADATA)

@@ -12,24 +12,20 @@ from hapi_probe.record import (
     ABSENT,
     TIMES,
     Bundle,
-    Entry,
     Event,
     Finding,
     Note,
     PassEnd,
     Samples,
     StepRecord,
-    Summary,
     Trace,
 )
 from hapi_probe.store import layout
+from hapi_probe.store.arrays import LARGE_CHUNK_BYTES
 from hapi_probe.store.folder import Folder
+from hapi_probe.store.series_writer import SeriesWriter
 from hapi_probe.store.tree import RankTree
 
-_CHUNK_BYTES = (256 * 1024, 2 * 1024 * 1024)
-_STEPS_A_CHUNK = 16
-_INDEX_ATTRIBUTES = {"columns": layout.INDEX_COLUMNS}
-_SUMMARY_ATTRIBUTES = {"columns": Summary._fields}
 _StepRow = tuple[tuple[int, ...], tuple[float, ...], dict[str, float]]  # counters, times, metrics
 
 
@@ -39,7 +35,7 @@ class RunWriter:
     def __init__(self, folder: Folder, root: dict[str, Any], rank: int = 0) -> None:
         self.tree = RankTree(folder, root, rank)
         self._marker = self.tree.marker
-        self._series = {(s["mode"], s["kind"], s["name"]): s for s in self._marker.series}
+        self._series = SeriesWriter(self.tree)
         self._steps: dict[str, list[_StepRow]] = {}
         # Those of steps without entries are appended many at a time, which is far cheaper.
         self._waiting_samples: dict[str, list[tuple[int, int, Samples]]] = {}
@@ -80,13 +76,8 @@ class RunWriter:
             self._waiting_samples.setdefault(mode, []).append((record.step, record.epoch, samples))
             if record.entries:
                 sample_offset = self._add_samples(mode) - len(samples.index)
-        previous: dict[str, dict[str, Any]] = {}
-        for entry in record.entries:
-            series = self._series.get((mode, entry.kind, entry.name))
-            if series is None:
-                series = self._new_series(mode, entry, after=previous.get(entry.kind))
-            previous[entry.kind] = series
-            self._add_entry(series, record, entry, sample_offset)
+        if record.entries:
+            self._series.add(record, sample_offset)
 
     def _step_columns(self, mode: str, steps: Sequence[_StepRow]) -> dict[str, np.ndarray]:
         counters, seconds, metrics = zip(*steps, strict=True)
@@ -126,73 +117,13 @@ class RunWriter:
             self.tree.append(f"{path}/{layout.key_for(name)}", values, ["row"], {"name": name})
         return first
 
-    def _new_series(self, mode: str, entry: Entry, after: dict[str, Any] | None) -> dict[str, Any]:
-        described = {
-            "name": entry.name,
-            "kind": entry.kind,
-            "mode": mode,
-            "layer_class": entry.layer_class,
-            "dtype": entry.dtype,
-            "shape": [int(length) for length in entry.shape],
-        }
-        path = f"{self.tree.path}/{mode}/{entry.kind}/{layout.key_for(entry.name)}"
-        self.tree.group(path, described)
-        series = {**described, "path": path, "arrays": [], "batch_first": True}
-        # A branch that first runs late still takes its place in the order of execution.
-        listed = self._marker.series
-        positions = (n for n in range(len(listed), 0, -1) if listed[n - 1] is after)
-        listed.insert(next(positions, 0), series)
-        self._series[mode, entry.kind, entry.name] = series
-        return series
-
-    def _add_entry(
-        self, series: dict[str, Any], record: StepRecord, entry: Entry, sample_offset: int
-    ) -> None:
-        path, shape = series["path"], entry.shape if entry.kept is None else entry.kept.shape
-        row = np.full((1, len(layout.INDEX_COLUMNS)), -1, np.int64)
-        cells = row[0]
-        cells[layout.STEP], cells[layout.EPOCH] = record.step, record.epoch
-        cells[layout.NDIM : layout.SHAPE + len(shape)] = (len(shape), *shape)
-        if sample_offset >= 0 and entry.first_sample >= 0:
-            cells[layout.SAMPLE_OFFSET] = sample_offset + entry.first_sample
-        # One step whose rows are not the samples shows that the others only had the same length.
-        series["batch_first"] &= entry.batch_first or cells[layout.SAMPLE_OFFSET].item() < 0
-        if entry.kept is not None:
-            cells[layout.ARRAY], cells[layout.OFFSET] = self._add_tensor(series, entry.kept)
-        if entry.digest is not None:
-            summary, histogram, active = entry.digest
-            statistics = np.array([summary], np.float64)
-            self.tree.append(
-                f"{path}/summary", statistics, ["record", "statistic"], _SUMMARY_ATTRIBUTES
-            )
-            self.tree.append(f"{path}/histogram", histogram[None], ["record", "bin"])
-            if active is not None:
-                cells[layout.ACTIVE_OFFSET] = self.tree.append(f"{path}/active", active, ["unit"])
-                cells[layout.UNITS] = len(active)
-        self.tree.append(f"{path}/index", row, ["record", "column"], _INDEX_ATTRIBUTES)
-
-    def _add_tensor(self, series: dict[str, Any], tensor: np.ndarray) -> tuple[int, int]:
-        """Rows like the series' first go to `values`; any others, flattened, to `flat_<dtype>`."""
-        rows = np.atleast_1d(tensor)
-        form = [rows.dtype.name, list(rows.shape[1:])]
-        if 0 not in rows.shape[1:] and series.setdefault("row_form", form) == form:
-            name, dimensions = layout.VALUES, ["row", *(f"axis_{n}" for n in range(1, rows.ndim))]
-        else:
-            name, rows = f"flat_{rows.dtype.name}", rows.reshape(-1)
-            dimensions = [f"{name}_value"]
-        if name not in series["arrays"]:
-            series["arrays"].append(name)
-        chunk_bytes = min(max(_STEPS_A_CHUNK * rows.nbytes, _CHUNK_BYTES[0]), _CHUNK_BYTES[1])
-        offset = self.tree.append(f"{series['path']}/{name}", rows, dimensions, None, chunk_bytes)
-        return series["arrays"].index(name), offset
-
     def _add_bundle(self, bundle: Bundle) -> None:
         if bundle.name in self._marker.bundles:
             return  # the run's first one stays
         listed = {}
         for name, array in bundle.arrays.items():
             path = f"{self.tree.path}/{layout.key_for(bundle.name)}/{layout.key_for(name)}"
-            chunk_bytes = min(array.nbytes, _CHUNK_BYTES[1])
+            chunk_bytes = min(array.nbytes, LARGE_CHUNK_BYTES)
             dimension = f"{layout.key_for(name)}_value"
             described = {"name": name, "shape": array.shape}
             self.tree.append(path, array.reshape(-1), [dimension], described, chunk_bytes)

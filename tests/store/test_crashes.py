@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from hapi_probe import open_run
-from hapi_probe.store import folder, marker, writer
+from hapi_probe.store import folder, marker, series_writer
 from tests.platforms import HAS_ZARR, zarr
 from tests.store.writing import record, start
 
@@ -29,7 +29,9 @@ class Killed(BaseException):
 class Store(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.small_chunks = mock.patch.object(writer, "_CHUNK_BYTES", (32, 32))
+        self.small_chunks = mock.patch.multiple(
+            series_writer, _TENSOR_CHUNK_BYTES=(32, 32), _TABLE_CHUNK_BYTES=(600, 600)
+        )
         self.small_chunks.start()
         self.path = tempfile.mkdtemp()
         self.writer = start(self.path)

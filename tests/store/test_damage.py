@@ -28,6 +28,8 @@ FIXTURE = Path(__file__).parent.parent / "fixtures" / "format-1"
 ROOT, MARKER = "zarr.json", "rank0/zarr.json"
 SERIES = "rank0/train/outputs/act_1~c90d3c836ad9"
 VALUES, INDEX = f"{SERIES}/values", f"{SERIES}/index"
+SHARING, SHARED = FIXTURE.with_name("format-2"), "rank0/train/records/outputs"
+TABLES = {FIXTURE: SERIES, SHARING: SHARED}  # where each version has the series' records
 GONE = "(the field is deleted)"
 NUMBERS = [-(2**63), -2, -1, 0, 1, 2, 7, 1000, 60_000, 3_000_000, 10**9, 10**13, 2**63 - 1]
 WRONG = [*NUMBERS, 10**400, 0.5, 1e300, float("nan"), GONE, None, True, "", "x\0", "../..", "eval"]
@@ -125,37 +127,68 @@ def use_everything(path):
 
 
 FIELDS = [
-    (name, path)
-    for name in (ROOT, MARKER, f"{INDEX}/zarr.json", f"{SERIES}/summary/zarr.json")
-    for path in fields(attributes(FIXTURE / name))
+    (source, name, path)
+    for source, tables in TABLES.items()
+    for name in (ROOT, MARKER, f"{tables}/index/zarr.json", f"{tables}/summary/zarr.json")
+    for path in fields(attributes(source / name))
+]
+ARRAYS = [
+    (SHARING, f"{SHARED}/series"),
+    (FIXTURE, "rank0/train/steps/epoch"),
+    *((s, f"{t}/{name}") for s, t in TABLES.items() for name in ("index", "summary", "histogram")),
 ]
 
 
-def test_the_fixture_reads_without_an_error():
-    assert read_everything(FIXTURE) == []
+@pytest.mark.parametrize("source", TABLES, ids=lambda path: path.name)
+def test_the_fixture_reads_without_an_error(source):
+    assert read_everything(source) == []
 
 
 @pytest.mark.slow
-@settings(max_examples=80)
+@settings(max_examples=120)
 @given(st.sampled_from(FIELDS), st.sampled_from(WRONG))
 def test_any_one_field_may_be_damaged(field, value):
-    run = copy()
-    set_field(run / field[0], field[1], value)
+    run = copy(source=field[0])
+    set_field(run / field[1], field[2], value)
     use_everything(run)
 
 
 @pytest.mark.slow
 @given(
-    st.sampled_from([INDEX, f"{SERIES}/summary", f"{SERIES}/histogram", "rank0/train/steps/epoch"]),
+    st.sampled_from(ARRAYS),
     st.tuples(st.integers(0, 2), st.integers(0, 10)),
     st.sampled_from(NUMBERS),
 )
 @needs_zarr
-def test_any_one_cell_may_be_damaged(path, cell, value):
-    run = copy()
-    shape = zarr.open_array(run / path).shape
-    set_cell(run, path, tuple(map(operator.mod, cell, shape)), value)
+def test_any_one_cell_may_be_damaged(where, cell, value):
+    run, path = copy(source=where[0]), where[1]
+    array = zarr.open_array(run / path)
+    set_cell(
+        run, path, tuple(map(operator.mod, cell, array.shape)), np.int64(value).astype(array.dtype)
+    )
     use_everything(run)
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        (("arrays", f"{SHARED}/summary", 0), 2, "have from 2 to 3 rows"),
+        (("arrays", f"{SHARED}/series"), GONE, "does not list the array"),
+        (("series", 0, "number"), GONE, "does not list the array"),
+        (("series", 0, "number"), -1, r"number` is -1"),
+    ],
+)
+def test_shared_tables_must_agree_with_their_series(path, value, words):
+    set_field(copy(source=SHARING) / MARKER, path, value)
+    with pytest.raises(StoreError, match=words):
+        open_run("run")
+
+
+def test_two_series_cannot_have_one_number():
+    write([record(0, {"x": np.ones(2), "y": np.zeros(2)})])
+    set_field(Path("run", MARKER), ("series", 1, "number"), 0)
+    with pytest.raises(StoreError, match="the same `number`"):
+        open_run("run")
 
 
 @pytest.mark.slow
@@ -229,7 +262,7 @@ def test_a_tensor_that_was_not_kept_has_no_more_rows_than_values():
     step.entries[0].kept = None
     write([step])
     assert open_run("run").series("x").steps.tolist() == [0]
-    set_cell(Path("run"), "rank0/train/outputs/x/index", (0, layout.SHAPE), 10**10)
+    set_cell(Path("run"), "rank0/train/records/outputs/index", (0, layout.SHAPE), 10**10)
     with pytest.raises(StoreError, match="more rows than its summary"):
         open_run("run").series("x")
 

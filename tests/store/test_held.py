@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from hapi_probe import StoreError, open_run
-from hapi_probe.store import backlog, folder, held, writer
+from hapi_probe.store import backlog, folder, held, series_writer
 from hapi_probe.store.location import folder_at
 from tests.platforms import WINDOWS
 from tests.store.writing import record, start, write
@@ -28,7 +28,7 @@ def _short_waits_and_chunks(monkeypatch):
     monkeypatch.setattr(folder, "IN_PLACE_SECONDS", 0.3)
     monkeypatch.setattr(folder, "MOST_SECONDS", 1.0)
     monkeypatch.setattr(held, "PATIENT_SECONDS", 1.0)
-    monkeypatch.setattr(writer, "_CHUNK_BYTES", (48, 48))  # three rows
+    monkeypatch.setattr(series_writer, "_TENSOR_CHUNK_BYTES", (48, 48))  # three rows
 
 
 @contextlib.contextmanager
