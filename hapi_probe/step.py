@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
@@ -20,6 +20,13 @@ if TYPE_CHECKING:
     from paddle.optimizer import Optimizer
 
 _CALLS_KEPT = 10
+# The events of a step that goes well.
+STEP_EVENTS = frozenset(
+    (
+        *("on_step_begin", "on_forward", "on_before_backward", "on_after_backward"),
+        *("on_before_update", "on_after_update", "on_gradients_cleared", "on_step_end"),
+    )
+)
 
 
 @dataclass
@@ -33,7 +40,7 @@ class TrainingSetup:
     static: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class LoadedBatch:
     """A batch that a watched loader handed over, and what is known of its rows."""
 
@@ -46,7 +53,7 @@ class LoadedBatch:
     padding: np.ndarray | None = None  # the rows that only fill up this rank's share
     has_nonfinite: bool = False  # if the reader looked
     arrays: list[Any] | None = None  # those in `value`, once somebody has asked for them
-    versions: dict[int, int] = field(default_factory=dict)  # of its tensors, when handed over
+    versions: dict[int, int] | None = None  # of its tensors when handed over, if they may change
     remains: Sequence[Callable[[], Any]] = ()  # weak references to its tensors, once let go
 
     @property
@@ -113,6 +120,7 @@ class Step:
     inputs: Sequence[Any] = ()
     labels: Sequence[Any] = ()
     batch_size: int = 0
+    is_quiet: bool = False  # a training step that is not recorded, and that no listener `wants`
     calls: list[Call] = field(default_factory=list)
     batches: list[LoadedBatch] = field(default_factory=list)  # all that are known to have fed it
     batch: LoadedBatch | None = None  # the batch of the whole step, if there is just one
@@ -136,6 +144,11 @@ class Step:
         return self.calls[-_CALLS_KEPT] if is_old else None
 
     @property
+    def has_unseen_call(self) -> bool:
+        """On a quiet step of hapi's, the call of the network on `inputs` makes no event."""
+        return self.is_quiet and bool(self.inputs)
+
+    @property
     def keeps_samples(self) -> bool:
         return self.recorded or self.mode == "eval"
 
@@ -157,6 +170,13 @@ class StepListener:
     A listener never patches Paddle. It may raise a ProbeError to stop training; any other
     exception becomes a note in the run. Where `step` may be None, the event fell between steps.
     """
+
+    # The events that it can do without on a quiet step, which most steps are.
+    skips_when_quiet: Collection[str] = ()
+
+    def wants(self, step: Step) -> bool:
+        """Whether a step that is about to begin must not be quiet."""
+        return False
 
     def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
         """A watched loader has handed over a batch."""

@@ -51,8 +51,9 @@ class NetworkCalls:
             self._hooks.before(layer, self._part_called)
 
     def stop(self) -> None:
-        self._step = None
-        self._hooks.remove()
+        if self._step is not None:
+            self._hooks.remove()
+            self._step = None
 
     def _is_outermost(self, step: Step) -> bool:
         return not (step.calls and (is_running(step.calls[-1]) or layers.backward_call()))

@@ -98,6 +98,25 @@ def is_static(model: paddle.Model) -> bool:
     return not isinstance(model._adapter, paddle.hapi.model.DynamicGraphAdapter)
 
 
+def has_stock_loop(model: paddle.Model) -> bool:
+    """Whether `fit` runs Paddle's own loop, which passes each batch on as it came."""
+    return getattr(model._run_one_epoch, "__func__", None) is paddle.Model._run_one_epoch
+
+
+def has_stock_steps(model: paddle.Model) -> bool:
+    """Whether a training step is Paddle's own, which calls the network once with its inputs."""
+    steps = (getattr(owner.train_batch, "__func__", None) for owner in (model, model._adapter))
+    stock = paddle.Model.train_batch, paddle.hapi.model.DynamicGraphAdapter.train_batch
+    network = layers.unwrapped(model.network)
+    return tuple(steps) == stock and layers.entry_points(network) == [network]
+
+
+def amp_of(model: paddle.Model) -> dict[str, Any] | None:
+    """The arguments of the `auto_cast` block in which a training step calls the network."""
+    level = model._adapter._amp_level
+    return None if level == "O0" else {"level": level, **model._adapter._amp_custom_lists}
+
+
 def loss_of(model: paddle.Model) -> Any:
     return model._loss
 
@@ -151,9 +170,7 @@ class ModelInputs:
         if is_static(model):
             feed.specs = inputs + list(model._labels or ())
             return feed
-        feed.metrics = metrics_of(model)
-        if (level := model._adapter._amp_level) != "O0":
-            feed.amp = {"level": level, **model._adapter._amp_custom_lists}
+        feed.metrics, feed.amp = metrics_of(model), amp_of(model)
         return feed
 
     @property

@@ -63,6 +63,9 @@ class BatchMetrics:
             with step.clock:
                 self._measures[id(metric)] = self._users_measure(metric, pending)
         returned, own = self._measures[id(metric)](metric, pending)
+        if type(own) is float:
+            step.metrics[names[0]] = own
+            return returned
         if own is None:
             self._awaited[id(metric)], step.metrics_come_late = step, True
         step.metrics.update(zip(names, map(_as_float, as_list(own)), strict=False))

@@ -24,10 +24,10 @@ class RngState(NamedTuple):
     device: Any
 
     @classmethod
-    def now(cls, on_host: bool = True) -> RngState:
+    def now(cls, on_host: bool = True, on_device: bool = True) -> RngState:
         """Python's and NumPy's generators, which are slow to read, are taken only `on_host`."""
         python, numpy = (random.getstate(), np.random.get_state(False)) if on_host else (None, None)
-        device = None if paddle.get_device() == "cpu" else paddle.get_rng_state()
+        device = paddle.get_rng_state() if on_device and paddle.get_device() != "cpu" else None
         return cls(python, numpy, _cpu_generator().get_state(), device)
 
     def restore(self) -> None:

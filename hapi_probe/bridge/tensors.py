@@ -26,6 +26,11 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, _TENSORS)
 
 
+def is_flat(value: Any) -> bool:
+    """Whether it is a list or a tuple of tensors and arrays, as most batches are."""
+    return type(value) in (list, tuple) and _EAGER.issuperset(map(type, value))
+
+
 def parts(value: Any, name: str = "", leaf: Any = is_tensor) -> list[tuple[str, Any]]:
     """The tensors in a nested value, named `name:0`, `name:1:0`, `name:logits`."""
     if leaf(value):
@@ -40,7 +45,7 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
 
 def arrays_in(value: Any) -> list[Any]:
     """The arrays, and the tensors of either graph mode, in a nested value that have an axis."""
-    if type(value) in (list, tuple) and _EAGER.issuperset(map(type, value)):
+    if is_flat(value):
         return [item for item in value if item.ndim]
     found = (item for _, item in nested.leaves(value))
     return [item for item in found if isinstance(item, _ARRAYS) and len(_shape(item))]
@@ -49,7 +54,7 @@ def arrays_in(value: Any) -> list[Any]:
 def first_length(value: Any) -> int | None:
     """The length of the first tensor that has one, which is how hapi finds the batch size."""
     first = value[0] if type(value) is list and value else value
-    if is_tensor(first) and (shape := first.shape):
+    if isinstance(first, _TENSORS) and (shape := first.shape):
         return shape[0]
     return next((_shape(array)[0] for array in arrays_in(value)), None)
 
@@ -78,7 +83,7 @@ def like(tensor: Any, values: np.ndarray) -> Any:
 
 
 def mean_of(loss: Any) -> float:
-    if not loss.ndim and isinstance(loss, paddle.Tensor):
+    if isinstance(loss, paddle.Tensor) and not loss.shape:
         return float(loss.item())
     values = to_numpy(loss) if isinstance(loss, paddle.Tensor) else loss
     if values.dtype == np.uint16:  # bfloat16's raw bits, as hapi returns them

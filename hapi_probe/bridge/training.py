@@ -7,6 +7,7 @@ there are, each method has one wrapper, and it is removed with the last of them.
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
@@ -24,6 +25,10 @@ class Subscriber(Protocol):
     """Gets the events of the thread that it names."""
 
     thread: int
+
+    @property
+    def hears_clearing(self) -> bool:
+        """Whether it wants `on_gradients_cleared` just now."""
 
     def loss_scaled(self, scaler: AmpScaler, loss: paddle.Tensor) -> None: ...
 
@@ -47,6 +52,7 @@ here = _ThreadState()
 _subscribers: list[Subscriber] = []
 _patches = Patches()
 _lock = threading.RLock()
+_hears_clearing = operator.attrgetter("hears_clearing")
 
 
 def subscribe(subscriber: Subscriber, optimizers: Iterable[Any], *, clearing: bool) -> None:
@@ -146,7 +152,8 @@ def _update(update: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _clear(clear: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (audience := _audience(key := ("clear", id(args[0])))):
+    is_wanted = any(map(_hears_clearing, _subscribers))
+    if not (is_wanted and (audience := _audience(key := ("clear", id(args[0]))))):
         return clear(*args, **kwargs)
     returned = _run(key, clear, args, kwargs)
     for subscriber in audience:

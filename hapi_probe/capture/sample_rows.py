@@ -10,7 +10,15 @@ import paddle
 
 from hapi_probe.bridge import tensors
 from hapi_probe.record import ABSENT, Note, Samples
-from hapi_probe.step import Call, LoadedBatch, Reporter, Step, StepListener, TrainingSetup
+from hapi_probe.step import (
+    STEP_EVENTS,
+    Call,
+    LoadedBatch,
+    Reporter,
+    Step,
+    StepListener,
+    TrainingSetup,
+)
 
 _OUTCOMES = ("loss", "label", "prediction")
 _NOT_GIVEN = (
@@ -71,6 +79,8 @@ def _put(column: np.ndarray, rows: np.ndarray | None, values: np.ndarray) -> Non
 
 class EvalSamples(StepListener):
     """Keeps the samples of the evaluation steps that are not recorded. It follows the capture."""
+
+    skips_when_quiet = STEP_EVENTS
 
     def __init__(self, setup: TrainingSetup, reporter: Reporter) -> None:
         self._reporter = reporter

@@ -83,6 +83,10 @@ class Rule(StepListener):
     def on_examined(self, seen: SeenStep) -> None:
         """A step has ended whose layers and functions were watched."""
 
+    def wants_every_step(self) -> bool:
+        """If no rule does, some training steps are left out: it hears of every fourth's end."""
+        return True
+
     def wants_losses(self, mode: str) -> bool:
         """Whether the next step's calls of Paddle's losses are to be watched."""
         return False

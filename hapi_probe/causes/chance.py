@@ -77,6 +77,9 @@ class Sampling(Rule):
         self._eval_mark = -1
         self._eval_steps = 0
 
+    def wants_every_step(self) -> bool:
+        return False
+
     def wants_losses(self, mode: str) -> bool:
         steps = self.training.steps
         if mode == "train":

@@ -28,7 +28,7 @@ from hapi_probe.causes.rules import (
 from hapi_probe.errors import OUTSIDE_ERRORS, HealthWarning, best_effort
 from hapi_probe.options import Options
 from hapi_probe.record import Finding
-from hapi_probe.step import Call, Reporter, Step, StepListener, TrainingSetup
+from hapi_probe.step import STEP_EVENTS, Call, Reporter, Step, StepListener, TrainingSetup
 
 
 class _Row(NamedTuple):
@@ -73,6 +73,7 @@ CAUSE_CODES = tuple(RULES)
 _EVENTS = [name for name in dir(Rule) if name.startswith(("on_", "wants_")) or name == "close"]
 # So many steps are examined at first. Compiled steps show nothing, so recorded ones may follow.
 _FIRST_STEPS, _MOST_TRIES = 3, 8
+_QUIET_STRIDE = 4
 
 
 class CauseFinder(StepListener):
@@ -81,6 +82,8 @@ class CauseFinder(StepListener):
     Steps are examined early and then ever more rarely, and a rule that has seen enough retires, so
     that a healthy step pays next to nothing. A rule that raises is switched off with a note.
     """
+
+    skips_when_quiet = STEP_EVENTS - {"on_step_end"}
 
     def __init__(self, setup: TrainingSetup, options: Options, reporter: Reporter) -> None:
         self._training = Training(setup, options, reporter)
@@ -94,16 +97,24 @@ class CauseFinder(StepListener):
         # Every rank runs the same script, so the first speaks for all.
         self._retire(*(RULES if reporter.rank else reporter.found_codes))
         self._is_watching = self._has_news = False
+        self._wants_every_step = True
         self._examined = self._tries = self._in_eval_mode = 0
         self._next_look, self._eval_pass_seen = 4 * (_FIRST_STEPS + 1), -1
         self._eval_looks = 0
+
+    def wants(self, step: Step) -> bool:
+        steps, setup = self._training.steps, self._training.setup
+        if self._wants_every_step or steps < _FIRST_STEPS or steps == self._next_look:
+            return True
+        if setup.model is None and not setup.network.training:
+            return self._in_eval_mode <= 2 * _FIRST_STEPS or self._wants_losses(step.mode)
+        return not steps % _QUIET_STRIDE and self._wants_losses(step.mode)
 
     def on_step_begin(self, step: Step) -> None:
         if self._training.setup.static or step.mode == "predict":
             return
         closely = self._is_due(step)
-        asking = self._listening["wants_losses"]
-        if closely or (asking and any(rule.wants_losses(step.mode) for _, rule in asking)):
+        if closely or self._wants_losses(step.mode):
             self._is_watching = True
             self._examiner.start(step, closely=closely)
 
@@ -133,6 +144,7 @@ class CauseFinder(StepListener):
         self, step: Step | None, layer: Layer, state: Mapping[str, Any], unused: Sequence[str]
     ) -> None:
         self._send("on_state_loaded", step, layer, state, unused)
+        self._wants_every_step = True
 
     def on_step_error(self, step: Step, error: BaseException) -> None:
         self._is_watching = False
@@ -140,6 +152,8 @@ class CauseFinder(StepListener):
 
     def on_step_end(self, step: Step) -> None:
         self._training.steps += step.mode == "train"
+        if step.is_quiet and self._training.steps % _QUIET_STRIDE:
+            return
         if self._is_watching:
             self._is_watching, seen = False, self._examiner.stop()
             if seen is not None:
@@ -150,6 +164,8 @@ class CauseFinder(StepListener):
         self._send("on_step_end", step)
         if self._has_news:
             self._report(step.number if step.mode == "train" else None)
+        if not step.is_quiet:
+            self._wants_every_step = any(rule.wants_every_step() for rule in self._in_steps)
 
     def on_pass_end(self, mode: str) -> None:
         self._pass_on_losses(waiting=True)
@@ -165,6 +181,9 @@ class CauseFinder(StepListener):
         self._send("close")
         self._report(None)
         self._retire(*RULES)
+
+    def _wants_losses(self, mode: str) -> bool:
+        return any(rule.wants_losses(mode) for _, rule in self._listening["wants_losses"])
 
     def _is_due(self, step: Step) -> bool:
         training = self._training
@@ -238,3 +257,5 @@ class CauseFinder(StepListener):
             ]
             for event in _EVENTS
         }
+        events = (*STEP_EVENTS, "wants_losses")
+        self._in_steps = {rule for event in events for _, rule in self._listening[event]}

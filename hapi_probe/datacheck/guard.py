@@ -36,7 +36,7 @@ from hapi_probe.errors import (
 )
 from hapi_probe.options import PATIENCE
 from hapi_probe.record import Finding, Note
-from hapi_probe.step import LoadedBatch, Reporter, Step, StepListener
+from hapi_probe.step import STEP_EVENTS, LoadedBatch, Reporter, Step, StepListener
 
 
 class DataGuard(StepListener):
@@ -63,6 +63,7 @@ class DataGuard(StepListener):
         self._knows_splits = knows_splits
         self._check, self._model, self._verbose, self._ranks = check, model, verbose, ranks
         self._ignore, self._reporter, self._names_nan = set(ignore), reporter, names_nan
+        self.skips_when_quiet = () if names_nan else STEP_EVENTS
         self.checks, self.times_reading, self.patience = bool(check), verbose, patience
         self.training: LoaderMonitor | None = None  # that of the latest training loader
         # On a device, the detector makes a step wait only for a batch that is known to hold one.

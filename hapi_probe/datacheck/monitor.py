@@ -201,6 +201,8 @@ class LoaderMonitor:
 
 def starts_with_an_array(batch: Any) -> bool:
     """Whether hapi can take the batch's size from it."""
+    if tensors.is_flat(batch) and batch:
+        return bool(batch[0].shape)
     if isinstance(batch, list | tuple) and batch and not isinstance(batch[0], Mapping):
         batch = batch[0]
     first = batch if tensors.is_tensor(batch) else next(iter(nested.fields(batch)), ((), None))[1]

@@ -16,7 +16,7 @@ from hapi_probe.sandbox.purity import is_pure
 from hapi_probe.session.console import Plan
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.session.session import Session
-from hapi_probe.step import Capture, Step, TrainingSetup
+from hapi_probe.step import Capture, TrainingSetup
 
 
 def model_session(
@@ -41,6 +41,7 @@ class BatchSteps:
         self._session, self._model, self.suspended = session, session.setup.model, suspended
         trial = is_pure if session.options.check else None
         self._metrics = BatchMetrics(self._model, trial, session.recorder, session.patches)
+        self._is_stock = hapi.has_stock_steps(self._model)
         for mode in MODES:
             session.patches.wrap(self._model, f"{mode}_batch", functools.partial(self._run, mode))
 
@@ -49,18 +50,18 @@ class BatchSteps:
         if self.suspended or session.step is not None or not session.is_open:
             return run(*args, **kwargs)
 
-        def run_batch(step: Step) -> Any:
-            rates, step.metrics = step.metrics, {}
-            try:
-                self._metrics.step = step
-                returned = run(*args, **kwargs)
-            finally:
-                self._metrics.step = None
-            with step.clock:
-                losses = {} if mode == "predict" else hapi.batch_losses(self._model, returned)
-                step.metrics = losses | step.metrics | rates
-            return returned
-
         inputs = as_list(args[0] if args else kwargs.get("inputs"))
         labels = as_list(args[1] if len(args) > 1 else kwargs.get("labels"))
-        return session.run_step(run_batch, mode, inputs=inputs, labels=labels)
+        step = session.begin_step(mode, inputs, labels, may_be_quiet=self._is_stock)
+        try:
+            rates, step.metrics, self._metrics.step = step.metrics, {}, step
+            returned = run(*args, **kwargs)
+            self._metrics.step = None
+            losses = {} if mode == "predict" else hapi.batch_losses(self._model, returned)
+            step.metrics = losses | step.metrics | rates
+        except BaseException as error:
+            self._metrics.step = None
+            session.end_step(error)
+            raise
+        session.end_step()
+        return returned

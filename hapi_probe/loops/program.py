@@ -45,8 +45,14 @@ def attach_program(
         call = RunCall(args, kwargs)
         if not call.runs(program) or not session.is_open or session.step is not None:
             return run(*args, **kwargs)
-        known = {"inputs": list(call.feed.values()), "batch_size": capture.batch_size(call)}
-        return session.run_step(functools.partial(capture.run, run, call), mode, **known)
+        step = session.begin_step(mode, list(call.feed.values()), (), capture.batch_size(call))
+        try:
+            returned = capture.run(run, call, step)
+        except BaseException as error:
+            session.end_step(error)
+            raise
+        session.end_step()
+        return returned
 
     session.patches.wrap(executor, "run", run_step)
     for method in DATASET_METHODS:

@@ -23,6 +23,7 @@ from hapi_probe.step import Call, Reporter, Step, StepListener, TrainingSetup
 
 # On a device, so many batches that hold a NaN are checked ahead of their update.
 _MOST_WAITS = 3
+_FLOAT = frozenset([float])
 
 
 class NonFiniteDetector(StepListener):
@@ -57,6 +58,8 @@ class NonFiniteDetector(StepListener):
         self._waits += waits
         ahead = not self._setup.static and (self._stop or not self._on_device or waits)
         self._state = StepState(step, ahead)
+        if step.has_unseen_call:
+            self._state.rng = RngState.now(self._draws_on_host, self._on_device)
         if step.mode == "train" and ahead and self._statistics:
             self._state.statistics = tensors.copies(self._statistics)
 
@@ -64,7 +67,7 @@ class NonFiniteDetector(StepListener):
         if self._state is not None and not call.partial:
             if (forgotten := step.call_to_forget()) is not None:
                 self._state.calls.pop(forgotten, None)
-            rng = RngState.now(self._draws_on_host)
+            rng = RngState.now(self._draws_on_host, self._on_device)
             self._state.calls[call] = SavedCall(
                 call.layer, call.args, call.kwargs, rng, amp.current()
             )
@@ -98,7 +101,9 @@ class NonFiniteDetector(StepListener):
         if state.losses or (state.loss is not None and not state.updated):
             # No update followed the backward pass, as when gradients are accumulated.
             self._check_gradients(state, self._setup.optimizers)
-        diagnosis = state.diagnosis or self._check_earlier_metrics() or self._check_metrics(state)
+        diagnosis = state.diagnosis or (self._check_earlier_metrics() if self._unread else None)
+        if diagnosis is None and not _are_finite_floats(step.metrics):
+            diagnosis = self._check_metrics(state)
         if diagnosis is None and step.recorded and not _has_finite_weights(step):
             diagnosis = self._check_weights()
         if step.mode == "train" and not (state.checks_ahead or self._setup.static):
@@ -223,7 +228,13 @@ class NonFiniteDetector(StepListener):
             metrics["loss"] = state.loss
 
     def _is_silent(self) -> bool:
-        return not self._stop and any(f.code == CODE for f in self._reporter.findings)
+        findings = () if self._stop else self._reporter.findings
+        return bool(findings) and any(finding.code == CODE for finding in findings)
+
+
+def _are_finite_floats(metrics: dict[str, Any]) -> bool:
+    values = metrics.values()
+    return _FLOAT.issuperset(map(type, values)) and math.isfinite(sum(values))
 
 
 def _has_finite_weights(step: Step) -> bool:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 import paddle
 
-from hapi_probe.bridge import layers, tensors
+from hapi_probe.bridge import amp, hapi, layers, tensors
 from hapi_probe.bridge.gradients import gradient_of
 from hapi_probe.bridge.loader.recent import arrays_of
+from hapi_probe.bridge.rng import RngState
 from hapi_probe.bridge.state import isolated_run
 from hapi_probe.errors import best_effort, format_error
 from hapi_probe.nonfinite import bundles, messages, origin
@@ -28,6 +29,7 @@ class StepState:
     step: Step
     checks_ahead: bool  # of the update, which on a device makes the host wait
     calls: dict[Call, SavedCall] = field(default_factory=dict)
+    rng: RngState | None = None  # in place of `calls`, where the step's call is unseen
     # Running statistics, with their values as the step found them.
     statistics: list[tuple[paddle.Tensor, paddle.Tensor]] = field(default_factory=list)
     losses: list[paddle.Tensor] = field(default_factory=list)  # not yet checked
@@ -64,7 +66,7 @@ def investigate(
     lines = [messages.headline(step.mode, step.number, state.loss, of_gradient)]
     remarks = [messages.AFTER_UPDATE] if late else []
     found, samples, bundle = Origin("unknown"), [], None
-    if not state.calls:
+    if not state.calls and state.rng is None:
         lines.append("It could not be traced: the step made no call of the form `network(x)`.")
     else:
         with (
@@ -117,7 +119,11 @@ def _saved_step(setup: TrainingSetup, state: StepState, of_gradient: bool) -> Sa
         inputs, labels = (
             [paddle.to_tensor(x) for x in given] for given in (step.inputs, step.labels)
         )
-        first = next(iter(state.calls.values()))._replace(args=tuple(inputs))
+        if state.rng is None:
+            first = next(iter(state.calls.values()))._replace(args=tuple(inputs))
+        else:
+            with amp.cast_as(hapi.amp_of(setup.model)):
+                first = SavedCall(network, tuple(inputs), {}, state.rng, amp.current())
         return SavedStep(
             network, [first], labels, setup.loss, step.batch_size, _indices(step.batch)
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import operator
 from typing import Any
 
 from hapi_probe.bridge import tensors
@@ -19,6 +20,7 @@ _UNCOLLATED = (
     "Some sample indices are -1: the samples could not be followed through collate_fn by their "
     "values. To keep them, have it pass on a number that differs between samples, such as an id."
 )
+_has_nonfinite = operator.attrgetter("has_nonfinite")
 
 
 class BatchTracker(StepListener):
@@ -28,9 +30,9 @@ class BatchTracker(StepListener):
     second takes time, so it is done only where something is stored or explained.
     """
 
-    def __init__(self, reporter: Reporter) -> None:
+    def __init__(self, reporter: Reporter, may_change: bool) -> None:
         self._reporter = reporter
-        self._recent = RecentBatches()
+        self._recent = RecentBatches(may_change)
         self._arrived: collections.deque[LoadedBatch] = collections.deque(
             maxlen=self._recent.maxlen
         )
@@ -41,6 +43,9 @@ class BatchTracker(StepListener):
         """Note a batch as it is now, ahead of `on_batch`, which may never come."""
         self._hears_early = True
         self._recent.append(batch)
+
+    def wants(self, step: Step) -> bool:
+        return any(map(_has_nonfinite, self._arrived))
 
     def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
         if not self._hears_early:
@@ -56,7 +61,8 @@ class BatchTracker(StepListener):
             return
         step.trace_calls = functools.partial(self._trace_inputs, step, True)
         step.batch_size = step.batch_size or tensors.first_length(step.inputs) or 0
-        self._trace_inputs(step, self._matters(step))
+        if not step.is_quiet:  # else it is traced only if something goes wrong
+            self._trace_inputs(step, self._matters(step))
 
     def on_forward(self, step: Step, call: Call) -> None:
         if not step.inputs:
@@ -66,6 +72,8 @@ class BatchTracker(StepListener):
             call.size, call.batch = step.batch_size, step.batch if call is step.calls[0] else None
 
     def on_step_end(self, step: Step) -> None:
+        if step.has_unseen_call and step.batch_size and len(self._arrived) < 2:
+            return self._arrived.clear()
         arrived = [batch for batch in self._arrived if batch.mode == step.mode]
         self._arrived.clear()
         if len(arrived) > 1:

@@ -15,7 +15,8 @@ from hapi_probe.errors import OUTSIDE_ERRORS, ProbeError, best_effort
 from hapi_probe.interrupts import finish_all
 from hapi_probe.step import Call, Capture, Clock, Reporter, Step, StepListener, TrainingSetup
 
-_EVENTS = [name for name in vars(StepListener) if not name.startswith("_")]
+_EVENTS = [name for name in vars(StepListener) if name.startswith(("on_", "wants"))]
+_Table = dict[str, list[Callable[..., None]]]  # each event's handlers
 
 
 class Dispatcher:
@@ -30,7 +31,7 @@ class Dispatcher:
         finds_calls: bool = True,
     ) -> None:
         self._clock, self._reporter = clock, reporter
-        self._tables: dict[tuple[StepListener, ...], dict[str, list[Callable[..., None]]]] = {}
+        self._tables: dict[tuple[StepListener, ...], tuple[_Table, _Table]] = {}
         self._is_dynamic, self._is_open = not (setup.static and finds_calls), False
         self.use(listeners, setup)
         has_calls = finds_calls and not setup.static
@@ -39,11 +40,16 @@ class Dispatcher:
         self.step: Step | None = None
         self.thread = threading.get_ident()
 
+    @property
+    def hears_clearing(self) -> bool:
+        return bool(self._handlers["on_gradients_cleared"])
+
     def use(self, listeners: Sequence[StepListener], setup: TrainingSetup) -> None:
         """Send the events to these from now on. Those before them are still told of the close."""
         if (key := tuple(listeners)) not in self._tables:
-            self._tables[key] = {event: _handlers_of(listeners, event) for event in _EVENTS}
-        self._setup, self._handlers = setup, self._tables[key]
+            self._tables[key] = _table_of(listeners, False), _table_of(listeners, True)
+        self._setup, (self._all, self._when_quiet) = setup, self._tables[key]
+        self._handlers = self._all
 
     def retire(self, listeners: Sequence[StepListener]) -> None:
         """Close listeners that will get no more events, and let go of them."""
@@ -61,7 +67,7 @@ class Dispatcher:
     def subscribe(self) -> None:
         if self._is_dynamic and self._is_open:
             training.unsubscribe(self)
-            clearing = bool(self._handlers["on_gradients_cleared"])
+            clearing = bool(self._all["on_gradients_cleared"])
             training.subscribe(self, self._setup.optimizers, clearing=clearing)
 
     def close(self) -> None:
@@ -74,28 +80,35 @@ class Dispatcher:
 
     def begin_step(self, step: Step) -> None:
         self.step, self.thread, self._unscaled = step, threading.get_ident(), []
-        self.send("on_step_begin", step)
-        if self._calls is not None:
+        if step.is_quiet:
+            step.is_quiet = not self._call_each(self._all["wants"], (step,))
+        self._handlers = self._when_quiet if step.is_quiet else self._all
+        self._call_each(self._handlers["on_step_begin"], (step,))
+        if self._calls is not None and not step.has_unseen_call:
             self._calls.start(step)
 
     def leave_step(self) -> None:
         """From here on, what the listeners do with the network makes no events."""
-        self.step = None
+        self.step, self._handlers = None, self._all
         if self._calls is not None:
             self._calls.stop()
+
+    def end_step(self, step: Step) -> None:
+        self._call_each((self._when_quiet if step.is_quiet else self._all)["on_step_end"], (step,))
 
     def send(self, event: str, *args: Any) -> None:
         if handlers := self._handlers[event]:
             with self._clock:
-                for handler in handlers:
-                    self._call(handler, args)
+                self._call_each(handlers, args)
 
     def send_to_all(self, event: str, *args: Any) -> None:
         """For the events at which listeners clean up: one that raises holds up no other."""
-        self._call_all(self._handlers[event], args)
+        self._call_all(self._all[event], args)
 
     def between(self, event: str, *args: Any) -> None:
-        self.send(event, self.step, *args)
+        if handlers := self._handlers[event]:
+            with self._clock:
+                self._call_each(handlers, (self.step, *args))
 
     def loss_scaled(self, scaler: paddle.amp.GradScaler, loss: paddle.Tensor) -> None:
         if self.step is not None:
@@ -115,20 +128,33 @@ class Dispatcher:
         self.send("on_forward", step, call)
 
     def _call_all(self, handlers: Sequence[Callable[..., None]], args: tuple[Any, ...]) -> None:
-        finish_all(*(functools.partial(self._call, handler, args) for handler in handlers))
+        finish_all(*(functools.partial(self._call_each, [handler], args) for handler in handlers))
 
-    def _call(self, handler: Callable[..., None], args: tuple[Any, ...]) -> None:
-        try:
-            handler(*args)
-        except (ProbeError, Warning):  # meant for the user, whose filter may raise a warning
-            raise
-        except Exception:
-            listener = handler.__self__  # type: ignore[attr-defined]
-            records = isinstance(listener, Capture)
-            on_fault = self._reporter.fault if records else self._reporter.check_fault
-            doing = f"running {type(listener).__name__}.{handler.__name__}"
-            with best_effort(doing, on_fault, expected=OUTSIDE_ERRORS):
+    def _call_each(self, handlers: Sequence[Callable[..., Any]], args: tuple[Any, ...]) -> bool:
+        """Returns whether one of them has answered yes."""
+        answer = False
+        for handler in handlers:
+            try:
+                answer = handler(*args) or answer
+            except (ProbeError, Warning):  # meant for the user, whose filter may raise a warning
                 raise
+            except Exception:
+                listener = handler.__self__  # type: ignore[attr-defined]
+                records = isinstance(listener, Capture)
+                on_fault = self._reporter.fault if records else self._reporter.check_fault
+                doing = f"running {type(listener).__name__}.{handler.__name__}"
+                with best_effort(doing, on_fault, expected=OUTSIDE_ERRORS):
+                    raise
+        return answer
+
+
+def _table_of(listeners: Sequence[StepListener], is_quiet: bool) -> _Table:
+    return {
+        event: _handlers_of(
+            [x for x in listeners if not (is_quiet and event in x.skips_when_quiet)], event
+        )
+        for event in _EVENTS
+    }
 
 
 def _handlers_of(listeners: Sequence[StepListener], event: str) -> list[Callable[..., None]]:

@@ -58,15 +58,19 @@ class PreviewTaker(StepListener):
         self._wants_ordinary = not reporter.rank
         self._passes: dict[str, _Pass] = {}
         self._facts: dict[int, DatasetFacts] = {}  # by the id of the loader
-        self._latest: dict[str, Origin] = {}  # by mode
+        self._latest: dict[str, tuple[Any, object]] = {}  # each mode's last indices, and loader
         self._versions: dict[int, int] = {}
         self._step: Step | None = None
 
+    def wants(self, step: Step) -> bool:
+        return self._wants_ordinary or bool(self._wanted)
+
     def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
-        self._latest[batch.mode] = Origin(-1, batch.indices, batch.loader)
+        self._latest[batch.mode] = batch.indices, batch.loader
 
     def on_step_begin(self, step: Step) -> None:
-        self._take_step()
+        if self._step is not None:
+            self._take_step()
         self._step = step
 
     def on_forward(self, step: Step, call: Call) -> None:
@@ -78,7 +82,10 @@ class PreviewTaker(StepListener):
         self._step = None
 
     def on_step_end(self, step: Step) -> None:
-        self._take_step()
+        if step.is_quiet and len(self._reporter.findings) == len(self._known):
+            self._step = None
+        else:
+            self._take_step()
 
     def on_pass_end(self, mode: str) -> None:
         if (ended := self._passes.pop(mode, None)) is not None:
@@ -168,8 +175,7 @@ class PreviewTaker(StepListener):
         self._wanted = [wanted for wanted in self._wanted if wanted.room and wanted.indices]
 
     def _is_worth_tracing(self, step: Step, wanted: _Wanted) -> bool:
-        latest = self._latest.get(step.mode)
-        indices = None if latest is None else latest.indices
+        indices, _ = self._latest.get(step.mode, (None, None))
         return indices is not None and not wanted.indices.isdisjoint(indices.tolist())
 
     def _take_from(
@@ -189,7 +195,7 @@ class PreviewTaker(StepListener):
         """A sample that no batch brought still has its file's name."""
         mode = wanted.finding.mode
         if mode in self._latest and self._has_one_loader(mode):
-            facts = self._facts_of(self._latest[mode].loader)
+            facts = self._facts_of(self._latest[mode][1])
             files = {i: facts.file_of(i) for i in sorted(wanted.indices)[: wanted.room]}
             if previews := [Preview(mode, -1, i, [], file) for i, file in files.items() if file]:
                 self._send_named(wanted.finding, previews, -1)

@@ -10,7 +10,7 @@ from typing import Any
 
 import paddle
 
-from hapi_probe.bridge import compat, ranks
+from hapi_probe.bridge import compat, hapi, ranks
 from hapi_probe.bridge.gradients import learning_rates
 from hapi_probe.bridge.loader.watched import WatchedLoader
 from hapi_probe.bridge.patch import Patches
@@ -44,6 +44,7 @@ from hapi_probe.step import Call, Capture, Clock, LoadedBatch, Step, StepListene
 
 # Steps whose metrics are still on a device wait for the next recorded step, but no more than this.
 _MOST_HELD_STEPS = 1000
+_FLOAT = frozenset([float])
 
 
 @dataclass
@@ -104,7 +105,8 @@ class Session:
             names_nan=setup.static or not self._detects,
             knows_splits=loop is None,
         )
-        self._tracker = BatchTracker(recorder)
+        is_hapis_loop = plan is not None and hapi.has_stock_loop(setup.model)
+        self._tracker = BatchTracker(recorder, may_change=not is_hapis_loop)
         self._loop = [] if loop is None else [loop]
         self._profiling = [] if options.profile is None else [Profiling(options.profile, recorder)]
         previews = [PreviewTaker(recorder, lambda: self._watched)] if options.previews else []
@@ -222,24 +224,20 @@ class Session:
         """By itself, for a pass whose last steps cannot be stored yet."""
         self._events.send("on_pass_end", mode)
 
-    def run_step(self, step_of: Callable[[Step], Any], mode: str, **known: Any) -> Any:
-        """Make a step of a call of `step_of`, and return what that returns."""
-        step = self.begin_step(mode, **known)
-        try:
-            returned = step_of(step)
-        except BaseException as error:
-            self.end_step(error)
-            raise
-        self.end_step()
-        return returned
-
     def begin_step(
-        self, mode: str, inputs: Sequence[Any] = (), labels: Sequence[Any] = (), batch_size: int = 0
+        self,
+        mode: str,
+        inputs: Sequence[Any] = (),
+        labels: Sequence[Any] = (),
+        batch_size: int = 0,
+        *,
+        may_be_quiet: bool = False,
     ) -> Step:
+        """With `inputs`, a step `may_be_quiet` only if its one call of the network is on those."""
         clock = self.clock
         if mode not in MODES:
             check_choice("mode", mode, MODES)
-        if self.step is not None:
+        if self._events.step is not None:
             raise OptionError("A step cannot begin inside another. Close the first one before.")
         this_pass = self._pass_for(mode)
         if this_pass.loader is None:  # between the steps of an unwatched loop, data is fetched
@@ -250,32 +248,35 @@ class Session:
             number, schedule = self.recorder.next_step[mode], this_pass.schedule
             count = number if mode == "train" else this_pass.steps
             recorded = is_due(schedule, count) and self.recorder.is_writing
-            step = Step(
-                mode, number, recorded, not this_pass.recorded, clock, inputs, labels, batch_size
-            )
+            is_first = not this_pass.recorded
+            step = Step(mode, number, recorded, is_first, clock, inputs, labels, batch_size)
+            step.is_quiet = may_be_quiet and mode == "train" and not recorded
             this_pass.recorded |= recorded
-            self.start_step(step)
+            self._start(step)
         return step
 
     def start_step(self, step: Step) -> None:
         """For a loop that makes its steps itself, in place of `begin_step`."""
         with self.clock:
-            if step.mode == "train":
-                step.metrics = learning_rates(self.setup.optimizers)
-            if step.recorded:
-                step.held_metrics = [held.metrics for held in self._held]
-                step.held_samples = [held.samples for held in self._held]
-            try:
-                self._events.begin_step(step)
-            except BaseException as error:
-                self.end_step(error)
-                raise
+            self._start(step)
+
+    def _start(self, step: Step) -> None:
+        if step.mode == "train":
+            step.metrics = learning_rates(self.setup.optimizers)
+        if step.recorded:
+            step.held_metrics = [held.metrics for held in self._held]
+            step.held_samples = [held.samples for held in self._held]
+        try:
+            self._events.begin_step(step)
+        except BaseException as error:
+            self.end_step(error)
+            raise
 
     def end_step(
         self, error: BaseException | None = None, keep: Callable[[Step], None] | None = None
     ) -> None:
         """Store the step, or give it to `keep`. Any error but a health check's drops it."""
-        if (step := self.step) is None:
+        if (step := self._events.step) is None:
             return
         with self.clock:
             self._events.leave_step()
@@ -287,7 +288,7 @@ class Session:
             if step.recorded:
                 self._have_recorded.add(self.capture)
             try:
-                self._events.send("on_step_end", step)
+                self._events.end_step(step)
             except (ProbeError, Warning):
                 (keep or self.store)(step)
                 raise
@@ -357,14 +358,12 @@ class Session:
         if this_pass.epoch is None:
             this_pass.epoch = recorder.next_epoch[mode]
             recorder.next_epoch[mode] += 1
-        padded = sum(b.size - len(rows) for b in step.batches if (rows := b.real_rows) is not None)
-        trained, size = recorder.next_step["train"], step.batch_size - padded
-        record = StepRecord(mode, step.number, this_pass.epoch, trained, size, step.metrics)
-        record.entries, record.samples, record.seconds = (
-            step.entries,
-            step.samples,
-            seconds or self.clock.lap(),
-        )
+        size, seconds = step.batch_size, seconds or self.clock.lap()
+        for batch in step.batches:
+            if (rows := batch.real_rows) is not None:
+                size -= batch.size - len(rows)
+        counters = step.number, this_pass.epoch, recorder.next_step["train"], size
+        record = StepRecord(mode, *counters, step.metrics, seconds, step.entries, step.samples)
         recorder.next_step[mode] += 1
         this_pass.steps += 1
         this_pass.waited += record.seconds[0]
@@ -375,7 +374,7 @@ class Session:
             recorder.take_folder(together=step.recorded)
         if self._console is not None and not recorder.is_waiting:
             self._console.step_ended(record, self.capture.chosen)
-        on_device = any(type(value) is not float for value in record.metrics.values())
+        on_device = not _FLOAT.issuperset(map(type, record.metrics.values()))
         on_device |= bool(step.samples and step.samples.unread)
         if not (on_device or self._held or self._late):
             return recorder.emit(record)

@@ -107,8 +107,9 @@ class WriterThread:
 
     def submit(self, event: Event) -> None:
         """Queue an event; this waits while the queue is full."""
-        size = _LIGHT_BYTES + _array_bytes(event)
-        entries, made = len(event.entries) if isinstance(event, StepRecord) else 0, time.monotonic()
+        size, entries, made = _LIGHT_BYTES, 0, time.monotonic()
+        if not isinstance(event, StepRecord) or (entries := len(event.entries)):
+            size += _array_bytes(event)
         while not (self._has_room(size, entries) or self.broken):
             self._wake.set()
             self._room.wait(0.05)
@@ -292,7 +293,7 @@ class WriterThread:
 
 def _array_bytes(event: Event) -> int:
     if isinstance(event, StepRecord):
-        return sum(entry.nbytes for entry in event.entries) if event.entries else 0
+        return sum(entry.nbytes for entry in event.entries)
     if isinstance(event, Bundle):
         return sum(array.nbytes for array in event.arrays.values())
     return len(event.content) if isinstance(event, Trace) else 0

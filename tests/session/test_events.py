@@ -29,7 +29,7 @@ def heard(monkeypatch):
     methods = {
         name: lambda self, *args, name=name: events.append((name.removeprefix("on_"), *args))
         for name in vars(StepListener)
-        if not name.startswith("_")
+        if name.startswith("on_") or name == "close"
     }
     listener = type("Listener", (StepListener,), methods)()
     monkeypatch.setattr(

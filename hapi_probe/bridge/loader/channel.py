@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hapi_probe.bridge.loader.rows import padding_of
+from hapi_probe.bridge.loader.rows import as_indices, padding_of
 from hapi_probe.bridge.loader.source import (
     BatchInfo,
     BatchReader,
@@ -42,7 +42,8 @@ class ReaderChannel:
 
     def __init__(self, source: Source, explainer: ReaderListener) -> None:
         self.source, self.explainer = source, explainer
-        self.drawn: collections.deque[tuple[Any, Any]] = collections.deque()
+        # For each batch on its way: its indices, or else its keys; and its rows that are padding.
+        self.drawn: collections.deque[tuple[Any, Any, Any]] = collections.deque()
         self.infos: collections.deque[BatchInfo] = collections.deque()
         self.fault: LoaderFault | None = None
         self.reading = threading.RLock()  # held while the user's code runs in the reader thread
@@ -72,9 +73,12 @@ class ReaderChannel:
             except BaseException as error:
                 self.fail("sampler", error)
                 return
-            # A sampler may refill the list that it yielded.
-            kept = sampler_keys[:] if isinstance(sampler_keys, list) else sampler_keys
-            self.drawn.append((kept, next(padding, None)))
+            # A copy, since a sampler may refill the list that it yielded.
+            indices = as_indices(sampler_keys) if self.source.batched else None
+            kept = sampler_keys if indices is None else None
+            self.drawn.append(
+                (indices, kept[:] if isinstance(kept, list) else kept, next(padding, None))
+            )
             yield sampler_keys
 
     def hold(self) -> bool:
@@ -102,7 +106,10 @@ class ReaderChannel:
     def fail(self, stage: str, error: BaseException) -> None:
         if self.fault is None:
             self.fault = LoaderFault(self.explainer.explain(ReadFailure(stage, error)), error)
-            self.fault.pending = [sampler_keys for sampler_keys, _ in self.drawn.copy()]
+            self.fault.pending = [
+                keys if indices is None else indices.tolist()
+                for indices, keys, _ in self.drawn.copy()
+            ]
 
     def fetch(self, sampler_keys: Any, done: threading.Event) -> Any:
         """Stands in for the fetcher of Paddle's reader thread, where None ends the pass."""

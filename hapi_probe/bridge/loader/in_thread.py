@@ -59,7 +59,7 @@ class ThreadIterator(_InThread):  # type: ignore[valid-type,misc]
         channel.find_reader = functools.partial(_find_in_thread, channel.fetcher, self._thread)
 
     def __next__(self) -> Any:
-        if len(self._places) == 1:
+        if not self._channel.infos and len(self._places) == 1:
             self._channel.await_batch(self._thread_done_event.is_set)
         return super().__next__()
 

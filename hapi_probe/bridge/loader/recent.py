@@ -20,14 +20,15 @@ _COPIED = 2
 
 def let_go(batch: LoadedBatch) -> None:
     """From now on the batch's tensors are known only for as long as the user holds them."""
-    if batch.value is not None:
-        batch.remains = list(map(weakref.ref, filter(tensors.is_tensor, arrays_of(batch))))
+    if (value := batch.value) is not None:
+        arrays = value if tensors.is_flat(value) else filter(tensors.is_tensor, arrays_of(batch))
+        batch.remains = list(map(weakref.ref, arrays))
         batch.value = batch.arrays = None
 
 
 def arrays_of(batch: LoadedBatch) -> list[Any]:
     if batch.value is None:
-        return [array for reference in batch.remains if (array := reference()) is not None]
+        return tensors.arrays_in([a for ref in batch.remains if (a := ref()) is not None])
     if batch.arrays is None:
         batch.arrays = tensors.arrays_in(batch.value)
     return batch.arrays
@@ -35,7 +36,9 @@ def arrays_of(batch: LoadedBatch) -> list[Any]:
 
 def _is_changed(batch: LoadedBatch, arrays: Sequence[Any]) -> bool:
     """Whether one of these arrays of the batch has been changed in place."""
-    return any(getattr(a, "inplace_version", 0) != batch.versions.get(id(a)) for a in arrays)
+    if (versions := batch.versions) is None:
+        return False
+    return any(getattr(a, "inplace_version", 0) != versions.get(id(a)) for a in arrays)
 
 
 class RecentBatches(collections.deque[LoadedBatch]):
@@ -45,12 +48,15 @@ class RecentBatches(collections.deque[LoadedBatch]):
     with a copy. Copies are made of the first batch, and of the rest once one has been changed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, may_change: bool = True) -> None:
         super().__init__(maxlen=_REMEMBERED)
+        self._may_change = may_change
         self._copies: dict[int, list[Any]] = {}
         self._sees_changes = False
 
     def append(self, batch: LoadedBatch) -> None:
+        if not self._may_change:
+            return super().append(batch)
         if self and not self._sees_changes:
             self._sees_changes = _is_changed(self[-1], arrays_of(self[-1]))
         if self._copies and len(self) >= _COPIED:

@@ -20,7 +20,7 @@ from paddle.io import DataLoader, IterableDataset
 from paddle.io.dataloader import worker as paddle_worker
 from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 
-from hapi_probe.bridge import nested
+from hapi_probe.bridge import nested, tensors
 from hapi_probe.bridge.compat import StaticTensor
 from hapi_probe.bridge.loader.rows import RowOrder, as_indices
 from hapi_probe.errors import best_effort
@@ -86,7 +86,7 @@ class Source:
 
 def _require_deliverable(batch: Any, *, between_processes: bool) -> None:
     """Raise here what would kill a worker, or leave the loader waiting for a lost batch."""
-    for _, value in nested.fields(batch):
+    for value in batch if tensors.is_flat(batch) else [value for _, value in nested.fields(batch)]:
         if isinstance(value, np.ndarray):
             if value.dtype not in _TENSOR_DTYPES:
                 StaticTensor().set(value, paddle.CPUPlace())
@@ -96,7 +96,9 @@ def _require_deliverable(batch: Any, *, between_processes: bool) -> None:
 
 def _require_stackable(samples: Sequence[Any]) -> None:
     """Paddle 2.6 crashes the process if a field is a tensor in the first sample and not in all."""
-    first = samples[0] if samples else None
+    first: Any = samples[0] if samples else None
+    if tensors.is_flat(first) and paddle.Tensor not in map(type, first):
+        return
     if isinstance(first, paddle.Tensor):
         for other in samples:
             if not isinstance(other, paddle.Tensor):
@@ -134,7 +136,7 @@ class LoaderFault:
     pending: list[Any] = dataclasses.field(default_factory=list)  # asked for, and not come
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class BatchInfo:
     """What the reader knows of a batch. Paddle passes it along, as it is no sequence or mapping."""
 
@@ -234,6 +236,12 @@ class BatchReader:
 
     def _read(self, keys: list[Any], stopped: Callable[[], bool]) -> None:
         dataset, keep, timer = self.source.dataset, self.samples.append, self._timer
+        if timer is None and self.position is None:
+            for key in keys:
+                if stopped():
+                    return
+                keep(dataset[key])
+            return
         indices = None if self.position is None else as_indices(keys)
         for number, key in enumerate(keys):
             if indices is not None:

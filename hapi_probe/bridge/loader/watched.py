@@ -150,6 +150,7 @@ class _Reading:
         self._listener = watched.listener_for(unwatched(loader))
         self._channel = ReaderChannel(Source.of(unwatched(loader)), self._listener)
         self._is_ours = is_ours or getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+        self._has_several_places = self._is_ours and len(loader.places) > 1
         self.count, self._pid = 0, os.getpid()
         self._iterator: Any = None
         self._thread, patience = threading.get_ident(), self._listener.patience
@@ -191,7 +192,7 @@ class _Reading:
             self._listener.on_read(batch, self._describe(batch))
         else:
             batch = self._from_inner(batch)
-        if (outer := _inside.watched()) is not None:
+        if _inside.owner and (outer := _inside.watched()) is not None:
             if len(outer.inner) > 1:
                 let_go(outer.inner[-2])
             outer.inner.append(batch)
@@ -228,15 +229,15 @@ class _Reading:
             found = recent.by_value(arrays, None)
         if found is None or found.size != batch.size:
             return dataclasses.replace(batch, loader=unwatched(self.loader))
-        return dataclasses.replace(found, value=batch.value, arrays=None)
+        return dataclasses.replace(found, value=batch.value, arrays=None, versions=None)
 
     def _describe(self, batch: LoadedBatch) -> BatchInfo | None:
         channel, source = self._channel, self._channel.source
         if not channel.infos:
             return None
         info = channel.infos.popleft()
-        sampler_keys, padding = (None, None) if source.stream else channel.drawn.popleft()
-        if len(self.loader.places) > 1:  # several batches at once, in a static program
+        indices, key, padding = (None, None, None) if source.stream else channel.drawn.popleft()
+        if self._has_several_places:  # several batches at once, in a static program
             channel.infos.clear()
             return None
         batch.has_nonfinite, order = info.has_nonfinite, info.order
@@ -245,8 +246,9 @@ class _Reading:
             if source.batched and order is not None and start is not None and source.workers < 2:
                 batch.positions = np.where(order < 0, -1, order + start)
             return info
-        indices = as_indices(sampler_keys if source.batched else [sampler_keys] * batch.size)
-        if source.batched and source.collate_fn is not None:
+        if not source.batched:
+            indices = as_indices([key] * batch.size)
+        elif source.collate_fn is not None:
             if order is None or indices is None:
                 return info
             indices = np.where(order < 0, -1, indices[order])
@@ -299,18 +301,15 @@ class _WatchedIterator:
 
     def __next__(self) -> Any:
         try:
-            return self._timed_next()
+            clock, started = self._reading.watched.clock, time.perf_counter()
+            data, probe = clock.data, clock.probe  # a reading inside this one adds to them too
+            try:
+                return self._reading.next()
+            finally:
+                clock.data = data + time.perf_counter() - started - (clock.probe - probe)
         except BaseException as error:
             self.finish(self._reading.count if isinstance(error, StopIteration) else 0)
             raise
-
-    def _timed_next(self) -> Any:
-        clock, started = self._reading.watched.clock, time.perf_counter()
-        before = clock.data, clock.probe  # a reading inside this one adds to them too
-        try:
-            return self._reading.next()
-        finally:
-            clock.data = before[0] + time.perf_counter() - started - (clock.probe - before[1])
 
     def finish(self, batches: int = 0) -> None:
         self._reading.close()

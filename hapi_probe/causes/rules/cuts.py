@@ -58,6 +58,9 @@ class GraphCut(Rule):
             self._sample = WeightSample(p for p in self._weights if not p.stop_gradient)
             self._updates = 0
 
+    def wants_every_step(self) -> bool:
+        return self._cause is not None
+
     def on_before_update(self, step: Step | None, optimizer: Optimizer) -> None:
         if self._cause is None:
             return

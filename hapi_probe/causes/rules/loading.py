@@ -55,6 +55,9 @@ class WeightsNotLoaded(Rule):
             f"load the inner dict, as in state[{inner[0]!r}]." if inner else fix,
         )
 
+    def wants_every_step(self) -> bool:
+        return bool(self._causes)
+
     def on_step_end(self, step: Step) -> None:
         if self._causes:
             self.close()

@@ -140,6 +140,9 @@ class StatisticsNotUpdated(Rule):
             self._due += 1
         self.is_done = not self._samples
 
+    def wants_every_step(self) -> bool:
+        return False
+
     def on_step_end(self, step: Step) -> None:
         if self._due and self._is_free_to_read:
             self._judge()

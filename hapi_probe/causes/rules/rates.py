@@ -10,7 +10,7 @@ from hapi_probe.bridge import gradients
 from hapi_probe.causes.base import Cause, Rule, Training
 from hapi_probe.step import Step
 
-_FEWEST_STEPS = 20
+_FEWEST_STEPS, _START = 20, 64
 # The share of its peak below which a rate is gone: in the first steps, the first passes, and later.
 _GONE_AT_ONCE, _GONE_EARLY, _GONE = 0.101, 0.0101, 1e-4
 _CONVERGED = 0.1
@@ -28,10 +28,13 @@ class LearningRateGone(Rule):
         self._limit = _GONE
         self._first_loss = self._recent_loss = math.nan
 
+    def wants_every_step(self) -> bool:
+        return self.training.steps < _START
+
     def on_step_end(self, step: Step) -> None:
         steps = self.training.steps
         # Past the start, a look at every few steps is as good.
-        if step.mode != "train" or (steps > 64 and steps % 8):
+        if step.mode != "train" or (steps > _START and steps % 8):
             return
         if not (rates := gradients.learning_rates(self.training.setup.optimizers)):
             return
@@ -110,6 +113,9 @@ class SchedulerNotStepped(Rule):
     def __init__(self, training: Training) -> None:
         super().__init__(training)
         self._starts: dict[int, tuple[lr.LRScheduler, int]] = {}
+
+    def wants_every_step(self) -> bool:
+        return self.training.steps < _START
 
     def on_step_end(self, step: Step) -> None:
         training = self.training

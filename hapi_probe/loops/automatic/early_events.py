@@ -19,6 +19,8 @@ class EarlyEvents:
     middle of that, does not hear of its end, so `on_late_update` does.
     """
 
+    hears_clearing = False
+
     def __init__(
         self,
         recorder: Recorder,
