@@ -23,6 +23,7 @@ from hapi_probe.text import printable
 
 # Takes a metric and its pending update; gives what the update returned, and the batch's value.
 _Measure = Callable[[Any, Any], tuple[Any, Any]]
+_FLOATS = (float, np.floating)
 
 
 class BatchMetrics:
@@ -63,8 +64,8 @@ class BatchMetrics:
             with step.clock:
                 self._measures[id(metric)] = self._users_measure(metric, pending)
         returned, own = self._measures[id(metric)](metric, pending)
-        if type(own) is float:
-            step.metrics[names[0]] = own
+        if isinstance(own, _FLOATS):
+            step.metrics[names[0]] = float(own)
             return returned
         if own is None:
             self._awaited[id(metric)], step.metrics_come_late = step, True
