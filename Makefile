@@ -24,10 +24,11 @@ lint: $(TEST_ENV)/installed
 	$(TEST_ENV)/bin/ruff format --check .
 	$(TEST_ENV)/bin/mypy
 
-bench: .venv-demo/installed
+bench: .venv-demo/installed $(TEST_ENV)/installed
 	.venv-demo/bin/python benchmarks/overhead.py $(ARGS)
 	.venv-demo/bin/python benchmarks/growth.py
 	.venv-demo/bin/python benchmarks/deep.py
+	$(TEST_ENV)/bin/python -m benchmarks.device
 
 .venv-demo/installed: setup.cfg
 	$(PYTHON) -m venv $(@D)

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import threading
@@ -22,6 +23,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """`attach()` searches the heap for networks, and need not read all that the tests import."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

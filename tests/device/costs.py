@@ -12,6 +12,7 @@ from hapi_probe.stats.fingerprint import fingerprint
 from tests.device.harm import variable
 
 SCRATCH_BYTES = 128_000_000
+KEEPING_LITTLE = {"max_rows": 1, "reduce": lambda tensor: tensor[:, :1]}
 
 
 def record(network, x, *layers, **options):
@@ -81,9 +82,9 @@ def scratch_bytes(dtype, count):
     return variable("memory_peak").value - before
 
 
-def memory_is_bounded():
-    for dtype in ("float32", "float16"):
-        assert 0 < (added := scratch_bytes(dtype, 1 << 25)) < SCRATCH_BYTES, (dtype, added)
+def held_bytes(**options):
+    """What stays on the device after three recorded tensors of 4 MB."""
+    held = []
 
     class Chain(nn.Layer):
         def forward(self, x):
@@ -92,10 +93,15 @@ def memory_is_bounded():
                 tap(f"x{number}", x + number)
             held.append(variable("memory_used").value)
 
-    for options in ({"max_rows": 1}, {"reduce": lambda t: t[:, :1]}):
-        held = []
-        record(Chain(), paddle.ones([64, 1 << 14]), "x*", **options)
-        assert held[1] - held[0] < 1 << 16, (options, held)
+    record(Chain(), paddle.ones([64, 1 << 14]), "x*", **options)
+    return held[1] - held[0]
+
+
+def memory_is_bounded():
+    for dtype in ("float32", "float16"):
+        assert 0 < (added := scratch_bytes(dtype, 1 << 25)) < SCRATCH_BYTES, (dtype, added)
+    for name, option in KEEPING_LITTLE.items():
+        assert (held := held_bytes(**{name: option})) < 1 << 16, (name, held)
 
 
 def operators_so_far():
@@ -118,8 +124,15 @@ def added_operators(rows):
 
 
 def operators_are_few():
-    print(added := added_operators(4))
-    assert 0 < added <= 3200, added
+    assert 0 < (added := added_operators(4)) <= 3200, added
+
+
+def figures():
+    for dtype in ("float32", "float16"):
+        print(f"Scratch for 2**27 values of {dtype}: {scratch_bytes(dtype, 1 << 27) / 1e6:.0f} MB")
+    for name, option in KEEPING_LITTLE.items():
+        print(f"Held under {name}: {held_bytes(**{name: option}):,} bytes")
+    print(f"Operators added to a recorded ResNet-50 step: {added_operators(4):,}")
 
 
 if __name__ == "__main__":

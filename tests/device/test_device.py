@@ -1,22 +1,12 @@
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import paddle
 import pytest
 
-from tests.support import PADDLE_2, child_environment
+from tests.device.plugin import build, run_scenario
+from tests.support import PADDLE_2
 
 pytestmark = pytest.mark.slow
-
-
-def run_scenario(name, device, module="scenarios", **environment):
-    command = [sys.executable, "-m", f"tests.device.{module}", name, device]
-    done = subprocess.run(
-        command, env=child_environment(**environment), capture_output=True, text=True, timeout=150
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
 
 
 @pytest.fixture(scope="module")
@@ -25,11 +15,7 @@ def counting_device(tmp_path_factory):
         pytest.skip("Paddle 2.6's wheel loads no custom device")
     if shutil.which("g++") is None:
         pytest.skip("building the counting device needs g++")
-    folder = tmp_path_factory.mktemp("device")
-    source = Path(__file__).with_name("counting_device.cc")
-    flags = ["-std=c++17", "-shared", "-fPIC", "-I", paddle.sysconfig.get_include()]
-    subprocess.run(["g++", *flags, source, "-o", folder / "libcounting.so"], check=True)
-    return {"CUSTOM_DEVICE_ROOT": str(folder), "FLAGS_use_stride_kernel": "0"}
+    return build(tmp_path_factory.mktemp("device"))
 
 
 def test_unrecorded_steps_are_free_and_recorded_ones_synchronise_once(counting_device):
