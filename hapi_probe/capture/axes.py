@@ -11,9 +11,12 @@ import paddle
 from paddle import nn
 
 from hapi_probe.bridge import layers, tensors
-from hapi_probe.bridge.loader.matching import same_rows
+from hapi_probe.bridge.loader.matching import moves_rows, proves_rows, same_rows
+from hapi_probe.capture.call_inputs import per_sample_inputs
+from hapi_probe.errors import best_effort
 from hapi_probe.record import Entry
 from hapi_probe.step import Call, Step
+from hapi_probe.text import listing
 
 # A series by its name and whether it is an input. A gradient has the shape of its output.
 Key = tuple[str, bool]
@@ -23,18 +26,21 @@ _ROW_BY_ROW = {
     for name in ("activation", "common", "conv", "norm", "pooling", "transformer", "vision")
 }
 _STEPS_FOLLOWED = 3
+_MOST_COMPARED = 6  # tensors of one call; on a device each is a transfer
+_WIDE_ROW = 32
 
 
 class BatchAxes:
     """Knows the batch axis of each series: from the trial, or else from watching the steps.
 
     A length that nothing else in sight has is the batch's. Where another axis has it too, the rows
-    are followed from the network's input through Paddle's own layers, as far as these reach.
+    are followed from the network's input through Paddle's own layers, as far as these reach. So
+    they are in a network that is seen to reorder its rows.
     """
 
     def __init__(self, inside: list[nn.Layer]) -> None:
         self.by_trial: dict[Key, tuple[bool | None, bool | None]] = {}
-        self.in_doubt: dict[Key, None] = {}
+        self._in_doubt: dict[Key, None] = {}
         self._followed = [layer for layer in inside if _keeps_rows(layer)]
         self._table_lengths = {
             length
@@ -49,28 +55,49 @@ class BatchAxes:
         self._axes: dict[int, tuple[weakref.ref[Any], int]] = {}  # of this step's tensors, by id
         self._other_lengths: set[int] = set()
         self._indices, self._rows, self._steps = b"", 0, 0
+        self._inputs: list[weakref.ref[Any]] = []  # of the latest call
+        self._is_following = self._in_training = self._reorders = False
+        self._comparisons_left = 0
 
     def on_step_begin(self, hooks: layers.Hooks) -> None:
         self._axes, self._other_lengths, self._indices = {}, set(), b""
         self._steps += 1
-        if self._steps == 1 or (self.in_doubt and self._steps <= _STEPS_FOLLOWED):
-            for layer in self._followed:
-                hooks.after(layer, self._follow)
+        is_unsure = self._in_doubt or self._reorders
+        self._is_following = self._steps <= (_STEPS_FOLLOWED if is_unsure else 1)
+        for layer in self._followed if self._is_following else ():
+            hooks.after(layer, self._follow)
 
     def on_forward(self, step: Step, call: Call) -> None:
         given, self._rows = tensors.arrays_in([call.args, call.kwargs]), call.size
         self._other_lengths = {length for tensor in given for length in tensor.shape[1:]}
         known = call.batch is not None and call.batch.indices is not None
         self._indices = call.batch.indices.tobytes() if known else b""  # type: ignore[union-attr]
-        for tensor in given:
-            if tensor.shape[0] == call.size:
-                self._axes[id(tensor)] = weakref.ref(tensor), 0
+        self._in_training = call.layer is not None and call.layer.training
+        self._inputs = list(map(weakref.ref, per_sample_inputs(call)))
+        self._axes.update((id(held()), (held, 0)) for held in self._inputs)
+        self._comparisons_left = _MOST_COMPARED if known and self._is_following else 0
+
+    def on_copy(self, original: Any, copy: Any) -> None:
+        """A layer's input is recorded from a copy, which has the same rows."""
+        self._compare_with_inputs(original)
+        if (axis := self._known_axis(original)) is not None:
+            self._axes[id(copy)] = weakref.ref(copy), axis
+
+    def doubts(self) -> str | None:
+        """A note on the series that may have a row for each sample, and got no indices."""
+        names = [repr(name) + " (input)" * is_input for name, is_input in self._in_doubt]
+        reason = (
+            "the network reorders or mixes the rows of its batch"
+            if self._reorders
+            else "another axis or a table is as long as the batch, and no trial told them apart"
+        )
+        return f"{listing(names, 20)} got no sample indices: {reason}." if names else None
 
     def first_axes(self, entry: Entry, tensor: Any, kept: Any, rows: int) -> tuple[bool, bool]:
         """Whether the first axis of the tensor, and of what is kept of it, is the batch."""
         key = entry.name, entry.kind == "inputs"
-        tried = self.by_trial.get(key, (None, None))
-        axis = 0 if tried[0] else self.axis_of(key, tensor, rows)
+        tried = self._tried(key)
+        axis = self.axis_of(key, tensor, rows)
         whole = entry.shape[:1] == (rows,) and axis == 0 and tried[0] is not False
         if whole and tried[0] is None and kept is not None and entry.kind != "gradients":
             whole = not self._is_constant(key, tensor)
@@ -88,36 +115,65 @@ class BatchAxes:
         )
 
     def axis_of(self, key: Key, tensor: Any, rows: int) -> int | None:
-        """The batch axis as far as watching shows it."""
+        """The batch axis as far as the trial or watching shows it."""
+        if tried := self._tried(key)[0]:
+            return 0
         shape = tuple(tensor.shape)
         axis = self._watched.get(key) if key in self._watched else self._visible_axis(tensor, rows)
         if axis is not None and shape[axis : axis + 1] == (rows,):
             if rows > 1:
                 self._watched[key] = axis
-            self.in_doubt.pop(key, None)
+            self._in_doubt.pop(key, None)
             return axis
-        if axis is None and shape[:1] == (rows,) and self._indices and key not in self.by_trial:
-            self.in_doubt[key] = None
+        if axis is None and shape[:1] == (rows,) and self._indices and tried is None:
+            self._in_doubt[key] = None
         return None
+
+    def _tried(self, key: Key) -> tuple[bool | None, bool | None]:
+        """The trial ran in eval mode, and a network may shuffle or mix in training alone."""
+        is_valid = not (self._reorders and self._in_training)
+        return self.by_trial.get(key, (None, None)) if is_valid else (None, None)
+
+    def _known_axis(self, tensor: Any) -> int | None:
+        known = self._axes.get(id(tensor))
+        return known[1] if known is not None and known[0]() is tensor else None
 
     def _visible_axis(self, tensor: Any, rows: int) -> int | None:
         shape = tuple(tensor.shape)
-        if (known := self._axes.get(id(tensor))) is not None and known[0]() is tensor:
-            return known[1]
+        if (known := self._known_axis(tensor)) is not None:
+            return known
         if rows == 1:
             return 0 if shape[:1] == (1,) else None
         unique = shape.count(rows) == 1 and rows not in self._other_lengths | self._table_lengths
-        return shape.index(rows) if unique else None
+        return shape.index(rows) if unique and not self._reorders else None
 
     def _follow(self, layer: nn.Layer, inputs: tuple[Any, ...], output: Any) -> None:
         given = next(iter(tensors.arrays_in(inputs)), None)
-        if given is None or self._visible_axis(given, self._rows) != 0:
+        if given is None:
+            return
+        self._compare_with_inputs(given)
+        if self._visible_axis(given, self._rows) != 0:
             return
         for number, tensor in enumerate(tensors.arrays_in(output)):
             # A recurrent layer's states come after its output, with the layers' axis first.
             axis = int(number > 0 and isinstance(layer, nn.LSTM | nn.GRU | nn.SimpleRNN))
             if tensor.shape[axis : axis + 1] == [self._rows]:
                 self._axes[id(tensor)] = weakref.ref(tensor), axis
+
+    def _compare_with_inputs(self, tensor: Any) -> None:
+        """What the network makes of an input ahead of its layers still shows the input's rows."""
+        if not self._comparisons_left or self._rows < 2 or self._known_axis(tensor) is not None:
+            return
+        inputs = (held() for held in self._inputs)
+        if not (alike := [one for one in inputs if one is not None and _is_like(tensor, one)]):
+            return
+        self._comparisons_left -= 1
+        with best_effort("comparing a layer's input with the network's"):
+            values, sources = tensors.as_array(tensor), list(map(tensors.as_array, alike))
+            if any(proves_rows(values, source) for source in sources):
+                self._axes[id(tensor)] = weakref.ref(tensor), 0
+            elif not self._reorders and any(_are_reordered(values, source) for source in sources):
+                self._reorders, self._watched = True, {}
 
     def _is_constant(self, key: Key, tensor: Any) -> bool:
         """Whether two different batches gave the same values, as a table of positions does."""
@@ -129,9 +185,25 @@ class BatchAxes:
                 self._first_values[key] = now
             else:
                 self._first_values[key] = None
-                if first[0] == now[0] and values.any():
+                if first[0] == now[0] and (values != values[:1]).any():
                     self._constant.add(key)
         return key in self._constant
+
+
+def _is_like(tensor: Any, source: Any) -> bool:
+    """Of the same type and shape, though ids may have been trimmed or padded."""
+    shape, other, dtype = tuple(tensor.shape), tuple(source.shape), tensors.dtype_name(tensor)
+    is_trimmed = "int" in dtype and len(shape) == len(other) == 2 and shape[0] == other[0]
+    return (shape == other or is_trimmed) and dtype == tensors.dtype_name(source)
+
+
+def _are_reordered(values: np.ndarray, source: np.ndarray) -> bool:
+    """Small rows count only if they are the very same: a little noise makes them look mixed."""
+    width = min(values[0].size, source[0].size)
+    if len(values) > 3 and width >= _WIDE_ROW:
+        return moves_rows(values, source)
+    after, before = ([row.flat[:width].tobytes() for row in each] for each in (values, source))
+    return after != before and sorted(after) == sorted(before)
 
 
 def _keeps_rows(layer: paddle.nn.Layer) -> bool:

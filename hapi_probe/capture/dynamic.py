@@ -35,14 +35,15 @@ class DynamicCapture(Capture):
         self._kinds = {k for k in options.capture if not (reporter.rank and k in WEIGHT_KINDS)}
         self._parameters = selection.parameters() if self._kinds.intersection(WEIGHT_KINDS) else {}
         self._all_parameters = list(layers.named_parameters(setup.network).values())
+        self._axes = BatchAxes(list(selection.named.values()))
         self._tracer = Tracer(
             selection,
             self._take,
             inputs="inputs" in self._kinds,
+            on_copy=self._axes.on_copy,
             on_repeat=self._follow if "gradients" in self._kinds else None,
             on_fault=reporter.fault,
         )
-        self._axes = BatchAxes(list(selection.named.values()))
         self._unit_axis = layers.unit_axis_finder(selection.named.values())
         self._outcomes = SampleOutcomes(setup.loss, bool(options.check), reporter)
         self._hooks = layers.Hooks()
@@ -132,9 +133,8 @@ class DynamicCapture(Capture):
             missed = [repr(name) for name, had in names.items() if not had]
             if missed and (reason := self._why_no_gradient(mode)):
                 self._reporter.emit(Note(f"No gradient reached {listing(missed, 50)}{reason}."))
-        if self._options.tensors and (doubtful := [repr(name) for name, _ in self._axes.in_doubt]):
-            reason = "another axis or a table is as long as the batch, and no trial told them apart"
-            self._reporter.emit(Note(f"{listing(doubtful, 20)} got no sample indices: {reason}."))
+        if self._options.tensors and (doubts := self._axes.doubts()):
+            self._reporter.emit(Note(doubts))
         return [*self._selection.missing_outputs(), *unused_reducers(self._options, self._recorded)]
 
     def _why_no_gradient(self, mode: str) -> str | None:

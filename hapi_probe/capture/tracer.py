@@ -37,7 +37,7 @@ class Tracer:
 
     A forward pass that is repeated inside a backward pass is not a new call: its outputs go to
     `on_repeat`, under the names that they first had. With `traced`, the sink gets the variables of
-    a static program that is being built.
+    a static program that is being built. Inputs reach it as copies, which `on_copy` is told of.
     """
 
     def __init__(
@@ -47,11 +47,12 @@ class Tracer:
         *,
         inputs: bool = False,
         traced: bool = False,
+        on_copy: Callable[[Any, Any], None] = lambda original, copy: None,
         on_repeat: Sink | None = None,
         on_fault: OnFault | None = None,
     ) -> None:
         self._selection, self._sink, self._inputs = selection, sink, inputs
-        self._on_repeat, self._on_fault = on_repeat, on_fault
+        self._on_copy, self._on_repeat, self._on_fault = on_copy, on_repeat, on_fault
         self._names = {id(layer): name for name, layer in selection.layers.items()}
         self._ancestors = _ancestors(selection) if selection.innermost else {}
         self._traced, self._hooks = traced, bridge.Hooks(traced)
@@ -86,10 +87,12 @@ class Tracer:
 
     def _before(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if bridge.backward_call() is None:
-            given = input_parts(args, kwargs)
-            # Copied now, since the layer may work in place.
-            copies = [(part, tensors.snapshot(t)) for part, t in given if tensors.has_values(t)]
+            copies: list[tuple[str, Any]] = []
             self._given[id(layer)].append(copies)
+            for part, tensor in input_parts(args, kwargs):
+                if tensors.has_values(tensor):  # copied now, since the layer may work in place
+                    copies.append((part, copy := tensors.snapshot(tensor)))
+                    self._on_copy(tensor, copy)
 
     def _after(self, layer: Layer, inputs: tuple[Any, ...], output: Any) -> None:
         if ancestors := self._ancestors.get(id(layer)):

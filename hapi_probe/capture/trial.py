@@ -16,6 +16,7 @@ from hapi_probe.bridge.loader.recent import made_from
 from hapi_probe.bridge.rng import RngState
 from hapi_probe.bridge.state import isolated_run, rewind
 from hapi_probe.capture.axes import Key
+from hapi_probe.capture.call_inputs import goes_by_position, per_sample_inputs
 from hapi_probe.capture.collector import reduced, reducer_for
 from hapi_probe.capture.selection import Selection
 from hapi_probe.capture.tracer import Sink, Tracer
@@ -23,6 +24,7 @@ from hapi_probe.errors import best_effort
 from hapi_probe.options import Options
 from hapi_probe.sandbox import process
 from hapi_probe.sandbox.purity import reason_not_to_try
+from hapi_probe.sandbox.writes import refuse_writes
 from hapi_probe.step import Call, Step, TrainingSetup
 
 T = TypeVar("T")
@@ -48,6 +50,10 @@ def _differ(one: np.ndarray, other: np.ndarray) -> bool:
     return not np.array_equal(one, other, equal_nan=True)
 
 
+def _has_floats(tensor: Any) -> bool:
+    return "float" in tensors.dtype_name(tensor)
+
+
 def _ignore(*offered: Any) -> None:
     pass
 
@@ -62,6 +68,7 @@ class CallTrial:
     def __init__(self, setup: TrainingSetup, call: Call) -> None:
         self.setup, self.call = setup, call
         self.has_changed_a_row = False
+        self.inputs = per_sample_inputs(call)
         # An irregular set, which a shift or a reversal does not map onto itself.
         self.rows = {row for row in range(2, call.size) if row.bit_count() % 2} | {call.size - 1}
 
@@ -74,7 +81,7 @@ class CallTrial:
 
         def isolated() -> T:
             if forked:
-                process.refuse_writes()
+                refuse_writes()
             with (
                 isolated_run(network, self.setup.loss, forked=forked),
                 ranges.ranges_checked(),
@@ -101,11 +108,12 @@ class CallTrial:
             hooks.remove()
 
     def changed(self, tensor: Any) -> Any:
+        """A copy of an input of the call, with other rows if it holds the samples' floats."""
+        changes = any(tensor is one for one in self.inputs) and _has_floats(tensor)
+        return self._with_other_rows(tensor) if changes else tensors.snapshot(tensor)
+
+    def _with_other_rows(self, tensor: Any) -> Any:
         """Rows moved half-way to others, so that they stay among the values that are allowed."""
-        if tuple(tensor.shape[:1]) != (self.call.size,) or "float" not in tensors.dtype_name(
-            tensor
-        ):
-            return tensors.snapshot(tensor)
         values = tensors.to_numpy(tensor)
         differs = functools.partial(_differ, values[0])
         if (second := next(filter(differs, values), None)) is not None:
@@ -117,8 +125,13 @@ class CallTrial:
     def _change_embedded(self, layer: paddle.nn.Layer, inputs: tuple[Any, ...], output: Any) -> Any:
         """Ids that are not the input's, such as positions, may be as many as the rows by chance."""
         ids = [tensors.as_array(tensor) for tensor in tensors.arrays_in(inputs)]
-        given = tensors.arrays_in([self.call.args, self.call.kwargs])
-        return self.changed(output) if made_from(ids, given, self.call.size) else None
+        size = self.call.size
+        are_positions = any(size in one.shape[1:] for one in self.inputs) and any(
+            one.ndim == 1 and goes_by_position(one) for one in ids
+        )
+        if output.shape[0] != size or are_positions or not made_from(ids, self.inputs, size):
+            return None
+        return self._with_other_rows(output)
 
 
 class NetworkTrial(CallTrial):
@@ -214,7 +227,8 @@ class NetworkTrial(CallTrial):
             return None
         changed = {row for row, own in enumerate(before.sums) if own != after.sums[row]}
         if not changed:
-            return False if before.must_change else None
+            # It may have been made from the ids, which stay as they are.
+            return False if before.must_change and all(map(_has_floats, self.inputs)) else None
         if len(changed) == len(before.sums) and set(before.sums).isdisjoint(after.sums):
             return None
         return changed <= self.rows

@@ -292,19 +292,6 @@ def detach_from_parent(keep: int) -> None:
     warnings.simplefilter("ignore")
 
 
-def refuse_writes() -> None:
-    """In a fork: give up when this process opens a file to write, which training would do again."""
-    own = os.getpid()
-
-    def watch(event: str, given: tuple[Any, ...]) -> None:
-        writes = event == "open" and given[2] & (os.O_WRONLY | os.O_RDWR)
-        if writes and os.getpid() == own and type(given[0]) is not int and given[0] != os.devnull:
-            raise CannotIsolate(f"it writes to {given[0]}")
-
-    sys.dont_write_bytecode = True
-    sys.addaudithook(watch)
-
-
 def _detach_file(fd: int) -> None:
     import fcntl
 

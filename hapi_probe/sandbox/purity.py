@@ -25,6 +25,7 @@ from hapi_probe.bridge.rng import RngState
 from hapi_probe.bridge.state import isolated_run
 from hapi_probe.errors import best_effort
 from hapi_probe.sandbox import process, reachable
+from hapi_probe.sandbox.writes import refuse_writes
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -71,7 +72,7 @@ def is_pure(call: Callable[[], object], *owners: Any) -> bool:
             logged: list[logging.LogRecord] = []
             logging.disable(logging.NOTSET)
             Patches().wrap(logging.Logger, "handle", lambda _, __, record: logged.append(record))
-            process.refuse_writes()
+            refuse_writes()
             before = _state(objects)
             call()
             return _state(objects) == before and not logged

@@ -192,13 +192,122 @@ class Square(nn.Layer):
 
 @pytest.mark.parametrize("check", ["quick", False])
 def test_axes_that_only_have_the_batchs_length_get_no_indices(check):
-    probe = Probe("**", every=1, check=check, capture=("outputs", "gradients"))
+    probe = Probe("**", every=1, check=check, capture=("inputs", "outputs", "gradients"))
     prepared(Square).fit(numbered(4), batch_size=4, shuffle=False, verbose=0, callbacks=[probe])
-    for kind in ("outputs", "gradients"):
+    for kind in ("inputs", "outputs", "gradients"):
         for name in probe.run.names(kind):
             expected = list(range(SIZE)) if name.startswith("body") else [-1] * SIZE
             assert probe.run.series(name, kind).samples.tolist() == expected, (kind, name)
-    assert any("no trial told them apart" in note for note in probe.run.notes) == (not check)
+    (note,) = (note for note in probe.run.notes if "no trial told them apart" in note)
+    assert "'positions' (input)" in note and ("'sorted'" in note) == (not check)
+
+
+class Text(nn.Layer):
+    """A token is its sample's index, and so is its embedding. One table has eight rows."""
+
+    def __init__(self, arrange=lambda ids: ids):
+        super().__init__()
+        self.arrange, self.tokens, self.places = arrange, nn.Embedding(SIZE, 3), nn.Embedding(8, 3)
+        self.tokens.weight.set_value(np.arange(SIZE, dtype="float32")[:, None].repeat(3, 1))
+        self.named, self.padding, self.causal, self.pooled = (nn.Identity() for _ in range(4))
+
+    def forward(self, ids, positions=None, causal=None):
+        self.named(input=ids)
+        self.padding(ids.astype("float32"))
+        hidden = self.tokens(self.arrange(ids))
+        if positions is not None:
+            self.causal(causal)
+            hidden += 0 * self.places(positions)
+        return self.pooled(hidden.mean(1))
+
+
+def run_on_text(network, length, check, call=lambda network, batch: network(batch[0]), **loading):
+    seed()
+    ids = np.random.default_rng(0).integers(SIZE, size=(40, length))
+    ids[:, 0] = np.arange(40)
+    probe = Probe("*", every=1, check=check, capture=("inputs", "outputs"), dashboard=False)
+    with probe.attach(network, verbose=0):
+        for batch in probe.watch(DataLoader(Rows(ids), batch_size=8, shuffle=True, **loading)):
+            with probe.step():
+                call(network, batch)
+                network.places.weight.set_value(network.places.weight + 1)  # as if it learnt
+    return probe.run
+
+
+@pytest.mark.parametrize("check", ["quick", False])
+@pytest.mark.parametrize("length", [5, 8, 9])
+@pytest.mark.parametrize("arrange", [lambda ids: ids, lambda ids: ids[:, :-1]])
+def test_integer_inputs_keep_their_indices(arrange, length, check):
+    run = run_on_text(Text(arrange), length, check)
+    for kind in ("inputs", "outputs"):
+        assert known_share(run.series("tokens", kind)) == 1
+        assert known_share(run.series("named", kind)) == 1
+    assert set(run.series("padding").samples) == {-1}
+    (note,) = (note for note in run.notes if "no sample indices" in note)
+    assert "'padding', 'padding' (input)" in note and "tokens" not in note
+
+
+@pytest.mark.parametrize("check", ["quick", False])
+def test_what_is_made_of_ids_without_an_embedding_keeps_its_indices(check):
+    network = Text()
+    network.places = nn.Embedding(9, 3)
+    run = run_on_text(network, 5, check)
+    assert known_share(run.series("padding")) == 1
+    assert not any("no sample indices" in note for note in run.notes)
+
+
+@pytest.mark.parametrize("check", ["quick", False])
+@pytest.mark.parametrize("made_by", ["loop", "collate_fn"])
+def test_positions_and_a_mask_that_are_passed_in_are_no_samples(made_by, check):
+    shared = np.arange(8), np.tril(np.ones((8, 8), "float32"))
+    if made_by == "loop":
+        shared = [paddle.to_tensor(shared[0][::-1].copy()), paddle.rand([8, 8])]
+        run = run_on_text(Text(), 8, check, lambda network, batch: network(*batch, *shared))
+    else:
+        run = run_on_text(
+            Text(),
+            8,
+            check,
+            lambda network, batch: network(*batch),
+            collate_fn=lambda samples: (*default_collate_fn(samples), *shared),
+        )
+    for kind in ("inputs", "outputs"):
+        assert known_share(run.series("tokens", kind)) == 1
+        assert {*run.series("places", kind).samples, *run.series("causal", kind).samples} == {-1}
+    assert (run.series("pooled").samples >= 0).all() == bool(check)
+
+
+@pytest.mark.parametrize("check", ["quick", False])
+@pytest.mark.parametrize("length", [5, 40])
+def test_ids_that_the_network_sorts_get_no_indices(length, check):
+    network = Text(lambda ids: ids[ids[:, 1].argsort()][:, :-1])
+    network.places = nn.Embedding(9, 3)
+    run = run_on_text(network, length, check)
+    for kind in ("inputs", "outputs"):
+        assert known_share(run.series("named", kind)) == 1
+        assert {*run.series("tokens", kind).samples, *run.series("pooled", kind).samples} == {-1}
+    assert "the network reorders" in run.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("width", "augment", "kept"),
+    [
+        (6, lambda x: x.roll(1, 0), False),
+        (64, lambda x: 0.7 * x + 0.3 * x.roll(1, 0), False),
+        (4, lambda x: x + 0.01 * paddle.randn(x.shape), True),
+        (64, lambda x: x + 0.01 * paddle.randn(x.shape), True),
+    ],
+)
+def test_a_network_that_augments_in_training_alone(width, augment, kept):
+    class Augmenting(nn.Sequential):
+        def forward(self, x):
+            return super().forward(augment(x) if self.training else x)
+
+    model = prepared(lambda: Augmenting(nn.Identity(), nn.Linear(width, 3)))
+    probe = Probe("0", every=1, dashboard=False)
+    model.fit(numbered(width), numbered(width), batch_size=22, verbose=0, callbacks=[probe])
+    assert known_share(probe.run.series("0")) == kept
+    assert known_share(probe.run.series("0", mode="eval")) == 1
 
 
 def test_a_constant_is_told_from_a_batch_by_watching():

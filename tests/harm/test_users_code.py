@@ -3,11 +3,14 @@
 import contextlib
 import copy
 import gc
+import gzip
 import inspect
 import logging
 import multiprocessing
 import os
 import pickle
+import sys
+import types
 import weakref
 from pathlib import Path
 
@@ -17,6 +20,7 @@ import pytest
 from paddle import nn
 from paddle.io import ConcatDataset, DataLoader
 from paddle.nn import functional as F
+from PIL import Image
 
 from hapi_probe import DataError, Probe
 from tests.datacheck.parts import Computed
@@ -95,6 +99,74 @@ def test_an_effect_happens_once_a_step(place, kind):
         probe = Probe("1", dashboard=False)
         model.fit(table(24), batch_size=8, verbose=0, callbacks=[probe])
         assert (count(), probe.run.names()) == (3, ["1"])
+
+
+def _append_by_descriptor(path):
+    os.write(descriptor := os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), b"x")
+    os.close(descriptor)
+
+
+def _append_compressed(path):
+    with gzip.GzipFile(path, "ab", mtime=0) as file:
+        file.write(b"x")
+
+
+def _append_by_alias(path):
+    with sys.modules["old_style"].open(file=path, mode="ab") as file:
+        file.write(b"x")
+
+
+def _count():
+    return len(os.listdir())
+
+
+FILE_EFFECTS = {
+    "descriptor": lambda: _append_by_descriptor("log"),
+    "gzip": lambda: _append_compressed("log"),
+    "alias": lambda: _append_by_alias("log"),
+    "numpy": lambda: np.save(f"{_count()}.npy", np.ones(2)),
+    "text": lambda: np.savetxt(f"{_count()}.txt", np.ones(2)),
+    "picture": lambda: Image.new("L", (2, 2)).save(f"{_count()}.png"),
+    "paddle": lambda: paddle.save({"count": 1}, f"{_count()}.pdparams"),
+    "touch": lambda: Path(str(_count())).touch(),
+    "folder": lambda: os.makedirs(str(_count())),
+    "remove": lambda: os.remove(min(os.listdir())),
+    "rename": lambda: os.rename(first := min(os.listdir()), f"z{first}"),
+}
+
+
+@needs_fork
+@pytest.mark.parametrize("kind", FILE_EFFECTS)
+def test_the_files_of_a_network_and_a_metric_are_as_without_a_probe(kind, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "old_style", module := types.ModuleType("old_style"))
+    module.open = open
+
+    def files_after(name, callbacks):
+        (folder := tmp_path / name).mkdir()
+        monkeypatch.chdir(folder)
+        for letter in "abcdefghijklmnop":
+            Path(letter).touch()
+        model = prepared(metrics=Above(FILE_EFFECTS[kind]))
+        model.network[1].register_forward_post_hook(lambda *_: FILE_EFFECTS[kind]() and None)
+        model.fit(table(24), batch_size=8, verbose=0, callbacks=callbacks)
+        return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
+
+    probe = Probe("1", out=tmp_path / "run", dashboard=False)
+    assert files_after("probed", [probe]) == files_after("bare", [])
+    assert any("it writes to" in note for note in probe.run.notes)
+
+
+@needs_fork
+def test_a_network_that_only_reads_files_is_tried():
+    def look(*_):
+        os.makedirs("folder", exist_ok=True)
+        Path(__file__).read_bytes()
+
+    os.mkdir("folder")
+    model, probe = prepared(), Probe("1", dashboard=False)
+    model.network[1].register_forward_post_hook(look)
+    model.fit(table(24), batch_size=8, verbose=0, callbacks=[probe])
+    assert probe.run.notes == []
 
 
 def test_a_cache_in_any_shard_is_not_read_ahead():
@@ -223,14 +295,15 @@ def test_a_step_lets_go_of_the_inputs_of_a_long_sampling_loop():
         assert sum(held() is not None for held in given) <= 10
 
 
+@pytest.mark.parametrize("check", ["quick", False])
 @pytest.mark.parametrize("size", [8, 32])
-def test_rows_that_the_network_sorts_get_no_index(size):
+def test_rows_that_the_network_sorts_get_no_index(size, check):
     class Sorting(nn.Sequential):
         def forward(self, x):
             order = x[:, 1].argsort()
             return super().forward(x[order])[order.argsort()]
 
-    probe = Probe("0", every=1, dashboard=False)
+    probe = Probe("0", every=1, check=check, dashboard=False)
     prepared(lambda: Sorting(*mlp())).fit(table(32), batch_size=size, verbose=0, callbacks=[probe])
     assert set(probe.run.series("0").samples[:]) == {-1}
 
