@@ -10,6 +10,7 @@ from typing import Any, Literal
 import paddle
 
 from hapi_probe.bridge import hapi
+from hapi_probe.bridge.loader.watched import unwatched
 from hapi_probe.causes.finder import CAUSE_CODES
 from hapi_probe.datacheck.rules import WARNING_CODES
 from hapi_probe.errors import OptionError, RunNotFoundError, UnsupportedError
@@ -235,6 +236,7 @@ class Probe(paddle.callbacks.Callback):
             )
         if self._automatic is not None and self._automatic.is_open:
             raise OptionError("attach() with no arguments watches every DataLoader by itself.")
+        loader = unwatched(loader)  # as when `loader = probe.watch(loader)` is run again
         if (attachment := self._attached()) is not None:
             attachment.session.watch(loader, mode, check=True)
         return AttachedLoader(self._attached, loader, mode)

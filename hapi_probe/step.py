@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from paddle.optimizer import Optimizer
 
 _CALLS_KEPT = 10
+_VALUES_KEPT = 1 << 23  # of the inputs of a step's earlier calls
 # The events of a step that goes well.
 STEP_EVENTS = frozenset(
     (
@@ -74,6 +75,7 @@ class Call:
     partial: bool = False
     has_gradient: bool = True
     size: int = 0  # its number of rows
+    values_so_far: int = 0  # in the inputs of the step's calls, from the second to this one
     batch: LoadedBatch | None = None  # set only if its rows are known to be that batch's
     output: Any = None  # kept only where `Step.keeps_outputs`
     frame: FrameType | None = None  # on the stack for as long as the call runs
@@ -139,9 +141,14 @@ class Step:
     samples: Samples | None = None
 
     def call_to_forget(self) -> Call | None:
-        """An earlier call whose tensors nothing else may hold, as in a long sampling loop."""
-        is_old = len(self.calls) > _CALLS_KEPT and not self.calls[-_CALLS_KEPT].has_gradient
-        return self.calls[-_CALLS_KEPT] if is_old else None
+        """An earlier call whose tensors nothing else may hold, as in a long sampling loop.
+
+        Where gradients are accumulated, calls stay while they are small: a NaN is traced by them.
+        """
+        if len(self.calls) <= _CALLS_KEPT:
+            return None
+        old = self.calls[-_CALLS_KEPT]
+        return None if old.has_gradient and old.values_so_far <= _VALUES_KEPT else old
 
     @property
     def has_unseen_call(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
 import sys
@@ -123,6 +124,16 @@ def named_state(network: Layer) -> dict[str, paddle.Tensor]:
     for name, layer in named_layers(network).items():
         found |= {f"{name}.{key}" if name else key: b for key, b in layer._buffers.items()}
     return {name: t for name, t in found.items() if tensors.has_values(t) and 0 not in t.shape}
+
+
+def own_attributes(layer: Layer) -> list[Any]:
+    """What the user's code has put on a layer. Paddle's own have private names."""
+    is_stock = is_paddles(layer)
+    return [
+        value
+        for name, value in vars(layer).items()
+        if not (name.startswith("_") and (is_stock or type(value) is collections.OrderedDict))
+    ]
 
 
 def vocabulary(layer: Layer) -> int | None:

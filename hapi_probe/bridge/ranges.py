@@ -32,6 +32,8 @@ def ranges_checked() -> Iterator[None]:
     try:
         for name, check in _CHECKS.items():
             patches.wrap(paddle._C_ops, name, functools.partial(_checked, check))
+        for name in ("__getitem__", "__setitem__"):
+            patches.wrap(paddle.Tensor, name, functools.partial(_checked, _subscript))
         yield
     finally:
         patches.remove()
@@ -79,6 +81,36 @@ def _gather_nd(source: Any, ids: Any, **named: Any) -> None:
         _require(ids[..., axis], size, low=-size)
 
 
+def _put_along_axis(target: Any, ids: Any, values: Any, axis: Any = 0, *rest: Any) -> None:
+    _along_axis(target, ids, axis)
+
+
+def _scatter(target: Any, ids: Any, *rest: Any) -> None:
+    _along_axis(target, ids)
+
+
+def _one_hot(ids: Any, classes: Any) -> None:
+    if int(classes) > 0:
+        _require(ids, int(classes))
+
+
+def _subscript(source: Any, index: Any, *value: Any) -> None:
+    """As in `scores[rows, labels]`. A mask may span several axes, so with one it is left alone."""
+    items = [item for item in (index if type(index) is tuple else (index,)) if item is not None]
+    first = 0
+    for place, item in enumerate(() if any(map(_may_be_mask, items)) else items):
+        if item is Ellipsis:
+            first = source.ndim - len(items)
+        elif isinstance(item, paddle.Tensor):
+            _along_axis(source, item, first + place)
+
+
+def _may_be_mask(item: Any) -> bool:
+    if isinstance(item, paddle.Tensor):
+        return item.dtype == paddle.bool
+    return isinstance(item, bool | list | np.ndarray)
+
+
 _CHECKS: dict[str, Callable[..., None]] = {
     "cross_entropy_with_softmax": _cross_entropy,
     "nll_loss": _nll_loss,
@@ -88,4 +120,9 @@ _CHECKS: dict[str, Callable[..., None]] = {
     "index_select": _along_axis,
     "take_along_axis": _along_axis,
     "gather_nd": _gather_nd,
+    "one_hot": _one_hot,
+    "put_along_axis": _put_along_axis,
+    "put_along_axis_": _put_along_axis,
+    "scatter": _scatter,
+    "scatter_": _scatter,
 }

@@ -59,6 +59,10 @@ def first_length(value: Any) -> int | None:
     return next((_shape(array)[0] for array in arrays_in(value)), None)
 
 
+def count_of(array: Any) -> int:
+    return math.prod(_shape(array))
+
+
 def _shape(array: Any) -> Sequence[int]:
     return array.shape() if isinstance(array, StaticTensor) else array.shape
 

@@ -12,7 +12,7 @@ from paddle import nn
 
 from hapi_probe.bridge import layers, tensors
 from hapi_probe.bridge.loader.matching import moves_rows, proves_rows, same_rows
-from hapi_probe.capture.call_inputs import per_sample_inputs
+from hapi_probe.capture.call_inputs import goes_by_position, per_sample_inputs
 from hapi_probe.errors import best_effort
 from hapi_probe.record import Entry
 from hapi_probe.step import Call, Step
@@ -56,13 +56,14 @@ class BatchAxes:
         self._other_lengths: set[int] = set()
         self._indices, self._rows, self._steps = b"", 0, 0
         self._inputs: list[weakref.ref[Any]] = []  # of the latest call
-        self._is_following = self._in_training = self._reorders = False
+        self._is_following = self._in_training = False
+        self._reorders = self._has_started_again = False
         self._comparisons_left = 0
 
     def on_step_begin(self, hooks: layers.Hooks) -> None:
         self._axes, self._other_lengths, self._indices = {}, set(), b""
         self._steps += 1
-        is_unsure = self._in_doubt or self._reorders
+        is_unsure = self._in_doubt or self._has_started_again
         self._is_following = self._steps <= (_STEPS_FOLLOWED if is_unsure else 1)
         for layer in self._followed if self._is_following else ():
             hooks.after(layer, self._follow)
@@ -100,7 +101,8 @@ class BatchAxes:
         axis = self.axis_of(key, tensor, rows)
         whole = entry.shape[:1] == (rows,) and axis == 0 and tried[0] is not False
         if whole and tried[0] is None and kept is not None and entry.kind != "gradients":
-            whole = not self._is_constant(key, tensor)
+            self._compare_with_first(key, tensor)
+        whole = whole and key not in self._constant
         if kept is None or kept is tensor or tuple(kept.shape[:1]) != (rows,):
             return whole, whole and (kept is None or kept is tensor)
         if tried[1] is not None:
@@ -123,7 +125,6 @@ class BatchAxes:
         if axis is not None and shape[axis : axis + 1] == (rows,):
             if rows > 1:
                 self._watched[key] = axis
-            self._in_doubt.pop(key, None)
             return axis
         if axis is None and shape[:1] == (rows,) and self._indices and tried is None:
             self._in_doubt[key] = None
@@ -152,6 +153,8 @@ class BatchAxes:
         if given is None:
             return
         self._compare_with_inputs(given)
+        if isinstance(layer, nn.Embedding) and self._indices:
+            self._note_sequence(given)
         if self._visible_axis(given, self._rows) != 0:
             return
         for number, tensor in enumerate(tensors.arrays_in(output)):
@@ -159,6 +162,17 @@ class BatchAxes:
             axis = int(number > 0 and isinstance(layer, nn.LSTM | nn.GRU | nn.SimpleRNN))
             if tensor.shape[axis : axis + 1] == [self._rows]:
                 self._axes[id(tensor)] = weakref.ref(tensor), axis
+
+    def _note_sequence(self, ids: Any) -> None:
+        """A network may cut or patch its input into a sequence that is as long as the batch."""
+        rows = self._rows
+        if rows < 2 or rows in self._other_lengths | self._table_lengths:
+            return
+        are_made_here = tuple(ids.shape) == (rows,) and self._known_axis(ids) is None
+        is_square = ids.shape[0] in (1, rows) and rows in ids.shape[1:]
+        if is_square or (are_made_here and goes_by_position(tensors.as_array(ids))):
+            self._table_lengths.add(rows)
+            self._start_again()
 
     def _compare_with_inputs(self, tensor: Any) -> None:
         """What the network makes of an input ahead of its layers still shows the input's rows."""
@@ -173,10 +187,15 @@ class BatchAxes:
             if any(proves_rows(values, source) for source in sources):
                 self._axes[id(tensor)] = weakref.ref(tensor), 0
             elif not self._reorders and any(_are_reordered(values, source) for source in sources):
-                self._reorders, self._watched = True, {}
+                self._reorders = True
+                self._start_again()
 
-    def _is_constant(self, key: Key, tensor: Any) -> bool:
-        """Whether two different batches gave the same values, as a table of positions does."""
+    def _start_again(self) -> None:
+        """What was concluded from lengths may be wrong, and the next steps are followed too."""
+        self._watched, self._has_started_again = {}, True
+
+    def _compare_with_first(self, key: Key, tensor: Any) -> None:
+        """Note if two different batches gave the same values, as a table of positions does."""
         first = self._first_values.get(key, ())
         if first is not None and self._indices and tensors.on_host(tensor):
             values = tensors.peek(tensor)
@@ -187,14 +206,15 @@ class BatchAxes:
                 self._first_values[key] = None
                 if first[0] == now[0] and (values != values[:1]).any():
                     self._constant.add(key)
-        return key in self._constant
 
 
 def _is_like(tensor: Any, source: Any) -> bool:
-    """Of the same type and shape, though ids may have been trimmed or padded."""
-    shape, other, dtype = tuple(tensor.shape), tuple(source.shape), tensors.dtype_name(tensor)
+    """Of the same shape and type, though integers may have been trimmed, padded or cast."""
+    shape, other, dtype = tuple(tensor.shape), tuple(source.shape), tensors.dtype_name(source)
+    if tensors.dtype_name(tensor) != dtype:
+        return shape == other and "int" in dtype
     is_trimmed = "int" in dtype and len(shape) == len(other) == 2 and shape[0] == other[0]
-    return (shape == other or is_trimmed) and dtype == tensors.dtype_name(source)
+    return shape == other or is_trimmed
 
 
 def _are_reordered(values: np.ndarray, source: np.ndarray) -> bool:

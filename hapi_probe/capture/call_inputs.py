@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ def goes_by_position(values: np.ndarray) -> bool:
 def _may_be_shared(tensor: Any, fields: list[Any]) -> bool:
     """The loop may have made it for the whole batch, and so may a `collate_fn`."""
     values = tensors.as_array(tensor)
-    alike = (tensors.as_array(field) for field in fields if math.prod(field.shape) == values.size)
+    alike = (tensors.as_array(field) for field in fields if tensors.count_of(field) == values.size)
     return goes_by_position(values) or (
         bool(fields) and not any(same_rows(values, field) for field in alike)
     )

@@ -15,7 +15,7 @@ from hapi_probe.bridge import tensors
 from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.capture import device
 from hapi_probe.capture.sample_rows import fill_samples
-from hapi_probe.errors import StoreError, best_effort
+from hapi_probe.errors import OUTSIDE_ERRORS, StoreError, best_effort
 from hapi_probe.options import Options, Reducer
 from hapi_probe.record import FINGERPRINTS, MAX_DIMENSIONS, WEIGHT_KINDS, Entry
 from hapi_probe.stats.fingerprint import fingerprint
@@ -129,7 +129,11 @@ class Collector:
 
     def add_fingerprints(self, name: str, given: Iterable[Any]) -> None:
         """A row for each tensor, as `stats.fingerprint` makes it."""
-        usable = [tensors.dense(tensor) for tensor in given if tensors.has_values(tensor)]
+        doing = f"taking the fingerprints of the {name}"
+        with best_effort(doing, self._reporter.fault, expected=OUTSIDE_ERRORS):
+            self._add_fingerprints(name, [tensors.dense(t) for t in given if tensors.has_values(t)])
+
+    def _add_fingerprints(self, name: str, usable: list[Any]) -> None:
         rows, unread = np.zeros((len(usable), 2)), []
         for row, tensor in enumerate(usable):
             if not (size := math.prod(tensor.shape)):

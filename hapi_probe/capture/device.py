@@ -44,7 +44,7 @@ def digest(entry: Entry, tensor: Any, rows: np.ndarray | None, transfer: Transfe
         if (size := math.prod(tensor.shape)) <= summaries.EXACT_HISTOGRAM_VALUES:
             return transfer.add(tensor, functools.partial(setattr, entry, "whole"))
         parts, stride = _Parts(entry, size), summaries.sample_stride(size)
-        if entry.activation in summaries.ACTIVE_RANGES and tensor.ndim > 1:
+        if summaries.has_activity(entry.activation, tuple(tensor.shape), entry.unit_axis):
             for first, counts in _active_counts(tensor, entry):
                 transfer.add(counts, functools.partial(parts.add_active, first))
         for start, piece in _pieces(tensor):

@@ -24,7 +24,7 @@ from hapi_probe.errors import best_effort
 from hapi_probe.options import Options
 from hapi_probe.sandbox import process
 from hapi_probe.sandbox.purity import reason_not_to_try
-from hapi_probe.sandbox.writes import refuse_writes
+from hapi_probe.sandbox.writes import refuse_outside_effects
 from hapi_probe.step import Call, Step, TrainingSetup
 
 T = TypeVar("T")
@@ -81,7 +81,7 @@ class CallTrial:
 
         def isolated() -> T:
             if forked:
-                refuse_writes()
+                refuse_outside_effects()
             with (
                 isolated_run(network, self.setup.loss, forked=forked),
                 ranges.ranges_checked(),

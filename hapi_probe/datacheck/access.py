@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import errno
 import threading
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,21 +45,10 @@ def reason_not_to_read(source: Source, is_optional: bool) -> str | None:
         isinstance(o, Iterator | threading.Event) for o in objects if type(o) is not type
     ):
         return "it holds an open file, an iterator or an event, and there is no fork to read it in"
-    if source.stream and any(map(_removes_files, objects)):
-        return "the stream may use up the files that it reads"
     is_stateless = not source.batched or type(source.sampler) is list or is_paddles(source.sampler)
     if is_optional and not (forks or is_stateless):
         return "its sampler may keep state, and there is no fork to try it in"
     return None
-
-
-def _removes_files(function: Any) -> bool:
-    if type(function) is not types.FunctionType or not reachable.is_users(function.__module__):
-        return False
-    names = set(reachable.names_in(function.__code__))
-    return bool(names & {"unlink", "rmtree"}) or (
-        "os" in names and bool(names & {"remove", "rename"})
-    )
 
 
 def is_artefact(error: BaseException | None, forked: bool) -> bool:

@@ -24,7 +24,7 @@ from hapi_probe.datacheck.reader import CheckRequest, start_reader
 from hapi_probe.sandbox import process
 from hapi_probe.sandbox.process import ChildFailed, ForkedGenerator, Heartbeat
 from hapi_probe.sandbox.purity import reason_not_to_try
-from hapi_probe.sandbox.writes import refuse_writes
+from hapi_probe.sandbox.writes import refuse_outside_effects
 
 # Takes a heartbeat, and whether it is running in a fork.
 Work = Callable[[Heartbeat, bool], Generator[Any, None, None]]
@@ -60,7 +60,7 @@ def check_split(
 
     def work(heartbeat: Heartbeat, forked: bool) -> Generator[Any, None, None]:
         if forked:
-            refuse_writes()
+            refuse_outside_effects()
         return SplitChecker(request, feed, good, deadline, heartbeat).run(forked=forked)
 
     try:

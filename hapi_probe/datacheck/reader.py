@@ -26,6 +26,7 @@ from hapi_probe.datacheck.fields import Layout, layout_of
 from hapi_probe.datacheck.problem import index_of
 from hapi_probe.datacheck.rules import Rules, aliasing, augmentation, hidden_failures
 from hapi_probe.errors import best_effort
+from hapi_probe.sandbox import writes
 from hapi_probe.sandbox.process import CannotIsolate, ForkedGenerator, Heartbeat
 
 _BATCHES_WATCHED_FOR_ALIASING = 2
@@ -100,6 +101,8 @@ class Reader:
         self._reads_few = request.is_optional and not forked
         self._number, self._tracer = number, hidden_failures.ReadTracer(self.source.dataset)
         self._claim()
+        if forked and self.source.stream:
+            (writes.refuse_writes if request.quick else writes.refuse_removals)()
         stage = "sampler"
         try:
             self._plan = self._batches(number, readers)

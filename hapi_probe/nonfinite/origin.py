@@ -23,6 +23,7 @@ from hapi_probe.nonfinite.saved_step import SavedStep, has_nonfinite
 from hapi_probe.nonfinite.traced_pass import NonFiniteValue, Site, TracedPass, attempt
 
 _MOST_SOURCES = 32  # each takes another pass
+_MOST_CONFIRMED = 8  # rows; so does each of these
 
 
 @dataclass
@@ -124,6 +125,8 @@ def _at(nonfinite: NonFiniteValue, first: TracedPass) -> Origin:
         named = layers.named_parameters(saved.network)
         others = [name for name, parameter in named.items() if has_nonfinite(parameter)]
         origin = Origin("weight", weights[0], nonfinite=nonfinite, others=others)
+        if rows and len(rows) < saved.batch_size and not _are_guilty(rows, first):
+            rows = None
         return _with_rows(origin, rows or [], saved.batch_size)
     origin = Origin("layer", nonfinite.owner, nonfinite=nonfinite)
     return _with_rows(origin, _guilty_rows(nonfinite, first), saved.batch_size)
@@ -159,19 +162,33 @@ def _nearest_to_loss(first: TracedPass, names: list[str]) -> str | None:
 
 
 def _guilty_rows(nonfinite: NonFiniteValue | None, first: TracedPass) -> list[int]:
-    """Read off the tensor if it shows them; else found by halving, as when BatchNorm mixes rows."""
+    """Read off the tensor if that proves right; else found by halving, as after a BatchNorm."""
     saved = first.saved
     everything = list(range(saved.batch_size))
     rows = None if nonfinite is None else nonfinite.rows(saved.batch_size)
-    if len(everything) < 2 or (rows is not None and rows != everything):
+    if len(everything) < 2 or (rows and rows != everything and _are_guilty(rows, first)):
         return everything if rows is None else rows
-
-    def fails(order: np.ndarray) -> bool:
-        traced = attempt(saved.of_rows(order), backward=first.backward)
-        return traced is not None and traced.fails
-
-    guilty = find_failing_rows(saved.batch_size, fails)
+    guilty = find_failing_rows(saved.batch_size, functools.partial(_fails, first))
     return everything if guilty is None else guilty
+
+
+def _are_guilty(rows: list[int], first: TracedPass) -> bool:
+    """Whether the step passes without these rows, and fails with each.
+
+    A tensor inside the network may be sorted or time-major. The other rows keep their places, and
+    so their random draws.
+    """
+    places = np.arange(first.saved.batch_size)
+    without = places.copy()
+    without[rows] = np.resize(np.delete(places, rows), len(rows))
+    return not _fails(first, without) and all(
+        _fails(first, np.where(places == row, row, without)) for row in rows[:_MOST_CONFIRMED]
+    )
+
+
+def _fails(first: TracedPass, order: np.ndarray) -> bool:
+    traced = attempt(first.saved.of_rows(order), backward=first.backward)
+    return traced is not None and traced.fails
 
 
 def _rows_with_bad_loss(first: TracedPass) -> list[int]:

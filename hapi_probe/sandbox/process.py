@@ -21,13 +21,13 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import paddle
 
 from hapi_probe.bridge.loader.channel import readers_paused
 from hapi_probe.errors import format_error
-from hapi_probe.interrupts import finish_all
+from hapi_probe.interrupts import finish_all, signals_held
 from hapi_probe.sandbox.progress import Progress
 
 T = TypeVar("T")
@@ -39,6 +39,7 @@ _PR_SET_PDEATHSIG = 1
 _END = object()
 _kept: list[Any] = []  # a replaced stream would flush the parent's text when collected
 _threads_left_behind = False
+_reasons_to_give_up: list[str] = []  # only ever in a fork
 _unreaped: dict[ForkedGenerator, tuple[int, int]] = {}  # with the process and thread of each
 
 
@@ -81,6 +82,12 @@ class Heartbeat:
 
 
 Work = Callable[[Heartbeat], Generator[Any, None, None]]
+
+
+def give_up(why: str) -> NoReturn:
+    """In a fork: end its work with no result, also if the user's code catches everything."""
+    _reasons_to_give_up.append(why)
+    raise CannotIsolate(why)
 
 
 def call_forked(function: Callable[[], T], limit: float = MODEL_SECONDS) -> T:
@@ -220,7 +227,8 @@ class ForkedGenerator:
         parent = os.getpid()
         try:
             # A reader thread could be holding one of Paddle's locks, which the child would inherit.
-            with readers_paused(), warnings.catch_warnings():
+            # Python would drop a KeyboardInterrupt that fell in one of the fork's callbacks.
+            with readers_paused(), signals_held(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # of threads
                 state = random.getstate()
                 self._pid = os.fork()
@@ -248,11 +256,13 @@ def _serve(
             with contextlib.closing(items):
                 while _asked(pipe):
                     item = next(items, _END)
+                    if (why := _why_given_up()) is not None:
+                        raise CannotIsolate(why)
                     answer = ("end", None) if item is _END else ("item", item)
                     pipe.send_bytes(pickle.dumps(answer, pickle.HIGHEST_PROTOCOL))
         except BaseException as error:
-            if isinstance(error, ChildFailed | CannotIsolate):
-                answer = "failed", str(error)
+            if (why := _why_given_up()) or isinstance(error, ChildFailed | CannotIsolate):
+                answer = "failed", why or str(error)
             elif isinstance(error, Exception):
                 answer = "bug", f"{format_error(error)}\n{traceback.format_exc()}"
             else:
@@ -260,6 +270,12 @@ def _serve(
             pipe.send_bytes(pickle.dumps(answer))
             while _asked(pipe):  # closing on an unread request would discard the answer
                 pass
+
+
+def _why_given_up() -> str | None:
+    if _reasons_to_give_up:
+        return _reasons_to_give_up[0]
+    return "it writes to a file" if can_fork() and signal.SIGXFSZ in signal.sigpending() else None
 
 
 def _asked(pipe: Any) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import collections
+import array
 import contextlib
+import io
 import itertools
 import logging
+import operator
 import pickle
 import random
 import sys
@@ -18,14 +20,14 @@ import paddle
 import psutil
 
 from hapi_probe.bridge import engine
-from hapi_probe.bridge.layers import hooks_of, is_paddles
+from hapi_probe.bridge.layers import hooks_of, is_paddles, own_attributes
 from hapi_probe.bridge.loader.source import on_the_cpu
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.rng import RngState
 from hapi_probe.bridge.state import isolated_run
 from hapi_probe.errors import best_effort
 from hapi_probe.sandbox import process, reachable
-from hapi_probe.sandbox.writes import refuse_writes
+from hapi_probe.sandbox.writes import refuse_outside_effects
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -37,18 +39,11 @@ def reason_not_to_try(*owners: Any) -> str | None:
         inside = owner.sublayers(include_self=True) if isinstance(owner, paddle.nn.Layer) else []
         roots.append(owner)
         for layer in inside:
-            roots += hooks_of(layer)
-            roots += (
-                [] if is_paddles(layer) else [type(layer), *filter(_is_own, vars(layer).values())]
-            )
+            roots += [*hooks_of(layer), *own_attributes(layer)]
+            roots += [] if is_paddles(layer) else [type(layer)]
     objects = reachable.reachable({id(root): root for root in roots}.values())
     found = reachable.find_shared_state(objects)
     return found and f"it holds {found}, which a trial could change"
-
-
-def _is_own(value: Any) -> bool:
-    """Not one of the many tables that every layer has."""
-    return type(value) is not collections.OrderedDict
 
 
 def is_pure(call: Callable[[], object], *owners: Any) -> bool:
@@ -72,7 +67,7 @@ def is_pure(call: Callable[[], object], *owners: Any) -> bool:
             logged: list[logging.LogRecord] = []
             logging.disable(logging.NOTSET)
             Patches().wrap(logging.Logger, "handle", lambda _, __, record: logged.append(record))
-            refuse_writes()
+            refuse_outside_effects()
             before = _state(objects)
             call()
             return _state(objects) == before and not logged
@@ -97,10 +92,12 @@ def _content(value: Any) -> Any:
     kind = type(value)
     if issubclass(kind, paddle.Tensor | np.ndarray):
         return zlib.crc32(np.array(value).tobytes())
-    if issubclass(kind, _GENERATORS) or kind is bytearray:
+    if issubclass(kind, _GENERATORS) or kind in (bytearray, array.array, io.StringIO, io.BytesIO):
         return pickle.dumps(value)
     if kind is itertools.count:
         return repr(value)
+    if not reachable.is_users(kind.__module__) and hasattr(kind, "__length_hint__"):
+        return operator.length_hint(value, -1)  # an iterator's place
     size = (
         len(value)
         if kind.__module__ in ("builtins", "collections") and isinstance(value, Sized)

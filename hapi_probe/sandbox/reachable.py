@@ -19,6 +19,8 @@ import numpy as np
 import paddle
 
 MOST_OBJECTS = 5000
+_MOST_SKIPPED = 200
+_PLAIN = frozenset([type(None), bool, int, float, str, bytes])
 _LIBRARIES = {"paddle", "numpy", "PIL", "cv2", "pandas", "scipy", "sklearn", "pytest", "_pytest"}
 _LIBRARIES |= {"hapi_probe", *sys.stdlib_module_names}
 _LIVE_MODULES = (
@@ -36,11 +38,11 @@ def reachable(roots: Iterable[Any], *, whole: bool = False) -> list[Any]:
 
     Unless `whole`, no layer is entered, and containers are cut short, except lists of datasets.
     """
-    found = list(roots)
+    found = list(roots) if whole else _holders(roots, MOST_OBJECTS)
     seen = set(map(id, found))
     for value in itertools.islice(found, MOST_OBJECTS):
         for part in parts_of(value, whole):
-            if id(part) not in seen:
+            if id(part) not in seen and (whole or type(part) not in _PLAIN):
                 seen.add(id(part))
                 found.append(part)
     return found[:MOST_OBJECTS]
@@ -56,9 +58,10 @@ def parts_of(value: Any, whole: bool) -> list[Any]:
         # Copying an instance caches `__slotnames__` in its class.
         return [v for base in own for name, v in vars(base).items() if name != "__slotnames__"]
     if issubclass(kind, dict):
-        return list(itertools.islice(dict.values(value), most))
+        values = itertools.islice(dict.values(value), most if whole else _MOST_SKIPPED)
+        return list(values) if whole else _holders(values, most)
     if kind in (list, tuple, set, frozenset):
-        first = list(itertools.islice(value, 8))
+        first = _holders(itertools.islice(value, _MOST_SKIPPED), 8)
         has_shards = any(issubclass(type(item), paddle.io.Dataset) for item in first)
         return list(itertools.islice(value, MOST_OBJECTS)) if whole or has_shards else first
     if issubclass(kind, np.ndarray):
@@ -74,22 +77,27 @@ def parts_of(value: Any, whole: bool) -> list[Any]:
     return [kind, *gc.get_referents(value)[:most]]
 
 
+def _holders(values: Iterable[Any], most: int) -> list[Any]:
+    """The first values that could hold something."""
+    return list(itertools.islice((one for one in values if type(one) not in _PLAIN), most))
+
+
 def is_users(module: object) -> bool:
     return str(module).partition(".")[0] not in _LIBRARIES
 
 
 def _globals_in_use(function: types.FunctionType) -> list[Any]:
-    names = list(names_in(function.__code__))
+    names = list(_names_in(function.__code__))
     found = [function.__globals__.get(name) for name in names]
     modules = [m for m in found if type(m) is types.ModuleType and is_users(m.__name__)]
     return found + [vars(module).get(name) for module in modules for name in names]
 
 
-def names_in(code: types.CodeType) -> Iterator[str]:
+def _names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from names_in(constant)
+            yield from _names_in(constant)
 
 
 def find_live_resource(objects: Iterable[Any]) -> str | None:

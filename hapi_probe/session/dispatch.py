@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from hapi_probe.bridge import training
+from hapi_probe.bridge import tensors, training
 from hapi_probe.bridge.calls import NetworkCalls
 from hapi_probe.errors import OUTSIDE_ERRORS, ProbeError, best_effort
 from hapi_probe.interrupts import finish_all
@@ -122,6 +122,9 @@ class Dispatcher:
 
     def on_call(self, step: Step, call: Call) -> None:
         call.has_gradient = paddle.is_grad_enabled()
+        if step.calls:
+            given = tensors.arrays_in([*call.args, *call.kwargs.values()])
+            call.values_so_far = step.calls[-1].values_so_far + sum(map(tensors.count_of, given))
         step.calls.append(call)
         if (old := step.call_to_forget()) is not None:
             old.args, old.kwargs, old.output, old.frame = (), {}, None, None

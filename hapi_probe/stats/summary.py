@@ -23,6 +23,8 @@ ACTIVE_RANGES = {
     "Sigmoid": (0.01, 0.99),
     "Hardsigmoid": (0.0, 1.0),
 }
+# Beyond so many, the shares of a deep network's units would fill the memory.
+_MOST_UNITS = 65_536
 _FRACTIONS = np.arange(BINS + 1) / BINS
 
 
@@ -131,8 +133,14 @@ def scaled_counts(below: np.ndarray, total: int) -> np.ndarray:
     return (below[1:] - below[:-1]).astype(np.int64, copy=False)
 
 
+def has_activity(layer_class: str, shape: tuple[int, ...], unit_axis: int) -> bool:
+    """Whether it is kept how often each unit of such an output is active."""
+    has_units = layer_class in ACTIVE_RANGES and len(shape) > 1 and 0 not in shape
+    return has_units and shape[unit_axis % len(shape)] <= _MOST_UNITS
+
+
 def _activity(array: np.ndarray, layer_class: str, unit_axis: int) -> np.ndarray | None:
-    if layer_class not in ACTIVE_RANGES or array.ndim < 2 or not array.size:
+    if not has_activity(layer_class, array.shape, unit_axis):
         return None
     low, high = ACTIVE_RANGES[layer_class]
     active = array > low

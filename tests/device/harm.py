@@ -31,13 +31,16 @@ def spring_the_trap_on_a_bad_index():
     def guarded(operation, *args, **kwargs):
         try:
             return operation(*args, **kwargs)
-        except Exception:
-            variable("trapped").value = 1
+        except Exception as error:
+            variable("trapped").value |= not isinstance(error, OSError)  # that is a full device
             raise
 
     indexing = ["cross_entropy_with_softmax", "nll_loss", "embedding", "gather", "gather_nd"]
+    indexing += ["one_hot", "put_along_axis"]
     for name in [*indexing, "index_sample", "index_select", "take_along_axis"]:
         setattr(paddle._C_ops, name, functools.partial(guarded, getattr(paddle._C_ops, name)))
+    subscript = paddle.Tensor.__getitem__
+    paddle.Tensor.__getitem__ = lambda tensor, index: guarded(subscript, tensor, index)
 
 
 def fit(model, data, *probes, **options):
@@ -63,6 +66,10 @@ def no_label_or_id_reaches_a_kernel_unchecked():
         lambda scores, y: -paddle.index_sample(scores, y[:, None]).mean(),
         lambda scores, y: -paddle.take_along_axis(scores, y[:, None], 1).mean(),
         lambda scores, y: paddle.gather(scores.mean(0), y).mean(),
+        lambda scores, y: F.dice_loss(F.softmax(scores), y[:, None]),
+        lambda scores, y: (scores * paddle.put_along_axis(0 * scores, y[:, None], 1.0, 1)).mean(),
+        lambda scores, y: -scores[paddle.arange(len(y)), y].mean(),
+        lambda scores, y: -scores[None][..., y].mean(),
     ]:
         data = Rows(table(24).arrays[0], np.where(np.arange(24) == 13, 4, 1))
         with pytest.raises(DataError, match="label 4") as raised:
@@ -116,6 +123,16 @@ def frozen_weights_are_not_copied():
     assert (probe.run.status, probe.run.notes) == ("finished", [])
     with pytest.raises((MemoryError, OSError)):
         [parameter.clone() for parameter in model.parameters()]
+
+
+def no_room_for_fingerprints_costs_only_those():
+    network = nn.Sequential(nn.Embedding(30_000, 1024), nn.Flatten(), nn.Linear(2048, 4))
+    network[0].weight.stop_gradient = True
+    model, probe = prepared(lambda: network), Probe("2", every=1)
+    variable("memory_limit").value = variable("memory_used").value + (16 << 20)
+    fit(model, Rows(np.arange(32).reshape(16, 2), np.arange(16) % 4), probe)
+    assert probe.run.series("2").values.shape == (16, 4)
+    assert ["fingerprints of the weights" in note for note in probe.run.notes] == [True]
 
 
 def a_nan_that_relu_hides_is_reported():

@@ -159,6 +159,19 @@ def test_ctrl_c_at_any_line_that_starts_or_ends_a_fork_leaves_no_process():
             train()
 
 
+@needs_fork
+def test_ctrl_c_in_a_callback_of_the_fork_is_not_lost():
+    presses = [signal.SIGINT]
+    os.register_at_fork(after_in_parent=lambda: presses and signal.raise_signal(presses.pop()))
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with nothing_left(), pytest.raises(KeyboardInterrupt):
+            small_fit("quick")()
+    finally:
+        presses.clear()
+        signal.signal(signal.SIGINT, earlier)
+
+
 def test_a_fit_that_was_interrupted_between_our_wrappers_makes_way_for_the_next(monkeypatch):
     def interrupt(loader):
         if calls:
@@ -187,6 +200,17 @@ def test_a_cell_that_attaches_can_be_run_again(same_probe):
     runs = [open_run(f"runs/{name}") for name in os.listdir("runs")]
     assert [run.status for run in runs] == ["finished"] * (1 if same_probe else 3)
     assert sum(len(run.series("0").steps) for run in runs) == 3
+
+
+def test_a_cell_that_rebinds_its_loader_can_be_run_again():
+    network, loader = mlp(), DataLoader(table(16), batch_size=8)
+    for _ in range(2):
+        with (probe := Probe("0", out="run", every=1)).attach(network, verbose=0):
+            loader = probe.watch(loader)
+            for x, _ in loader:
+                with probe.step():
+                    network(x)
+        assert probe.run.series("0").samples.tolist() == list(range(16))
 
 
 @pytest.mark.filterwarnings("ignore:Nothing was recorded")
@@ -285,3 +309,12 @@ def test_summaries_hold_no_more_than_the_queue_and_stay_exact(kind, monkeypatch)
     found = summaries()
     assert found == expected and len(found) == 32
     assert 0 < max(held) < 8_000_000
+
+
+@pytest.mark.parametrize(("units", "kept"), [(65_536, True), (65_537, False)])
+def test_the_activity_of_very_many_units_is_not_held(units, kept):
+    network, probe = nn.Sequential(nn.ReLU()), Probe(dashboard=False)
+    with probe.attach(network, verbose=0), probe.step():
+        network(paddle.ones([2, units]))
+    digest = probe.run.series("0").digest(0)
+    assert (digest.active is not None, digest.summary.count) == (kept, 2 * units)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import multiprocessing
 import os
 import random
@@ -42,6 +43,8 @@ def counter(kind, stack):
     if kind == "closure":
         calls = []
         return lambda: calls.append(None) or len(calls)
+    if kind == "iterator":
+        return functools.partial(next, iter(np.arange(99.0)))
     if kind == "global":
         key = object()
         return lambda: COUNTS.update([key]) or COUNTS[key]
@@ -151,7 +154,7 @@ def train(probe, store, flags, reads, layer, loss, metric):
         return weights(model.network), [next_value() for next_value in drift.values()]
 
 
-IN_MEMORY = ["none", "closure", "global", "class", "array", "generator"]
+IN_MEMORY = ["none", "closure", "global", "class", "array", "generator", "iterator"]
 # A reader thread and the network cannot share a global generator and stay reproducible.
 IN_MODELS = st.sampled_from([*IN_MEMORY, "tensor", "python", "paddle"])
 
@@ -161,6 +164,7 @@ IN_MODELS = st.sampled_from([*IN_MEMORY, "tensor", "python", "paddle"])
 @settings(max_examples=20)
 @example("appended", "list", "file", "closure", "none", "none", "quick")
 @example("memory", "list", "none", "none", "none", "none", "quick")
+@example("memory", "list", "none", "none", "iterator", "iterator", "quick")
 @given(
     st.sampled_from(["memory", "shared", "map", "appended"]),
     st.sampled_from(["list", "shared", "map"]),

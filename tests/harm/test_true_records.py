@@ -213,7 +213,7 @@ class Text(nn.Layer):
 
     def forward(self, ids, positions=None, causal=None):
         self.named(input=ids)
-        self.padding(ids.astype("float32"))
+        self.padding(ids[:, :3].astype("float32"))
         hidden = self.tokens(self.arrange(ids))
         if positions is not None:
             self.causal(causal)
@@ -308,6 +308,63 @@ def test_a_network_that_augments_in_training_alone(width, augment, kept):
     model.fit(numbered(width), numbered(width), batch_size=22, verbose=0, callbacks=[probe])
     assert known_share(probe.run.series("0")) == kept
     assert known_share(probe.run.series("0", mode="eval")) == 1
+
+
+@pytest.mark.parametrize("every", [1, 100])
+@pytest.mark.parametrize("check", ["quick", False])
+@pytest.mark.parametrize("source", ["ids", "frames"])
+def test_positions_of_a_sequence_that_the_network_makes_are_no_samples(source, check, every):
+    class Shifting(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.first = nn.Embedding(SIZE, 3) if source == "ids" else nn.Linear(1, 3)
+            self.places = nn.Embedding(20, 3)
+
+        def forward(self, x):
+            return (self.first(x[:, :-1]) + self.places(paddle.arange(8))).mean(1)
+
+    x, y = numbered(9).arrays
+    data = Rows(x.astype("int64")[:40] if source == "ids" else x[:40, :, None], y[:40])
+    probe = Probe("*", every=every, check=check, capture=("inputs", "outputs", "gradients"))
+    prepared(Shifting).fit(data, batch_size=8, verbose=0, callbacks=[probe])
+    for kind in ("inputs", "outputs", "gradients"):
+        assert set(probe.run.series("places", kind).samples) == {-1}
+    if source == "ids" or check:
+        assert known_share(probe.run.series("first", "inputs")) == 1
+
+
+def test_a_short_last_batch_leaves_the_note_on_lost_indices():
+    class Narrowing(Net):
+        def forward(self, x):
+            return self.first(x[:, :3])
+
+    probe = Probe("first", every=1, check=False)
+    prepared(Narrowing).fit(numbered(), batch_size=6, verbose=0, callbacks=[probe])
+    assert set(probe.run.series("first").samples) == {-1}
+    assert "'first' got no sample indices" in probe.run.notes[0]
+
+
+@pytest.mark.parametrize("bad", [(0, 1), (19, 0), (21, 6)])
+@pytest.mark.parametrize("way", ["time-major", "sorted"])
+def test_a_nan_among_rows_that_are_no_samples_is_put_down_to_its_own(way, bad):
+    class Recurrent(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.GRU(2, 3, time_major=way == "time-major")
+
+        def forward(self, x):
+            if way == "time-major":
+                return self.rnn(x.transpose([1, 0, 2]).log())[0][-1]
+            order = x[:, 0, 1].argsort()
+            return self.rnn(x[order].log())[0][:, -1][order.argsort()]
+
+    x, probe = np.random.default_rng(0).random((24, 8, 2), "float32") + 1, Probe(check=False)
+    x[bad[0], bad[1], 0] = -1
+    with pytest.warns(HealthWarning):
+        prepared(Recurrent).fit(
+            Rows(x, np.arange(24) % 3), batch_size=8, shuffle=False, verbose=0, callbacks=[probe]
+        )
+    assert [f.samples for f in probe.run.findings if f.code == "non-finite"] == [[bad[0]]]
 
 
 def test_a_constant_is_told_from_a_batch_by_watching():

@@ -3,14 +3,11 @@
 import contextlib
 import copy
 import gc
-import gzip
 import inspect
 import logging
 import multiprocessing
 import os
 import pickle
-import sys
-import types
 import weakref
 from pathlib import Path
 
@@ -20,7 +17,6 @@ import pytest
 from paddle import nn
 from paddle.io import ConcatDataset, DataLoader
 from paddle.nn import functional as F
-from PIL import Image
 
 from hapi_probe import DataError, Probe
 from tests.datacheck.parts import Computed
@@ -101,74 +97,6 @@ def test_an_effect_happens_once_a_step(place, kind):
         assert (count(), probe.run.names()) == (3, ["1"])
 
 
-def _append_by_descriptor(path):
-    os.write(descriptor := os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), b"x")
-    os.close(descriptor)
-
-
-def _append_compressed(path):
-    with gzip.GzipFile(path, "ab", mtime=0) as file:
-        file.write(b"x")
-
-
-def _append_by_alias(path):
-    with sys.modules["old_style"].open(file=path, mode="ab") as file:
-        file.write(b"x")
-
-
-def _count():
-    return len(os.listdir())
-
-
-FILE_EFFECTS = {
-    "descriptor": lambda: _append_by_descriptor("log"),
-    "gzip": lambda: _append_compressed("log"),
-    "alias": lambda: _append_by_alias("log"),
-    "numpy": lambda: np.save(f"{_count()}.npy", np.ones(2)),
-    "text": lambda: np.savetxt(f"{_count()}.txt", np.ones(2)),
-    "picture": lambda: Image.new("L", (2, 2)).save(f"{_count()}.png"),
-    "paddle": lambda: paddle.save({"count": 1}, f"{_count()}.pdparams"),
-    "touch": lambda: Path(str(_count())).touch(),
-    "folder": lambda: os.makedirs(str(_count())),
-    "remove": lambda: os.remove(min(os.listdir())),
-    "rename": lambda: os.rename(first := min(os.listdir()), f"z{first}"),
-}
-
-
-@needs_fork
-@pytest.mark.parametrize("kind", FILE_EFFECTS)
-def test_the_files_of_a_network_and_a_metric_are_as_without_a_probe(kind, monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "old_style", module := types.ModuleType("old_style"))
-    module.open = open
-
-    def files_after(name, callbacks):
-        (folder := tmp_path / name).mkdir()
-        monkeypatch.chdir(folder)
-        for letter in "abcdefghijklmnop":
-            Path(letter).touch()
-        model = prepared(metrics=Above(FILE_EFFECTS[kind]))
-        model.network[1].register_forward_post_hook(lambda *_: FILE_EFFECTS[kind]() and None)
-        model.fit(table(24), batch_size=8, verbose=0, callbacks=callbacks)
-        return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
-
-    probe = Probe("1", out=tmp_path / "run", dashboard=False)
-    assert files_after("probed", [probe]) == files_after("bare", [])
-    assert any("it writes to" in note for note in probe.run.notes)
-
-
-@needs_fork
-def test_a_network_that_only_reads_files_is_tried():
-    def look(*_):
-        os.makedirs("folder", exist_ok=True)
-        Path(__file__).read_bytes()
-
-    os.mkdir("folder")
-    model, probe = prepared(), Probe("1", dashboard=False)
-    model.network[1].register_forward_post_hook(look)
-    model.fit(table(24), batch_size=8, verbose=0, callbacks=[probe])
-    assert probe.run.notes == []
-
-
 def test_a_cache_in_any_shard_is_not_read_ahead():
     reads, rows = np.memmap("reads", "int64", "w+", shape=4), table(4)
 
@@ -227,6 +155,15 @@ def test_a_metric_that_is_nan_does_not_run_a_healthy_step_again():
             with probe.step() as step:
                 step.log(nll=train(*batch), rare_class_iou=np.nan)
     assert (len(calls), probe.run.findings) == (2, [])
+
+
+def test_a_step_lets_go_of_large_inputs_while_it_accumulates():
+    given, network, probe = [], nn.Linear(1 << 20, 1), Probe([], every=lambda step: False)
+    with probe.attach(network, verbose=0), probe.step():
+        for _ in range(40):
+            given.append(weakref.ref(x := paddle.ones([2, 1 << 20])))
+            network(x).sum().backward()
+        assert sum(held() is not None for held in given) <= 15
 
 
 @pytest.mark.slow

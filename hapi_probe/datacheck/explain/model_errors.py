@@ -62,7 +62,9 @@ class ModelErrorExplainer:
 
     def problems(self) -> list[Problem]:
         """Empty where the error is not the data's fault."""
-        if isinstance(self.error, MemoryError) or "out of memory" in str(self.error).lower():
+        words = str(self.error).lower()
+        # After a CUDA error every experiment fails, whatever its data.
+        if isinstance(self.error, MemoryError) or "out of memory" in words or "cuda error" in words:
             return []
         rules = (self._out_of_range, self._odd_sample, self._no_tensor, self._rows, self._batch)
         return next((problems for rule in rules if (problems := rule())), [])

@@ -15,6 +15,7 @@ from hapi_probe.bridge import layers, live
 from hapi_probe.bridge.gradients import gradient_of, parameters_of
 from hapi_probe.capture.selection import Selection
 from hapi_probe.errors import UnknownNameError
+from hapi_probe.interrupts import signals_held
 
 # A script that makes a network on every step must not have the heap searched on every step.
 _MOST_SEARCHES, _MOST_MEMBERS = 16, 16
@@ -185,7 +186,8 @@ class Groups:
         """
         own = live.weights_in(network)
         if _held_by(self._optimizers.alive()) - own:
-            gc.collect()  # they may be the remains of an earlier experiment
+            with signals_held():  # Python drops what is raised in a finalizer
+                gc.collect()  # they may be the remains of an earlier experiment
         optimizers = self._optimizers.alive()
         held = _held_by(optimizers)
         shared = _held_by([each for each in optimizers if own & _held_by([each])])
