@@ -34,8 +34,8 @@ class BatchAxes:
     """Knows the batch axis of each series: from the trial, or else from watching the steps.
 
     A length that nothing else in sight has is the batch's. Where another axis has it too, the rows
-    are followed from the network's input through Paddle's own layers, as far as these reach. So
-    they are in a network that is seen to reorder its rows.
+    are followed from the network's input through Paddle's own layers, as far as these reach. In a
+    network that is seen to reorder its rows, a length proves nothing.
     """
 
     def __init__(self, inside: list[nn.Layer]) -> None:

@@ -117,17 +117,15 @@ def _first_sufficient(first: TracedPass, replaced: TracedPass) -> NonFiniteValue
 
 def _at(nonfinite: NonFiniteValue, first: TracedPass) -> Origin:
     saved, side = first.saved, nonfinite.site.side
-    rows = nonfinite.rows(saved.batch_size)
     if side in ("input", "label"):
+        rows = nonfinite.rows(saved.batch_size)
         rows = _guilty_rows(None, first) if rows is None else rows
         return Origin(side, nonfinite.owner, rows, nonfinite=nonfinite)
     if weights := _nonfinite_weights(saved, nonfinite):
         named = layers.named_parameters(saved.network)
         others = [name for name, parameter in named.items() if has_nonfinite(parameter)]
         origin = Origin("weight", weights[0], nonfinite=nonfinite, others=others)
-        if rows and len(rows) < saved.batch_size and not _are_guilty(rows, first):
-            rows = None
-        return _with_rows(origin, rows or [], saved.batch_size)
+        return _with_rows(origin, _rows_behind(nonfinite, first) or [], saved.batch_size)
     origin = Origin("layer", nonfinite.owner, nonfinite=nonfinite)
     return _with_rows(origin, _guilty_rows(nonfinite, first), saved.batch_size)
 
@@ -162,33 +160,42 @@ def _nearest_to_loss(first: TracedPass, names: list[str]) -> str | None:
 
 
 def _guilty_rows(nonfinite: NonFiniteValue | None, first: TracedPass) -> list[int]:
-    """Read off the tensor if that proves right; else found by halving, as after a BatchNorm."""
+    """Read off the tensor if it shows them; else found by halving, as when BatchNorm mixes rows."""
     saved = first.saved
     everything = list(range(saved.batch_size))
-    rows = None if nonfinite is None else nonfinite.rows(saved.batch_size)
-    if len(everything) < 2 or (rows and rows != everything and _are_guilty(rows, first)):
+    rows = None if nonfinite is None else _rows_behind(nonfinite, first)
+    if len(everything) < 2 or (rows is not None and rows != everything):
         return everything if rows is None else rows
-    guilty = find_failing_rows(saved.batch_size, functools.partial(_fails, first))
+
+    def fails(order: np.ndarray) -> bool:
+        traced = attempt(saved.of_rows(order), backward=first.backward)
+        return traced is not None and traced.fails
+
+    guilty = find_failing_rows(saved.batch_size, fails)
     return everything if guilty is None else guilty
 
 
-def _are_guilty(rows: list[int], first: TracedPass) -> bool:
-    """Whether the step passes without these rows, and fails with each.
+def _rows_behind(nonfinite: NonFiniteValue, first: TracedPass) -> list[int] | None:
+    """The batch's rows that spoil a tensor, whose own rows may be sorted or time-major."""
+    saved, rows = first.saved, nonfinite.rows(first.saved.batch_size)
+    if rows is None or len(rows) == saved.batch_size:
+        return rows
+    of_gradient = any(nonfinite is each for each in first.gradient_nonfinites)
 
-    A tensor inside the network may be sorted or time-major. The other rows keep their places, and
-    so their random draws.
-    """
-    places = np.arange(first.saved.batch_size)
-    without = places.copy()
+    def recurs(order: np.ndarray) -> bool:
+        if (traced := attempt(saved.of_rows(order), backward=of_gradient)) is None:
+            return False
+        found = traced.gradient_nonfinites if of_gradient else traced.nonfinites
+        return any(each.site == nonfinite.site for each in found)
+
+    # The other rows keep their places, and so their random draws.
+    places, without = np.arange(saved.batch_size), np.arange(saved.batch_size)
     without[rows] = np.resize(np.delete(places, rows), len(rows))
-    return not _fails(first, without) and all(
-        _fails(first, np.where(places == row, row, without)) for row in rows[:_MOST_CONFIRMED]
-    )
-
-
-def _fails(first: TracedPass, order: np.ndarray) -> bool:
-    traced = attempt(first.saved.of_rows(order), backward=first.backward)
-    return traced is not None and traced.fails
+    alone = (np.where(places == row, row, without) for row in rows[:_MOST_CONFIRMED])
+    if not recurs(without) and all(map(recurs, alone)):
+        return rows
+    guilty = find_failing_rows(saved.batch_size, recurs)
+    return rows if guilty is None else guilty  # it comes with any rows, as from a dropout mask
 
 
 def _rows_with_bad_loss(first: TracedPass) -> list[int]:

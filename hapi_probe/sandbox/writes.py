@@ -6,6 +6,8 @@ Each guard lasts for the rest of its fork. Readers that the fork starts are free
 from __future__ import annotations
 
 import builtins
+import functools
+import io
 import os
 import pathlib
 import signal
@@ -17,6 +19,7 @@ from typing import Any
 
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.sandbox.process import give_up
+from hapi_probe.sandbox.reachable import is_users
 
 # Takes a call's arguments, and tells whether it would change anything.
 Test = Callable[..., bool]
@@ -88,11 +91,17 @@ def _refuse(owner: Any, name: str, verb: str, test: Test = lambda *args, **named
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     original, patches = getattr(owner, name), Patches()
-    modules = [module for module in list(sys.modules.values()) if type(module) is types.ModuleType]
-    for each in (owner, *modules):  # some have imported it by name
+    for each in (owner, *_importers()):
         if vars(each).get(name) is original:
             patches.wrap(each, name, around)
     os.register_at_fork(after_in_child=patches.remove)
+
+
+@functools.cache
+def _importers() -> list[types.ModuleType]:
+    """The modules that may hold a function by name, as after `from os import remove`."""
+    own = [module for name, module in list(sys.modules.items()) if is_users(name)]
+    return [io, *(module for module in own if type(module) is types.ModuleType)]
 
 
 def _target(args: tuple[Any, ...], named: dict[str, Any]) -> Any:
