@@ -109,9 +109,12 @@ def _audience(key: tuple[str, int]) -> list[Subscriber]:
 def _run(key: tuple[str, int], method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         here.running.add(key)
-        return method(*args, **kwargs)
-    finally:
+        returned = method(*args, **kwargs)
         here.running.discard(key)
+    except BaseException:  # not `finally`: Ctrl-C there would silence this event for good
+        here.running.discard(key)
+        raise
+    return returned
 
 
 def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:

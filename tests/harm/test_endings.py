@@ -18,6 +18,7 @@ from paddle.io import DataLoader, DistributedBatchSampler
 
 import hapi_probe
 from hapi_probe import DataError, OptionError, Probe, RunExistsError, open_run
+from hapi_probe.bridge import training
 from hapi_probe.sandbox import process
 from hapi_probe.session import writer_thread
 from tests.datacheck.parts import failing_at, indices_in, nothing_left, rows
@@ -144,14 +145,29 @@ def test_ctrl_c_stays_ctrl_c_wherever_it_falls_and_leaves_nothing(check, stride)
         assert not os.path.exists("run/zarr.json") or open_run("run").status != "running"
 
 
+def lines_that_run(code, check):
+    with interrupted_at(0) as lines:
+        small_fit(check)()
+    source, first = inspect.getsourcelines(code)
+    own = [(inspect.getfile(code), first + offset) for offset in range(len(source))]
+    return [place for place in own if place in lines]
+
+
+def test_ctrl_c_around_a_backward_pass_does_not_cost_the_next_run_its_gradients():
+    places = lines_that_run(training._run, False)
+    assert len(places) > 2
+    for place in places:
+        with pytest.raises(KeyboardInterrupt), interrupted_at(place):
+            small_fit(False)()
+        probe = Probe("0", capture="weight_gradients", check=False, dashboard=False)
+        prepared().fit(table(8), batch_size=8, verbose=0, callbacks=[probe])
+        assert "0.weight" in probe.run.names("weight_gradients")
+
+
 @pytest.mark.slow
 @needs_fork
 def test_ctrl_c_at_any_line_that_starts_or_ends_a_fork_leaves_no_process():
-    with interrupted_at(0) as lines:
-        small_fit("quick")()
-    source, first = inspect.getsourcelines(process.ForkedGenerator)
-    own = [(process.__file__, first + offset) for offset in range(len(source))]
-    places = [place for place in own if place in lines]
+    places = lines_that_run(process.ForkedGenerator, "quick")
     assert len(places) > 30
     for place in places:
         train = small_fit("quick")
