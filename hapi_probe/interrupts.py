@@ -25,7 +25,7 @@ def signals_held() -> Iterator[None]:
             signal.signal(number, lambda number, frame: arrived.update({number: frame}))
         yield
     finally:
-        for number, handler in handlers.items():
+        for number, handler in reversed(handlers.items()):  # Ctrl-C is held until the last is back
             signal.signal(number, handler)
         for number, frame in arrived.items():
             handlers[number](number, frame)
