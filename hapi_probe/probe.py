@@ -20,9 +20,8 @@ from hapi_probe.loops.automatic.loop import AutomaticLoop
 from hapi_probe.loops.batch_calls import BatchSteps, model_session
 from hapi_probe.loops.fit import FitLoop
 from hapi_probe.loops.plain import PlainStep, attach_network
-from hapi_probe.nonfinite.investigate import CODE
 from hapi_probe.options import PATIENCE, Options, Reducer, Schedule, as_tuple, check_choice
-from hapi_probe.record import MODES
+from hapi_probe.record import MODES, NON_FINITE
 from hapi_probe.session import shutdown
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.store.run import Run
@@ -106,7 +105,7 @@ class Probe(paddle.callbacks.Callback):
             ignore=as_tuple(ignore),
             storage_options=storage_options,
         )
-        options.check_values([*WARNING_CODES, *HEALTH_CODES, *CAUSE_CODES, CODE])
+        options.check_values([*WARNING_CODES, *HEALTH_CODES, *CAUSE_CODES, NON_FINITE])
         self._recorder = Recorder(options)
         self._calls: list[FitLoop] = []  # more than one while a callback evaluates inside `fit`
         self._attachment: Attachment | None = None

@@ -24,6 +24,7 @@ EPOCH_COLUMNS = ("seconds", "samples_per_second")
 RESERVED_COLUMNS = frozenset((*STEP_COLUMNS, *TIMES, *EPOCH_COLUMNS))
 # The sets of previews, beside each mode's `hardest_set`.
 ORDINARY, NAMED = "ordinary", "named"
+NON_FINITE = "non-finite"  # the code of a finding
 HARDEST_KEPT = 24
 BINS = 64
 MAX_DIMENSIONS = 9  # Paddle's own limit

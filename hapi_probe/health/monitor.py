@@ -8,9 +8,10 @@ from typing import NamedTuple
 from hapi_probe.errors import OnFault, best_effort
 from hapi_probe.health import scales
 from hapi_probe.health.base import StepSummaries, Symptom
+from hapi_probe.health.hidden_nan import hidden_nan
 from hapi_probe.health.units import DeadUnits, SaturatedUnits
 from hapi_probe.health.weights import StuckWeights
-from hapi_probe.record import Finding, StepRecord
+from hapi_probe.record import NON_FINITE, Finding, StepRecord
 
 Rule = Callable[[StepSummaries], Symptom | None]
 
@@ -78,8 +79,11 @@ _SYMPTOMS = {
 class HealthMonitor:
     """Runs the rules on each recorded training step. Each rule is reported once."""
 
-    def __init__(self, ignore: Collection[str] = ()) -> None:
-        self._ignore = ignore
+    def __init__(
+        self, ignore: Collection[str] = (), found_codes: Callable[[], set[str]] = set
+    ) -> None:
+        self._ignore, self._found_codes = ignore, found_codes
+        self._hidden: Finding | None = None
         self.reported: tuple[str, ...] = ()  # also those that are ignored
         self._rules = {code: check.make() for code, check in RULES.items()}
 
@@ -92,9 +96,11 @@ class HealthMonitor:
         # In eval mode, BatchNorm's young statistics give scales that say nothing about training.
         if record.mode != "train":
             return []
-        summaries, findings = StepSummaries(record), []
+        summaries, findings = StepSummaries(record), self.held_back()
+        with best_effort("looking for a hidden NaN", on_fault):
+            self._hidden = hidden_nan(record)
         if not summaries.is_finite:  # that has a finding of its own, and all else follows from it
-            return []
+            return findings
         for code in HEALTH_CODES:
             symptom = None
             with best_effort(f"running the rule {code}, which is now off", on_fault) as attempt:
@@ -108,6 +114,14 @@ class HealthMonitor:
                 if code not in self._ignore:
                     findings.append(_finding(code, symptom))
         return findings
+
+    def held_back(self) -> list[Finding]:
+        """A hidden NaN waits for the next recorded step or the end, as it may be traced by then."""
+        hidden, self._hidden = self._hidden, None
+        if hidden is None or {NON_FINITE, "nonfinite-data"} & self._found_codes():
+            return []
+        self.reported += (NON_FINITE,)
+        return [] if NON_FINITE in self._ignore else [hidden]
 
 
 def _finding(code: str, symptom: Symptom) -> Finding:

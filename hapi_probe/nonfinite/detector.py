@@ -16,9 +16,9 @@ from hapi_probe.bridge.rng import RngState
 from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.errors import HealthError, HealthWarning, UnsupportedError
 from hapi_probe.nonfinite import messages
-from hapi_probe.nonfinite.investigate import CODE, Diagnosis, StepState, investigate, untraced
+from hapi_probe.nonfinite.investigate import Diagnosis, StepState, investigate, untraced
 from hapi_probe.nonfinite.saved_step import SavedCall
-from hapi_probe.record import FINGERPRINTS, Note
+from hapi_probe.record import FINGERPRINTS, NON_FINITE, Note
 from hapi_probe.step import Call, Reporter, Step, StepListener, TrainingSetup
 
 # On a device, so many batches that hold a NaN are checked ahead of their update.
@@ -186,7 +186,7 @@ class NonFiniteDetector(StepListener):
         if gradients.all_finite(list(trained.values())):
             return None
         name = next(name for name, p in trained.items() if not gradients.all_finite([p]))
-        return Diagnosis(messages.of_weight(CODE, name, self._last_trained), "weight")
+        return Diagnosis(messages.of_weight(NON_FINITE, name, self._last_trained), "weight")
 
     def _announce(self, diagnosis: Diagnosis, state: StepState | None) -> None:
         reporter, finding = self._reporter, diagnosis.finding
@@ -202,7 +202,8 @@ class NonFiniteDetector(StepListener):
             rank = "" if reporter.rank is None else f"rank {reporter.rank}: "
             is_quiet = stops or self._was_warned_of(diagnosis)
             reporter.report(
-                finding, None if is_quiet else HealthWarning(rank + finding.message, code=CODE)
+                finding,
+                None if is_quiet else HealthWarning(rank + finding.message, code=NON_FINITE),
             )
         if stops and state is not None:
             self._undo(state)
@@ -229,7 +230,7 @@ class NonFiniteDetector(StepListener):
 
     def _is_silent(self) -> bool:
         findings = () if self._stop else self._reporter.findings
-        return bool(findings) and any(finding.code == CODE for finding in findings)
+        return bool(findings) and any(finding.code == NON_FINITE for finding in findings)
 
 
 def _are_finite_floats(metrics: dict[str, Any]) -> bool:

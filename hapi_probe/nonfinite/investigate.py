@@ -16,10 +16,8 @@ from hapi_probe.nonfinite import bundles, messages, origin
 from hapi_probe.nonfinite.origin import Origin
 from hapi_probe.nonfinite.saved_step import SavedCall, SavedStep, has_nonfinite
 from hapi_probe.nonfinite.traced_pass import TracedPass, attempt
-from hapi_probe.record import Bundle, Finding
+from hapi_probe.record import NON_FINITE, Bundle, Finding
 from hapi_probe.step import Call, LoadedBatch, Reporter, Step, TrainingSetup
-
-CODE = "non-finite"
 
 
 @dataclass(slots=True)
@@ -50,7 +48,7 @@ class Diagnosis:
 
 def untraced(mode: str, number: int, loss: float | None, reason: str) -> Diagnosis:
     message = messages.joined([messages.headline(mode, number, loss, False), reason])
-    return Diagnosis(Finding(CODE, message, step=number, mode=mode), "unknown")
+    return Diagnosis(Finding(NON_FINITE, message, step=number, mode=mode), "unknown")
 
 
 def investigate(
@@ -99,7 +97,9 @@ def investigate(
     elif bundle is not None:
         remarks = [*remarks, "replay(run, network, loss) runs this step again."]
     message = messages.joined(lines + remarks)
-    finding = Finding(CODE, message, messages.layer_of(found), step.number, samples, step.mode)
+    finding = Finding(
+        NON_FINITE, message, messages.layer_of(found), step.number, samples, step.mode
+    )
     return Diagnosis(finding, found.kind, bundle, elsewhere)
 
 

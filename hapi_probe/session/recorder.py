@@ -240,7 +240,7 @@ class Recorder:
             self.next_epoch[mode] += segment["first_epoch"][mode]
         self._monitor = None
         if self.options.health and rank == 0:
-            self._monitor = HealthMonitor(ignore=self.options.ignore)
+            self._monitor = HealthMonitor(self.options.ignore, lambda: self.found_codes)
         if rank >= segment["ranks"]:
             self.is_waiting = False
             return self.fault("joining the run", TimeoutError(f"rank 0 began without rank {rank}"))

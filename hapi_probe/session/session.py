@@ -29,9 +29,8 @@ from hapi_probe.errors import (
 )
 from hapi_probe.interrupts import finish_all
 from hapi_probe.nonfinite.detector import NonFiniteDetector
-from hapi_probe.nonfinite.investigate import CODE
 from hapi_probe.options import Schedule, check_choice, is_due
-from hapi_probe.record import MODES, Note, PassEnd, StepRecord
+from hapi_probe.record import MODES, NON_FINITE, Note, PassEnd, StepRecord
 from hapi_probe.sandbox.process import end_lost_children
 from hapi_probe.session import shutdown
 from hapi_probe.session.batches import BatchTracker
@@ -92,7 +91,7 @@ class Session:
         self.waits = False  # the run's folder is not to be taken yet
         verbose = verbose and not recorder.rank
         self._detects = options.health == "stop" or bool(
-            options.health and CODE not in options.ignore
+            options.health and NON_FINITE not in options.ignore
         )
         self.guard = DataGuard(
             options.check,

@@ -187,6 +187,8 @@ class WriterThread:
                 self._commit("running")
                 self._draw(lambda dashboard: dashboard.flush())
                 committed = time.monotonic()
+        if self._monitor is not None and (findings := self._monitor.held_back()):
+            self._write([], findings)
         self._commit(state)
         self._draw(lambda dashboard: dashboard.close(merge=state == "finished"))
 
@@ -203,7 +205,7 @@ class WriterThread:
     def _handle_next(self) -> float:
         """Returns when the event was made."""
         event, size, entries, made = self._queue.popleft()
-        events = [event]
+        findings: list[Finding] = []
         started = time.monotonic()
         if isinstance(event, Previews):
             if event.name == NAMED and NAMED in self._previews:
@@ -214,12 +216,8 @@ class WriterThread:
         if isinstance(event, StepRecord) and event.entries:
             self._summarise(event)
             if self._monitor is not None:
-                for finding in self._monitor.observe(event, self._check_failed):
-                    events.append(finding)
-                    self.inbox.append(HealthWarning(finding.message, code=finding.code))
-        for each in events:
-            self._store.add(each)
-        self._draw(lambda dashboard: dashboard.extend(events))
+                findings = self._monitor.observe(event, self._check_failed)
+        self._write([event], findings)
         self._bytes_out += size
         self._entries_out += entries
         if size > _LIGHT_BYTES:
@@ -228,6 +226,15 @@ class WriterThread:
             self._store.tree.in_a_hurry = now - started > _HURRY_SHARE * (now - self._last_done)
             self._last_done = now
         return made
+
+    def _write(self, events: list[Event], findings: list[Finding]) -> None:
+        """`findings` are the health rules', of which the user is still to be warned."""
+        for finding in findings:
+            events.append(finding)
+            self.inbox.append(HealthWarning(finding.message, code=finding.code))
+        for each in events:
+            self._store.add(each)
+        self._draw(lambda dashboard: dashboard.extend(events))
 
     def _summarise(self, record: StepRecord) -> None:
         entries = [entry for entry in record.entries if entry.kind != FINGERPRINTS]

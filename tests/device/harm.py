@@ -141,6 +141,7 @@ def a_nan_that_relu_hides_is_reported():
     on_the_device = Computed(80, lambda i: (paddle.to_tensor(x[i]), y[i]))
     for data, every, step, samples in [
         (Rows(x, y), 4, 2, [21]),
+        (on_the_device, 1, 2, []),
         (on_the_device, 4, 3, []),
         (on_the_device, 50, 9, []),
     ]:
@@ -150,6 +151,15 @@ def a_nan_that_relu_hides_is_reported():
         assert [(f.code, f.step, f.samples) for f in probe.run.findings] == [
             ("non-finite", step, samples)
         ]
+
+
+def a_nan_among_frozen_layers_is_reported():
+    model, probe = prepared(mlp), Probe(every=4, strict=True)
+    model.network[0].bias.set_value(np.array([np.nan] + [0] * 11, "float32"))
+    for parameter in model.network[0].parameters():
+        parameter.stop_gradient = True
+    fit(model, table(80), probe)
+    assert [(f.code, f.step, f.layer) for f in probe.run.findings] == [("non-finite", 0, "0")]
 
 
 def a_logged_value_is_that_of_its_moment():

@@ -49,6 +49,7 @@ def test_evaluation_samples_and_previews_make_no_step_wait(counting_device):
         "frozen_weights_are_not_copied",
         "no_room_for_fingerprints_costs_only_those",
         "a_nan_that_relu_hides_is_reported",
+        "a_nan_among_frozen_layers_is_reported",
         "a_logged_value_is_that_of_its_moment",
         "amp_is_kept_whole_and_used_in_a_trace",
     ],
