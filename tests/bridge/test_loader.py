@@ -18,6 +18,7 @@ from paddle.io.dataloader.collate import default_collate_fn
 from paddle.vision.transforms import Compose
 
 from hapi_probe.bridge.loader.channel import readers_paused
+from hapi_probe.bridge.loader.in_thread import drop_reader
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.errors import DataError, DataWarning
 from tests.datacheck.parts import (
@@ -80,6 +81,7 @@ LOADERS = {
 def end_workers(loader):
     if loader._iterator is not None:
         loader._iterator._try_shutdown_all()
+        drop_reader(loader._iterator)
 
 
 @pytest.mark.parametrize("name", LOADERS)
@@ -96,6 +98,7 @@ def test_indices_are_those_of_the_rows(name):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(60, method="thread")  # no signal ends a bare loader's wait
 @pytest.mark.parametrize("name", ["shuffled", "workers", "persistent"])
 def test_batches_and_random_draws_are_those_of_the_bare_loader(name):
     def passes(watched_passes):
