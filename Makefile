@@ -3,17 +3,25 @@ PYTHON ?= python3
 EXTRA ?= cpu
 PADDLE ?=
 TEST_ENV ?= .venv-test
+# Three processes keep two cores busy, since many tests wait for a server or a child.
+PARALLEL ?= -n 3 --dist loadgroup
 
-.PHONY: demo test test-fast test-suites lint bench
+# Without bytecode, each process that a test starts would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-fast test-paddle2 test-suites lint bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(ARGS)
 
 test: $(TEST_ENV)/installed
-	$(TEST_ENV)/bin/python -m pytest -n 2 --dist loadfile -ra $(ARGS)
+	$(TEST_ENV)/bin/python -m pytest $(PARALLEL) -q -ra $(ARGS)
 
 test-fast: $(TEST_ENV)/installed
-	$(TEST_ENV)/bin/python -m pytest -n 2 --dist loadfile -q -m "not slow" $(ARGS)
+	$(TEST_ENV)/bin/python -m pytest $(PARALLEL) -q -m "fast and not slow" $(ARGS)
+
+test-paddle2:
+	$(MAKE) --no-print-directory test TEST_ENV=.venv-paddle2 EXTRA=gpu PADDLE=paddlepaddle-gpu==2.6.2
 
 # The suite's packages shadow the test environment's, which they would otherwise downgrade.
 test-suites: $(TEST_ENV)/installed .venv-suites/installed

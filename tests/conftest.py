@@ -25,6 +25,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """A warning of the Probe's fails any test that does not expect it."""
+    config.addinivalue_line("filterwarnings", "error::hapi_probe.ProbeWarning")
+
+
 def pytest_collection_finish():
     """`attach()` searches the heap for networks, and need not read all that the tests import."""
     gc.collect()

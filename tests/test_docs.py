@@ -32,6 +32,7 @@ def test_the_code_runs(page):
     run_python("import runpy; runpy.run_path('page.py', run_name='__main__')")
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8"))

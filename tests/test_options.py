@@ -5,6 +5,8 @@ import pytest
 from hapi_probe import OptionError, Probe, RunNotFoundError
 from tests.support import prepared, table
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.mark.parametrize(
     "wrong",

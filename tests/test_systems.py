@@ -19,6 +19,8 @@ from tests.platforms import WINDOWS
 from tests.store.writing import record, write
 from tests.support import child_environment, mlp, prepared, run_python, table
 
+pytestmark = pytest.mark.compat
+
 COMMAND = [sys.executable, "-m", "hapi_probe"]
 
 

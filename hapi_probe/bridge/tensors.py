@@ -175,6 +175,11 @@ def snapshot(tensor: Any) -> Any:
     return tensor if 0 in tensor.shape else tensor.detach().clone()  # 2.6 cannot clone nothing
 
 
+def tensor_copy(value: Any) -> paddle.Tensor:
+    """Return a new tensor with these values. `paddle.to_tensor` warns if it is given a tensor."""
+    return snapshot(value) if isinstance(value, paddle.Tensor) else paddle.to_tensor(value)
+
+
 def copy_of_number(tensor: paddle.Tensor) -> paddle.Tensor:
     """As `snapshot`, for a tensor of one element, by a copy that needs no kernel and no wait."""
     copy = paddle.Tensor()

@@ -183,7 +183,7 @@ class NetworkTrial(CallTrial):
                 self._traced(_ignore),
                 best_effort("trying the loss", expected=True) as tried,
             ):
-                given = [*outputs, *map(paddle.to_tensor, labels)]
+                given = [*outputs, *map(tensors.tensor_copy, labels)]
                 for function in hapi.judges_of(setup.model) if self._step.mode != "predict" else ():
                     function(*given)
             if tried.error is not None:

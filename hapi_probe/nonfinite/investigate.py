@@ -117,7 +117,7 @@ def _saved_step(setup: TrainingSetup, state: StepState, of_gradient: bool) -> Sa
     step.trace_calls()
     if setup.model is not None:  # the network's own arguments may have been changed in place
         inputs, labels = (
-            [paddle.to_tensor(x) for x in given] for given in (step.inputs, step.labels)
+            [tensors.tensor_copy(x) for x in given] for given in (step.inputs, step.labels)
         )
         if state.rng is None:
             first = next(iter(state.calls.values()))._replace(args=tuple(inputs))
@@ -159,4 +159,4 @@ def _labels(call: Call) -> list[paddle.Tensor]:
     rest = [tensor for tensor in fields if id(tensor) not in given]
     # If the loop changed the inputs on their way, they are taken to be the first fields.
     rest = rest if len(rest) < len(fields) else fields[len(given) :]
-    return [paddle.to_tensor(tensor) for tensor in rest]
+    return [tensors.tensor_copy(tensor) for tensor in rest]

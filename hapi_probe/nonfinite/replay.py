@@ -86,7 +86,7 @@ def replay(
     except (KeyError, TypeError, ValueError) as error:
         raise StoreError(f"The step saved in {run.path} is damaged: {printable(error)}") from error
     if labels is not None:
-        saved.labels = [paddle.to_tensor(label) for label in as_list(labels)]
+        saved.labels = [tensors.tensor_copy(label) for label in as_list(labels)]
     weights = bundles.fitted_weights(bundle, network)
     own = tensors.copies(tensor for tensor, _ in weights)
     try:

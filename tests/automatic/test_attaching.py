@@ -38,6 +38,7 @@ def fit(callbacks=None):
     model.network(paddle.ones([1, 6]))
 
 
+@pytest.mark.compat
 def test_fit_is_recorded_as_with_the_probe_among_its_callbacks():
     fit([Probe("1", out="callback", every=2)])
     probe = Probe("1", out="attached", every=2)
@@ -47,6 +48,7 @@ def test_fit_is_recorded_as_with_the_probe_among_its_callbacks():
     assert epochs(probe.run, "eval") == [0, 0, 1, 1] and "acc" in probe.run.metrics()
 
 
+@pytest.mark.fast
 def test_a_loop_before_fit_is_in_the_same_run():
     probe = Probe(out="run", check=False)
     with probe.attach():
@@ -101,6 +103,7 @@ def state():
     return [dict(vars(owner)) for owner in owners], set(threading.enumerate()), sys.getprofile()
 
 
+@pytest.mark.compat
 @pytest.mark.parametrize("error", [None, RuntimeError, KeyboardInterrupt])
 def test_nothing_is_left_behind(error):
     train(*made(), arrays())
@@ -138,6 +141,7 @@ def test_a_pass_that_the_script_holds_goes_on_afterwards():
     assert [round(x[0, 0].item() * 16) for x, _ in batches] == [8, 16, 24]
 
 
+@pytest.mark.compat
 def test_a_dropped_pass_draws_the_random_numbers_that_it_would_have():
     class Noisy(Rows):
         def __getitem__(self, index):

@@ -24,7 +24,7 @@ from tests.automatic.parts import (
 from tests.platforms import needs_fork
 from tests.support import Rows
 
-pytestmark = pytest.mark.timeout(60)
+pytestmark = pytest.mark.compat
 
 
 class Unreadable(Rows):
@@ -48,6 +48,7 @@ def unchecked(**options):
     return Probe(out="run", check=False, dashboard=False, **options)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_reader_that_raises_names_its_sample(workers):
     probe = unchecked()
@@ -87,6 +88,9 @@ def test_a_loader_that_feeds_no_network_is_not_judged():
     assert epochs(probe.run) == [0] * 4
 
 
+@pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnhandledThreadExceptionWarning"
+)  # Paddle's reader dies
 def test_a_pass_that_began_before_attaching_does_not_hang_either():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", pytest.PytestUnhandledThreadExceptionWarning)
@@ -204,6 +208,7 @@ class Rooted(Net):
         self.body[1] = nn.Identity()
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("method", ["__call__", "forward"])
 def test_a_nan_is_traced_to_its_layer_and_sample(method):
     network, optimizer = made(Rooted)

@@ -25,6 +25,8 @@ from tests.automatic.parts import (
 )
 from tests.support import hook_outputs
 
+pytestmark = pytest.mark.compat
+
 SOURCES = pytest.mark.parametrize("batches", [loader, arrays])
 
 

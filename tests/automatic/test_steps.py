@@ -25,6 +25,8 @@ from tests.automatic.parts import (
     update,
 )
 
+pytestmark = pytest.mark.compat
+
 SOURCES = pytest.mark.parametrize("batches", [loader, arrays])
 
 

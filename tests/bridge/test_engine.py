@@ -7,6 +7,8 @@ import pytest
 from hapi_probe.bridge import engine
 from hapi_probe.bridge.rng import RngState
 
+pytestmark = [pytest.mark.fast, pytest.mark.compat]
+
 WORDS = tuple(range(10**15, 10**15 + 312))  # of 16 digits, as an address has on Windows
 PRINTED = " ".join(map(str, WORDS))
 

@@ -37,7 +37,8 @@ from tests.datacheck.parts import (
 )
 from tests.platforms import needs_workers
 
-pytestmark = pytest.mark.timeout(60)
+pytestmark = pytest.mark.compat
+
 both_readers = pytest.mark.parametrize("workers", [0, pytest.param(2, marks=needs_workers)])
 
 
@@ -98,7 +99,7 @@ def test_indices_are_those_of_the_rows(name):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(60, method="thread")  # no signal ends a bare loader's wait
+@pytest.mark.timeout(method="thread")  # no signal ends a bare loader's wait
 @pytest.mark.parametrize("name", ["shuffled", "workers", "persistent"])
 def test_batches_and_random_draws_are_those_of_the_bare_loader(name):
     def passes(watched_passes):

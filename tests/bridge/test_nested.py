@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from hapi_probe.bridge import nested
 
+pytestmark = [pytest.mark.fast, pytest.mark.compat]
+
 Pair = collections.namedtuple("Pair", "a b")
 
 

@@ -14,6 +14,8 @@ from paddle.distributed.fleet.utils import recompute
 from hapi_probe import Probe, RecordingWarning, layer_gradients, layer_outputs
 from tests.support import Rows, prepared, seed, weights
 
+pytestmark = [pytest.mark.fast, pytest.mark.compat]
+
 X = np.random.default_rng(0).normal(size=(3, 5, 8)).astype("float32")
 MEMORY = np.random.default_rng(1).normal(size=(3, 7, 8)).astype("float32")
 SOFTMAX = nn.functional.softmax

@@ -10,6 +10,8 @@ from hapi_probe import Probe, UnknownNameError
 from tests import support
 from tests.platforms import needs_fork
 
+pytestmark = pytest.mark.compat
+
 
 def truth(network, data):
     x, y = data.arrays

@@ -11,6 +11,8 @@ from paddle.distributed.fleet.utils import recompute
 from hapi_probe import Probe
 from tests.support import mlp, prepared, seed, table, weights
 
+pytestmark = [pytest.mark.fast, pytest.mark.compat]
+
 KINDS = ("outputs", "inputs", "gradients", "weights", "weight_gradients")
 X, Y = (paddle.to_tensor(array) for array in table(8).arrays)
 cross_entropy = nn.functional.cross_entropy

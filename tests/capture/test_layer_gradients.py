@@ -24,6 +24,8 @@ from hapi_probe import (
 from tests.support import mlp, seed, table
 from tests.test_examples import run_example
 
+pytestmark = [pytest.mark.fast, pytest.mark.compat]
+
 X = table(5).arrays[0]
 
 

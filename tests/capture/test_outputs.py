@@ -10,6 +10,8 @@ from paddle import nn
 from hapi_probe import Probe, RecordingWarning, ShapeError, layer_outputs, tap
 from tests.support import Rows, prepared, seed, table
 
+pytestmark = pytest.mark.compat
+
 
 class Apply(nn.Layer):
     def __init__(self, function):
@@ -112,6 +114,7 @@ class Recurrent(nn.Layer):
 SENTENCES = Rows(np.arange(24).reshape(8, 3) % 9, np.arange(8) % 4)
 
 
+@pytest.mark.fast
 def test_a_bare_probe_summarises_the_innermost_layers_that_run():
     run = record(Recurrent, None, SENTENCES, 4)
     assert run.names() == ["embed", "lstm:0", "lstm:1:0", "lstm:1:1", "out"]
@@ -135,6 +138,7 @@ def test_a_table_with_as_many_rows_as_the_batch_has_no_samples():
     assert run.series("out").samples.tolist() == list(range(40))
 
 
+@pytest.mark.fast
 def test_reduce_and_max_rows_shrink_tensors_but_not_summaries():
     reduce = {"si*": lambda tensor: tensor.scale_(2.0)[:, :2].astype("float64")}
     run = record(lambda: Side(lambda x: x), "*", reduce=reduce, max_rows=3)
@@ -181,6 +185,7 @@ def test_taps_are_recorded_like_layers_and_do_nothing_without_a_probe():
     assert tap("anything", X) is X
 
 
+@pytest.mark.fast
 def test_layer_outputs_runs_in_eval_mode_and_restores_each_layers_mode():
     seed()
     network = nn.Sequential(nn.Linear(6, 5), nn.Dropout(0.5), nn.BatchNorm1D(5))

@@ -1,7 +1,6 @@
 """Previews show what the network was given, and cost no read."""
 
 import shutil
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 from paddle import nn
 from PIL import Image
 
-from hapi_probe import HealthError, Probe, StoreError
+from hapi_probe import HealthError, HealthWarning, Probe, StoreError
 from hapi_probe.dashboard.rebuild import rebuild
 from tests import images, support
 from tests.dashboard import logs
@@ -23,6 +22,7 @@ def files_of(run, pattern="**/*"):
     return [path for path in run.path.glob(pattern) if path.is_file()]
 
 
+@pytest.mark.fast
 def test_each_preview_is_its_files_picture():
     _, run = images.fit(".")
     facts = images.described(run)
@@ -145,7 +145,7 @@ def test_the_sample_that_a_finding_names_is_kept(health, mode):
         Probe(health=health, check=False),
         model.fit if mode == "train" else model.evaluate,
     )
-    with pytest.raises(HealthError) if health == "stop" else warnings.catch_warnings(record=True):
+    with pytest.raises(HealthError) if health == "stop" else pytest.warns(HealthWarning):
         call(data, batch_size=8, verbose=0, callbacks=[probe])
     finding = next(f for f in images.described(probe.run)["findings"] if f["code"] == "non-finite")
     (sample,) = finding["previews"]

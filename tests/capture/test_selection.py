@@ -7,6 +7,8 @@ import hapi_probe
 from hapi_probe import OptionError, UnknownNameError, layer_outputs
 from hapi_probe import tap as keep
 
+pytestmark = [pytest.mark.fast, pytest.mark.compat]
+
 IMAGE = np.ones((1, 1, 28, 28), "float32")
 LENET = paddle.vision.LeNet()
 

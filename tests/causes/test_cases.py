@@ -15,16 +15,26 @@ from hapi_probe.datacheck.rules import WARNING_CODES
 from hapi_probe.health.monitor import HEALTH_CODES
 from tests.support import ROOT
 
-pytestmark = pytest.mark.timeout(120)
 
-
-def with_bodies(cases):
+def with_bodies(cases, is_routine=lambda name: True):
     """The benchmark tries each case on every network; here they take turns."""
-    return pytest.mark.parametrize(("name", "body"), list(zip(cases, itertools.cycle(BODIES))))
+    pairs = zip(cases, itertools.cycle(BODIES))
+    return pytest.mark.parametrize(
+        ("name", "body"),
+        [
+            pytest.param(*pair, marks=() if is_routine(pair[0]) else pytest.mark.matrix)
+            for pair in pairs
+        ],
+    )
 
 
+def is_first_of_its_code(name):
+    return name == next(other for other in FAULTS if FAULTS[other].code == FAULTS[name].code)
+
+
+@pytest.mark.compat
 @pytest.mark.slow
-@with_bodies(FAULTS)
+@with_bodies(FAULTS, is_first_of_its_code)
 def test_a_fault_is_named_by_one_finding(name, body):
     findings, notes, _ = outcome(FAULTS[name], body)
     assert is_right(FAULTS[name], findings) and len(findings) == 1, findings
@@ -34,11 +44,17 @@ def test_a_fault_is_named_by_one_finding(name, body):
 
 @pytest.mark.slow
 @with_bodies(HEALTHY)
-def test_an_unusual_script_has_no_finding_and_trains_as_it_would(name, body):
-    findings, _, weights = outcome(HEALTHY[name], body)
-    assert findings == []
-    for own, bare in zip(weights, outcome(HEALTHY[name], body, probed=False)[2], strict=True):
-        np.testing.assert_array_equal(own, bare)
+def test_an_unusual_script_has_no_finding(name, body):
+    assert outcome(HEALTHY[name], body)[0] == []
+
+
+@pytest.mark.matrix
+@pytest.mark.slow
+@with_bodies(HEALTHY)
+def test_an_unusual_script_trains_as_it_would(name, body):
+    probed, bare = (outcome(HEALTHY[name], body, probed=is_on)[2] for is_on in (True, False))
+    for own, expected in zip(probed, bare, strict=True):
+        np.testing.assert_array_equal(own, expected)
 
 
 def test_each_code_has_two_cases():

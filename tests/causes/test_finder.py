@@ -17,6 +17,8 @@ from hapi_probe.causes import finder
 from hapi_probe.cli import main
 from tests.support import mlp, prepared, seed, table
 
+pytestmark = pytest.mark.compat
+
 
 def twice():
     return nn.Sequential(*mlp(), nn.Softmax())
@@ -44,6 +46,7 @@ def loop(probe, network, steps, clears=True, during=lambda number: None, rate=0.
                 step.log(loss=loss)
 
 
+@pytest.mark.fast
 def test_a_finding_is_warned_of_once_and_leads_the_closing_lines_and_show(capsys):
     model, probe = prepared(twice), Probe(out="run")
     (warning,) = fit(model, probe, verbose=2) + fit(model, probe)

@@ -17,6 +17,8 @@ from tests import support
 from tests.cli import runs
 from tests.store import writing
 
+pytestmark = pytest.mark.fast
+
 EVERYTHING = ("outputs", "inputs", "gradients", "weights", "weight_gradients")
 
 

@@ -13,6 +13,8 @@ import pytest
 from hapi_probe.store.rows import Rows
 from tests.cli import runs
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.mark.parametrize(
     ("given", "steps"),

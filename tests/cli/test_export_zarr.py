@@ -17,9 +17,12 @@ from tests import support
 from tests.cli import runs
 from tests.platforms import HAS_ZARR, needs_zarr
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::RuntimeWarning", *(["error::zarr.errors.ZarrUserWarning"] if HAS_ZARR else [])
-)
+pytestmark = [
+    pytest.mark.filterwarnings(
+        "error::RuntimeWarning", *(["error::zarr.errors.ZarrUserWarning"] if HAS_ZARR else [])
+    ),
+    pytest.mark.fast,
+]
 
 
 def opened(path):

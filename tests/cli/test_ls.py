@@ -1,7 +1,11 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.store.writing import record, write
+
+pytestmark = pytest.mark.fast
 
 
 def write_created(path, created):

@@ -11,6 +11,8 @@ from hapi_probe.cli import arguments
 from tests import support
 from tests.cli import runs
 
+pytestmark = pytest.mark.fast
+
 
 def imported(*given):
     done = runs.in_a_process(*given, PYTHONPROFILEIMPORTTIME="1")

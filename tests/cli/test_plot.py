@@ -9,6 +9,8 @@ from hapi_probe import open_run
 from hapi_probe.views import plots
 from tests.cli import runs
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(

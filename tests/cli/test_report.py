@@ -37,6 +37,7 @@ def page(cli, run):
     return parsed
 
 
+@pytest.mark.fast
 def test_the_page_and_show_name_the_misfiled_picture(cli, fitted):
     parsed, truth = page(cli, fitted.run.path), np.array(Image.open(fitted.root / images.MISFILED))
     assert "red/strayed.png" in parsed.text and "37 eval samples" in parsed.text
@@ -74,6 +75,7 @@ def test_depth_agrees_with_plain_hooks_and_puts_the_dead_layer_first():
     assert depth["layers"][1]["gradient"] == pytest.approx(gradient, rel=1e-4)
 
 
+@pytest.mark.fast
 def test_users_text_stays_text_and_odd_numbers_are_drawn(cli):
     values = {HOSTILE: np.full((2, 3), np.nan), "\x1b[2J": np.array([[1e308, -1e308]] * 2)}
     metrics = [{HOSTILE: value, "loss": np.inf} for value in (1e308, 1e-300)]

@@ -42,6 +42,7 @@ def run(*arguments):
     return python("-m", "hapi_probe", "run", *arguments)
 
 
+@pytest.mark.fast
 def test_the_options_end_at_the_script():
     flags = "--layers a --layers=b.* --every 2 --capture weights --no-dashboard --check off"
     flags += " --patience off --profile 1:3 --max-bytes 2e9 --no-previews"
@@ -55,6 +56,7 @@ def test_the_options_end_at_the_script():
     }
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -142,6 +144,7 @@ def test_the_script_ends_as_it_would_have(ending):
     assert (probed.returncode, probed.stderr) == (alone.returncode, alone.stderr)
 
 
+@pytest.mark.compat
 @pytest.mark.slow
 def test_a_script_trains_as_without_it():
     ending = """

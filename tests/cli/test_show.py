@@ -9,6 +9,8 @@ from hapi_probe import Probe
 from tests import support
 from tests.cli import runs
 
+pytestmark = pytest.mark.fast
+
 
 def test_show_gives_the_layers_as_plain_hooks_saw_them(cli):
     seen = runs.loop("run")

@@ -20,6 +20,8 @@ from tests import support
 from tests.cli import runs
 from tests.dashboard import logs
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.fixture(scope="module")
 def lenet(tmp_path_factory):

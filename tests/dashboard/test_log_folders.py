@@ -17,6 +17,8 @@ from tests.cli import runs
 from tests.dashboard import logs
 from tests.platforms import HAS_ZARR, zarr
 
+pytestmark = pytest.mark.fast
+
 LOG = Path("runs/one/dashboard/train", FILE_NAME)
 
 

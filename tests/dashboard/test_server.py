@@ -18,7 +18,7 @@ from tests.cli import runs
 from tests.dashboard import logs
 from tests.dashboard.browser import CHROMIUM, Browser
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("visualdl")]
 
 TRAIN, EVAL = "runs/lenet/dashboard/train", "runs/lenet/dashboard/eval"
 ODD = "runs/odd/dashboard/train"

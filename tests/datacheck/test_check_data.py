@@ -31,9 +31,10 @@ from tests.datacheck.parts import (
 )
 from tests.platforms import needs_fork
 
-pytestmark = pytest.mark.timeout(90)
+pytestmark = pytest.mark.compat
 
 
+@pytest.mark.fast
 def test_the_report_gives_each_fields_type_shape_dtype_and_range():
     data = Listed({"x": np.full((2, 3), i / 2, "float32"), "y": i % 4} for i in range(50))
     report = check_data(data, check="full")
@@ -46,6 +47,7 @@ def test_the_report_gives_each_fields_type_shape_dtype_and_range():
     assert json.loads(json.dumps(report.to_dict()))["fields"][0]["max"] == 24.5
 
 
+@pytest.mark.fast
 def test_images_are_refused_without_a_model_and_a_bare_layer_is_tried():
     with pytest.raises(DataError, match=r"sample 0, field 0 is a PIL\.Image\.Image"):
         check_data(Pictures())

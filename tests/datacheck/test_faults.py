@@ -34,7 +34,7 @@ from tests.datacheck.parts import (
 )
 from tests.platforms import needs_fork
 
-pytestmark = pytest.mark.timeout(90)
+pytestmark = pytest.mark.compat
 
 
 def with_ids(bad):

@@ -34,7 +34,7 @@ from tests.datacheck.parts import (
 )
 from tests.platforms import needs_fork
 
-pytestmark = pytest.mark.timeout(90)
+pytestmark = pytest.mark.compat
 
 
 class Noisy(Listed):
@@ -227,7 +227,6 @@ def test_layers_that_do_not_fit_each_other_are_not_blamed_on_the_data(elsewhere)
 
 
 @needs_fork
-@pytest.mark.timeout(60)
 def test_a_fork_does_not_wait_for_the_reader_thread_that_it_left_behind(monkeypatch):
     def fork_again(heartbeat):
         yield process.call_forked(lambda: "answered")

@@ -39,7 +39,8 @@ from tests.datacheck.parts import (
 )
 from tests.platforms import needs_fork
 
-pytestmark = pytest.mark.timeout(90)
+pytestmark = pytest.mark.compat
+
 CENTRE = T.Normalize([0.5] * 3, [0.5] * 3)
 
 

@@ -14,8 +14,6 @@ from hapi_probe import DataError, DataWarning, OptionError, Probe, check_data
 from hapi_probe.bridge.loader.watchdog import Watchdog
 from tests.support import Rows, child_environment, mlp, prepared, python_command, table
 
-pytestmark = pytest.mark.timeout(90)
-
 BLOCKS = """
 import threading, paddle
 from hapi_probe import Probe

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import traceback
+import warnings
 
 import numpy as np
 import paddle
@@ -25,8 +26,6 @@ from tests.datacheck.parts import failing_at, indices_in, nothing_left, rows
 from tests.platforms import needs_fork
 from tests.support import Rows, child_environment, mlp, prepared, python_command, table
 
-pytestmark = pytest.mark.timeout(170)
-
 
 def closed():
     stream = io.StringIO()
@@ -34,7 +33,6 @@ def closed():
     return stream
 
 
-@pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize(
     "console",
     [
@@ -48,11 +46,26 @@ def test_no_console_makes_printing_raise(console):
         nn.Sequential(("层😀", nn.Linear(6, 4))),
         Probe(out="运行é", check="full", reduce={"x": abs}),
     )
-    with contextlib.redirect_stdout(console()), contextlib.redirect_stderr(console()):  # noqa: SIM117
+    shown = []
+
+    def show(*warning, **named):
+        """Print it as Python does, where pytest would only collect it."""
+        shown.append(str(warning[0]))
+        if sys.stderr is not None:
+            sys.stderr.write(warnings.formatwarning(*warning[:4]))
+
+    with (
+        contextlib.redirect_stdout(console()),
+        contextlib.redirect_stderr(console()),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("always", hapi_probe.RecordingWarning)
+        warnings.showwarning = show
         with probe.attach(network):
             for x, _ in probe.watch(DataLoader(table(16), batch_size=8)):
                 with probe.step():
                     network(x)
+    assert shown == ["'x' in `reduce` matches nothing that was recorded."]
     assert (probe.run.status, probe.run.names()) == ("finished", ["层😀"])
 
 
@@ -111,6 +124,8 @@ def interrupted_at(target):
         return on_line
 
     def on_call(frame, event, argument):
+        if os.getpid() != pid:  # a fork inherits the tracer, which would only slow it down
+            return sys.settrace(None)
         callers = (f.f_code.co_name for f, _ in traceback.walk_stack(frame))
         is_ours = frame.f_code.co_filename.startswith(package)
         # Python itself drops what is raised while an object is being freed.
@@ -128,15 +143,25 @@ def small_fit(check):
     return lambda: model.fit(table(16), table(8), batch_size=8, verbose=0, callbacks=[probe])
 
 
+def in_parts(count):
+    """Split a sweep, so that each test is short. Only the matrix runs more than the first part."""
+    rest = (pytest.param(part, marks=pytest.mark.matrix) for part in range(1, count))
+    return pytest.mark.parametrize("part", [0, *rest])
+
+
+PARTS = 12
+
+
 @pytest.mark.slow
+@in_parts(PARTS)
 @pytest.mark.parametrize(("check", "stride"), [(False, 9), ("quick", 37)])
-def test_ctrl_c_stays_ctrl_c_wherever_it_falls_and_leaves_nothing(check, stride):
+def test_ctrl_c_stays_ctrl_c_wherever_it_falls_and_leaves_nothing(check, stride, part):
     small_fit(check)()
     train, backward = small_fit(check), vars(paddle.Tensor)["backward"]
     with interrupted_at(0) as lines:
         train()
     assert len(lines) > 800
-    for target in range(1, len(lines), stride):
+    for target in range(1, len(lines), stride)[part::PARTS]:
         train = small_fit(check)
         with nothing_left(), contextlib.suppress(KeyboardInterrupt), interrupted_at(target) as seen:
             train()
@@ -166,10 +191,11 @@ def test_ctrl_c_around_a_backward_pass_does_not_cost_the_next_run_its_gradients(
 
 @pytest.mark.slow
 @needs_fork
-def test_ctrl_c_at_any_line_that_starts_or_ends_a_fork_leaves_no_process():
+@in_parts(4)
+def test_ctrl_c_at_any_line_that_starts_or_ends_a_fork_leaves_no_process(part):
     places = lines_that_run(process.ForkedGenerator, "quick")
     assert len(places) > 30
-    for place in places:
+    for place in places[part::4]:
         train = small_fit("quick")
         with nothing_left(), contextlib.suppress(KeyboardInterrupt), interrupted_at(place):
             train()

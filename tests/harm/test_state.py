@@ -27,7 +27,6 @@ from tests.datacheck.parts import Computed, nothing_left
 from tests.platforms import needs_fork, needs_workers
 from tests.support import PADDLE_2, Rows, mlp, prepared, seed, table, weights
 
-pytestmark = pytest.mark.timeout(120)
 X, Y = table(24).arrays
 COUNTS = collections.Counter()
 
@@ -343,7 +342,7 @@ def test_without_a_fork_a_few_samples_are_read_and_the_data_is_not_copied(
             self.opened_in = self.opened_in or threading.get_ident()  # as a connection is
             assert self.opened_in == threading.get_ident()
             reads.append(i)
-            return self.rows[i][:6], 0
+            return self.rows[i][:6], i % 4
 
     data, model, probe = Large(), prepared(), Probe([], dashboard=False)
     with probe.attach(model, verbose=0):

@@ -1,6 +1,7 @@
 """A sample index is right or -1, and is kept wherever it can be known."""
 
 import itertools
+import warnings
 
 import numpy as np
 import paddle
@@ -12,6 +13,8 @@ from paddle.nn import functional as F
 
 from hapi_probe import HealthWarning, Probe, RecordingWarning, tap
 from tests.support import Rows, prepared, seed
+
+pytestmark = pytest.mark.compat
 
 SIZE = 44
 
@@ -226,7 +229,9 @@ def run_on_text(network, length, check, call=lambda network, batch: network(batc
     ids = np.random.default_rng(0).integers(SIZE, size=(40, length))
     ids[:, 0] = np.arange(40)
     probe = Probe("*", every=1, check=check, capture=("inputs", "outputs"), dashboard=False)
-    with probe.attach(network, verbose=0):
+    with warnings.catch_warnings(), probe.attach(network, verbose=0):
+        # These two run only in the calls that are given positions.
+        warnings.filterwarnings("ignore", "Chosen, and never ran on .*: 'places', 'causal'")
         for batch in probe.watch(DataLoader(Rows(ids), batch_size=8, shuffle=True, **loading)):
             with probe.step():
                 call(network, batch)

@@ -23,7 +23,7 @@ from tests.datacheck.parts import Computed
 from tests.platforms import needs_fork
 from tests.support import Rows, mlp, prepared, seed, table, weights
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = pytest.mark.compat
 
 
 class Above(paddle.metric.Metric):

@@ -23,7 +23,7 @@ from tests.harm.test_users_code import Above
 from tests.platforms import needs_fork
 from tests.support import prepared, table, weights
 
-pytestmark = [needs_fork, pytest.mark.timeout(120)]
+pytestmark = needs_fork
 X, Y = table(24).arrays
 
 
@@ -185,6 +185,7 @@ def moves_its_files():
         yield X[index], Y[index]
 
 
+@pytest.mark.filterwarnings(r"ignore:\[one-class-only\]")  # the cache holds no labels
 @pytest.mark.parametrize("check", ["quick", "full"])
 @pytest.mark.parametrize(
     "stream", [fills_its_cache, renames_its_cache, unpacks_each_sample, moves_its_files]

@@ -10,6 +10,8 @@ from hapi_probe.record import Entry, StepRecord
 from hapi_probe.stats.summary import digest
 from tests.support import mlp, prepared, table
 
+pytestmark = pytest.mark.compat
+
 NOISE = np.random.default_rng(0).normal(size=(64, 100)).astype("float32")
 
 

@@ -12,6 +12,8 @@ from hapi_probe.stats.summary import digest
 from tests.nonfinite.parts import BAD, STEP, Apply, data, fit, only_finding, where
 from tests.support import prepared
 
+pytestmark = [pytest.mark.fast, pytest.mark.compat]
+
 
 def with_backbone(spoilt_units=0, frozen=True):
     def build():

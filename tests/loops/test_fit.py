@@ -21,6 +21,8 @@ from hapi_probe import (
 from tests.platforms import HAS_ZARR, needs_fork, zarr
 from tests.support import Rows, digits, hook_outputs, mlp, prepared, table, weights
 
+pytestmark = pytest.mark.compat
+
 LENET = ["features.1", "fc.0", "fc.1", "fc.2"]
 
 
@@ -37,6 +39,7 @@ def fit(model, *callbacks, train=None, test=None, **options):
     return model
 
 
+@pytest.mark.fast
 def test_lenet_tensors_equal_an_independent_hook_and_training_is_unchanged():
     def run(*callbacks):
         model = prepared(paddle.vision.LeNet, metrics=paddle.metric.Accuracy())
@@ -72,9 +75,11 @@ def test_dropout_and_batch_norm_train_as_without_a_probe():
         )
 
     kinds = ("outputs", "inputs", "gradients", "weights", "weight_gradients")
-    probed = fit(prepared(build), Probe("*", every=2, capture=kinds), test=table(20), epochs=3)
+    probed = fit(
+        prepared(build), Probe("*", every=2, capture=kinds), test=table(20, seed=1), epochs=3
+    )
     draws = paddle.rand([2]).tolist(), np.random.rand()
-    bare = fit(prepared(build), test=table(20), epochs=3)
+    bare = fit(prepared(build), test=table(20, seed=1), epochs=3)
     assert weights(probed.network) == weights(bare.network)
     assert draws == (paddle.rand([2]).tolist(), np.random.rand())
 
@@ -136,6 +141,7 @@ def test_steps_and_epochs_count_on_over_fit_evaluate_and_predict():
     assert probe.path.parent == Path("runs").absolute()
 
 
+@pytest.mark.fast
 def test_metrics_are_each_batchs_own_and_epochs_weigh_them():
     metrics = [paddle.metric.Accuracy(topk=(1, 2))]
     bare = prepared(metrics=metrics)
@@ -223,7 +229,9 @@ def test_beside_paddles_own_callbacks():
             paddle.callbacks.LRScheduler(),
             paddle.callbacks.VisualDL("paddles_logs"),
         ]
-        return fit(model, *probes, *others, test=table(20), epochs=9, save_dir="checkpoints")
+        return fit(
+            model, *probes, *others, test=table(20, seed=1), epochs=9, save_dir="checkpoints"
+        )
 
     bare, probe = run(), Probe("*", every=1)
     assert weights(run(probe).network) == weights(bare.network)
@@ -356,6 +364,7 @@ def test_a_refused_run_leaves_no_folder_and_moves_none(refusal):
     assert not Path("other").exists()
 
 
+@pytest.mark.fast
 def test_it_prints_an_opening_and_a_closing_line_unless_silenced(capsys):
     fit(prepared(), Probe("*", out="quiet"))
     assert capsys.readouterr().out == ""
@@ -382,6 +391,7 @@ def test_a_reduce_that_fails_costs_only_its_tensors():
         fit(prepared(), Probe("*", reduce=reduce, strict=True))
 
 
+@pytest.mark.fast
 def test_hardest_ranks_samples_by_their_own_loss():
     model, probe, data = fit(prepared(), epochs=5), Probe([]), table(40, seed=1)
     model.evaluate(table(40, seed=2), batch_size=16, verbose=0, callbacks=[probe])

@@ -10,6 +10,8 @@ from paddle.nn import functional as F
 from hapi_probe import DataError, HealthWarning, Probe
 from tests.support import seed
 
+pytestmark = [pytest.mark.fast, pytest.mark.compat]
+
 SIZE = 64
 RANDOM = np.random.default_rng(0)
 TABLE = RANDOM.random((SIZE, 8), "float32")

@@ -20,6 +20,8 @@ from tests.support import (
     weights,
 )
 
+pytestmark = pytest.mark.compat
+
 
 def fit_dataset(model, data, probe):
     callbacks = [probe] if probe else []
@@ -112,6 +114,9 @@ def test_each_way_matches_an_unprobed_run(name):
         assert probe.run.epochs()["batch_size"].tolist() == [len(data())] * 2
 
 
+@pytest.mark.filterwarnings(
+    "ignore:Find variable `EAGER_CALLS`"
+)  # compiled code is meant to skip it
 @pytest.mark.slow
 @pytest.mark.parametrize("way", [fit_dataset, plain_loop])
 @pytest.mark.parametrize("whole", [True, False])
@@ -153,6 +158,7 @@ def test_to_static_gives_real_values_and_stays_compiled_in_between(way, whole, f
         assert len(EAGER_CALLS) == 2
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("full_graph", [True, False])
 def test_a_network_that_is_called_inside_a_compiled_function(full_graph):
     network, x = mlp(), paddle.ones([5, 6])
@@ -169,6 +175,7 @@ def test_a_network_that_is_called_inside_a_compiled_function(full_graph):
     assert probe.run.metrics()["batch_size"].tolist() == [5] * 5
 
 
+@pytest.mark.fast
 def test_eval_and_predict_batches_and_passes_without_a_watched_loader():
     model, probe = prepared(metrics=paddle.metric.Accuracy()), Probe("2", every=2)
     x, y = table(8).arrays
@@ -210,6 +217,7 @@ def test_a_step_of_unknown_size_counts_as_an_average_one():
     assert probe.run.epochs()["loss"][0] == pytest.approx((1 * 2 + 2 * 4 + 4 * 6) / 12)
 
 
+@pytest.mark.fast
 def test_a_plain_loop_can_give_each_samples_loss():
     network, probe = mlp(), Probe([])
     with probe.attach(network, verbose=0):
@@ -243,6 +251,7 @@ def test_misuse_gets_advice(misuse, advice):
         probe.step()
 
 
+@pytest.mark.fast
 def test_a_watched_loader_raises_where_a_bare_one_would_hang():
     probe = Probe(check=False)
     loader = DataLoader(Rows([np.ones(6, "float32")] * 5 + [object()]), batch_size=2)

@@ -15,6 +15,8 @@ from hapi_probe.bridge import engine
 from tests.nonfinite.parts import BAD, data, fit, with_dropout, with_log
 from tests.support import ROOT, prepared
 
+pytestmark = [pytest.mark.fast, pytest.mark.compat]
+
 NOTE = "random state did not carry over"
 
 

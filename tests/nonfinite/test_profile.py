@@ -18,6 +18,8 @@ from tests.nonfinite.parts import data, fit, with_log
 from tests.platforms import WINDOWS
 from tests.support import prepared, python_command, weights
 
+pytestmark = pytest.mark.compat
+
 NO_PROFILER = paddle.is_compiled_with_cuda() and not paddle.device.cuda.device_count()
 needs_profiler = pytest.mark.skipif(
     NO_PROFILER or WINDOWS, reason="a GPU build cannot profile without a GPU, nor any under Wine"

@@ -26,6 +26,8 @@ from tests.nonfinite.parts import (
 )
 from tests.support import ROOT, mlp, prepared, run_python, seed, weights
 
+pytestmark = [pytest.mark.fast, pytest.mark.compat]
+
 
 @pytest.mark.slow
 def test_another_process_draws_the_same_dropout_mask():

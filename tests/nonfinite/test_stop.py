@@ -8,6 +8,8 @@ from hapi_probe import HealthError, Probe, UnsupportedError, open_run
 from tests.nonfinite.parts import BAD, STEP, RootAtZero, data, fit, train_plain, where, with_log
 from tests.support import Rows, mlp, prepared, weights
 
+pytestmark = [pytest.mark.fast, pytest.mark.compat]
+
 FAULTS = [(with_log, -1, "0"), (mlp, np.nan, "input"), (RootAtZero, 0, "gain.weight")]
 
 

@@ -27,6 +27,8 @@ from tests.nonfinite.parts import (
 )
 from tests.support import Rows, mlp, prepared, run_python, seed, weights
 
+pytestmark = pytest.mark.compat
+
 
 @pytest.mark.parametrize("every", [1, 50])
 def test_a_layer_and_one_sample_are_named_though_batch_norm_spreads_the_nan(every):
@@ -322,6 +324,7 @@ def test_a_nan_loss_is_a_loss_under_autograd_backward_too():
         model._optimizer.step()
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("check", ["full", False])
 @pytest.mark.parametrize("health", ["warn", False])
 @pytest.mark.parametrize("build", [mlp, with_log])

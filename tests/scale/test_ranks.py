@@ -12,6 +12,7 @@ from tests.support import prepared, table
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.compat
 def test_fit_evaluate_and_predict_make_one_run_in_one_default_folder():
     status, printed = launch("hapi")
     assert status == 0, printed

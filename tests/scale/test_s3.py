@@ -36,7 +36,7 @@ from tests.store.writing import USERS_FILES, record, write
 from tests.support import free_port, run_python, wait_until
 from tests.test_faults import checked_steps, quick_commits, run_steps  # noqa: F401
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("s3")]
 s3fs = pytest.importorskip("s3fs")
 KEY, SECRET = "test-key-id", "test-secret-value"
 PARTS = ("master", "volume", "filer", "s3")

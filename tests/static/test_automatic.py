@@ -11,6 +11,8 @@ from hapi_probe import DataError, Probe, UnknownNameError, tap
 from tests.automatic.parts import assert_true_indices, epochs, loader, numbered
 from tests.support import Rows, seed
 
+pytestmark = [pytest.mark.fast, pytest.mark.compat]
+
 
 def built():
     seed()

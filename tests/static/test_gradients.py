@@ -19,6 +19,8 @@ from tests.static.graphs import OLD_IR_OF_3, PIR, fresh
 from tests.static.model_parts import dynamic, state
 from tests.support import table
 
+pytestmark = pytest.mark.compat
+
 KINDS = ("outputs", "gradients", "weights", "weight_gradients")
 X, Y = table(8).arrays
 IDS = np.random.default_rng(0).integers(9, size=(8, 5))

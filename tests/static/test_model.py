@@ -28,7 +28,10 @@ from tests.static.model_parts import (
 )
 from tests.support import Rows, table
 
+pytestmark = pytest.mark.compat
 
+
+@pytest.mark.fast
 @pytest.mark.slow
 def test_fit_with_validation_is_unchanged_and_stores_the_real_variables():
     def fit(*callbacks, before=None):

@@ -12,7 +12,7 @@ import pytest
 from tests.static.graphs import IR_FLAG, PIR
 from tests.support import PADDLE_2, run_python
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.compat]
 FILES = ["test_model.py", "test_program.py", "test_gradients.py", "test_automatic.py"]
 
 
@@ -30,6 +30,11 @@ def test_under_the_other_ir(file):
     run_pytest(file, not PIR)
 
 
+def test_a_process_that_recorded_a_program_ends_cleanly_under_this_ir():
+    run_pytest("test_program.py", PIR, "-m", "fast")
+
+
+@pytest.mark.matrix
 @pytest.mark.parametrize("file", FILES)
 def test_the_process_ends_cleanly_under_this_ir(file):
     run_pytest(file, PIR, "-m", "not slow")

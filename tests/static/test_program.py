@@ -26,7 +26,10 @@ from tests.static.program_parts import (
 )
 from tests.support import ROOT, Rows, table
 
+pytestmark = pytest.mark.compat
 
+
+@pytest.mark.fast
 @pytest.mark.slow
 def test_training_is_unchanged_and_the_tensors_are_those_of_a_fetch():
     def train(fetch, probe_of=None):

@@ -1,11 +1,14 @@
 """Every validation sample and its preview, from a `paddle.Model` in static mode."""
 
 import numpy as np
+import pytest
 
 from hapi_probe import Probe
 from tests import images
 from tests.static.model_parts import Net, dynamic_outputs, prepared, state
 from tests.support import table
+
+pytestmark = [pytest.mark.fast, pytest.mark.compat]
 
 
 def test_batches_that_are_not_recorded_keep_their_samples():

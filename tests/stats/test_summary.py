@@ -9,6 +9,8 @@ from hypothesis.extra import numpy as arrays
 from hapi_probe.stats.fingerprint import fingerprint
 from hapi_probe.stats.summary import bin_edges, digest, merge_digests
 
+pytestmark = pytest.mark.fast
+
 DTYPES = st.sampled_from(["float16", "float32", "float64", "int64", "int8", "uint8", "bool"])
 RANDOM = np.random.default_rng(0)
 

@@ -12,6 +12,8 @@ from hapi_probe.store import claim, marker
 from tests.platforms import needs_links
 from tests.store.writing import USERS_FILES, record, start, write
 
+pytestmark = pytest.mark.fast
+
 CHOICES = ("rotate", "error", "append", "replace")
 
 

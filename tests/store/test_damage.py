@@ -24,6 +24,8 @@ from hapi_probe.store import arrays, layout, schema
 from tests.platforms import HAS_ZARR, needs_zarr, zarr
 from tests.store.writing import record, start, write
 
+pytestmark = pytest.mark.fast
+
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "format-1"
 ROOT, MARKER = "zarr.json", "rank0/zarr.json"
 SERIES = "rank0/train/outputs/act_1~c90d3c836ad9"

@@ -18,6 +18,8 @@ from hapi_probe.store.folder import LocalFolder
 from hapi_probe.store.layout import FORMAT_VERSION
 from tests.store.writing import record, start, write
 
+pytestmark = pytest.mark.fast
+
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 

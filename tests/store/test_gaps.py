@@ -14,6 +14,8 @@ from hapi_probe.store.location import folder_at
 from hapi_probe.store.writer import RunWriter
 from tests.store.writing import record
 
+pytestmark = pytest.mark.fast
+
 STEPS = 3
 # How a rank ends: in a state after some steps ("running" is a kill), or before it writes at all.
 WHOLE, SILENT = ("finished", STEPS), None

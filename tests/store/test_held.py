@@ -18,6 +18,8 @@ from hapi_probe.store.location import folder_at
 from tests.platforms import WINDOWS
 from tests.store.writing import record, start, write
 
+pytestmark = pytest.mark.fast
+
 VALUES = "rank0/train/outputs/x/values"
 FILES = ["rank0/zarr.json", f"{VALUES}/c.0.0", f"{VALUES}/zarr.json", "rank0/train/steps/step/c.0"]
 

@@ -19,7 +19,8 @@ from tests.platforms import WINDOWS
 from tests.store.writing import start
 from tests.support import child_environment
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = pytest.mark.fast
+
 CLAIMANT = """
 import sys
 sys.modules["fcntl"] = None

@@ -15,6 +15,8 @@ from hapi_probe.store.writer import RunWriter
 from tests.platforms import HAS_ZARR, needs_zarr, zarr
 from tests.store.writing import record, start, write
 
+pytestmark = pytest.mark.fast
+
 
 def series_of(tensors, samples=None):
     shutil.rmtree("run", ignore_errors=True)

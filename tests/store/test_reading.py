@@ -25,6 +25,8 @@ from hapi_probe import (
 from tests.platforms import needs_zarr, zarr
 from tests.store.writing import record, write
 
+pytestmark = pytest.mark.fast
+
 # Rows of 80 kB, so that 30 of them span two chunks.
 ROWS = np.random.default_rng(0).normal(size=(30, 2, 10_000)).astype("float32")
 SAMPLES = np.random.default_rng(0).permutation(30)
