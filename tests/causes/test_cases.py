@@ -16,15 +16,12 @@ from hapi_probe.health.monitor import HEALTH_CODES
 from tests.support import ROOT
 
 
-def with_bodies(cases, is_routine=lambda name: True):
+def with_bodies(cases, is_compat=lambda name: False):
     """The benchmark tries each case on every network; here they take turns."""
     pairs = zip(cases, itertools.cycle(BODIES))
     return pytest.mark.parametrize(
         ("name", "body"),
-        [
-            pytest.param(*pair, marks=() if is_routine(pair[0]) else pytest.mark.matrix)
-            for pair in pairs
-        ],
+        [pytest.param(*pair, marks=[pytest.mark.compat] * is_compat(pair[0])) for pair in pairs],
     )
 
 
@@ -32,7 +29,6 @@ def is_first_of_its_code(name):
     return name == next(other for other in FAULTS if FAULTS[other].code == FAULTS[name].code)
 
 
-@pytest.mark.compat
 @pytest.mark.slow
 @with_bodies(FAULTS, is_first_of_its_code)
 def test_a_fault_is_named_by_one_finding(name, body):

@@ -131,11 +131,12 @@ def interrupted_at(target):
         # Python itself drops what is raised while an object is being freed.
         return on_line if is_ours and {"finish", "__del__"}.isdisjoint(callers) else None
 
+    earlier = sys.gettrace()  # such as that of a coverage tool
     sys.settrace(on_call)
     try:
         yield seen
     finally:
-        sys.settrace(None)
+        sys.settrace(earlier)
 
 
 def small_fit(check):
