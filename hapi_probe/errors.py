@@ -11,6 +11,8 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from hapi_probe.privacy import masked
+
 if TYPE_CHECKING:
     from hapi_probe.record import Finding
 
@@ -70,6 +72,8 @@ class DataError(ProbeError):
     `split` one of "train", "eval" and "predict"; each is None where it is not known.
     """
 
+    would_hang = False  # without a Probe, the script would wait here for ever
+
     def __init__(
         self,
         message: str,
@@ -94,10 +98,13 @@ class DataError(ProbeError):
 
 def also_caught_as(error: DataError, original: Exception) -> DataError:
     """The error, in a class that a loop's own `except` for the original still catches."""
-    kind = type("DataError", (DataError, type(original)), {"__module__": __name__})
-    both: DataError = kind(*error.args)
-    vars(both).update(vars(original) | vars(error))
-    return both
+    with contextlib.suppress(TypeError):  # not every class can be combined with another
+        kind = type("DataError", (DataError, type(original)), {"__module__": __name__})
+        both: DataError = kind(*error.args)
+        vars(both).update(vars(original) | vars(error))
+        both.__cause__ = error.__cause__
+        return both
+    return error
 
 
 class HealthError(ProbeError):
@@ -189,7 +196,7 @@ def format_error(error: BaseException) -> str:
     words = re.sub(
         r"\[Hint:.*|\[/\S+:\d+\]|\(at [^()]*:\d+\)|\[operator <.*", "", words.strip("-\n ")
     )
-    words = " ".join(words.split())
+    words = masked(" ".join(words.split())[:2000])  # before a cut can leave half a secret
     kind = type(error)
     module = kind.__module__.partition(".")[0]
     plain = module in ("builtins", "__main__", __package__)

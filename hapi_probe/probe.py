@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import paddle
 
@@ -27,6 +28,7 @@ from hapi_probe.session.recorder import Recorder
 from hapi_probe.store.run import Run
 from hapi_probe.text import listing
 
+T = TypeVar("T")
 _FOUND_BY_WATCHING: Any = object()  # not None, which is more likely a network that was never made
 
 
@@ -107,9 +109,9 @@ class Probe(paddle.callbacks.Callback):
         )
         options.check_values([*WARNING_CODES, *HEALTH_CODES, *CAUSE_CODES, NON_FINITE])
         self._recorder = Recorder(options)
-        self._calls: list[FitLoop] = []  # more than one while a callback evaluates inside `fit`
-        self._attachment: Attachment | None = None
-        self._automatic: AutomaticLoop | None = None
+        # Paddle or the script holds each loop while it runs, so the Probe keeps no model alive.
+        # There is more than one while a callback evaluates inside `fit`.
+        self._loops: list[weakref.ref[Any]] = []
 
     def __repr__(self) -> str:
         return f"<Probe of {self._recorder.folder or 'a run that has not begun'}>"
@@ -129,7 +131,6 @@ class Probe(paddle.callbacks.Callback):
         return Run(folder, run_id=root["id"])
 
     def set_model(self, model: paddle.Model) -> None:
-        super().set_model(model)
         if self._attached() is not None:
             raise OptionError(
                 "This Probe is attached to a loop. End its `with probe.attach(...)` block before "
@@ -141,12 +142,10 @@ class Probe(paddle.callbacks.Callback):
                 "As a callback, a Probe works in paddle.Model's fit, evaluate and predict. "
                 "For another loop, use `with probe.attach(model):`."
             )
-        if any(loop.call.callbacks is call.callbacks for loop in self._calls):
+        if any(loop.call.callbacks is call.callbacks for loop in self._alive(FitLoop)):
             return  # listed twice, as after running `callbacks.append(probe)` again
-        self._calls = [loop for loop in self._calls if loop.is_open]
-        automatic = self._automatic
-        verbose = automatic.verbose if automatic is not None and automatic.is_open else None
-        self._calls.append(FitLoop(self._recorder, model, call, verbose))
+        verbose = next((loop.verbose for loop in self._open(AutomaticLoop)), None)
+        self._add(FitLoop(self._recorder, model, call, verbose))
 
     def on_train_end(self, logs: Any = None) -> None:
         self._finish("on_train_end")
@@ -159,9 +158,9 @@ class Probe(paddle.callbacks.Callback):
 
     def _finish(self, event: str) -> None:
         """At the Probe's turn, so that the callbacks after it can read the whole run."""
-        self._calls = [loop for loop in self._calls if loop.is_open]
-        if self._calls and self._calls[-1].in_callback:
-            self._calls[-1].finish(event)
+        for loop in self._open(FitLoop)[-1:]:
+            if loop.in_callback:
+                loop.finish(event)
 
     def attach(
         self,
@@ -179,41 +178,40 @@ class Probe(paddle.callbacks.Callback):
         `attach(executor, program)` makes a step of each run of the program, in `mode`, and logs
         the variables in `metrics`.
         """
-        if self._automatic is not None and not self._automatic.is_held:
-            self._automatic.close()
-        is_watching = self._automatic is not None and self._automatic.is_open
-        if not is_watching:
+        for loop in self._open(AutomaticLoop):
+            if not loop.is_held:
+                loop.close()
+        if not self._open(AutomaticLoop):
             shutdown.close_abandoned(self._recorder)
-        if is_watching or self._attached() is not None or any(c.is_open for c in self._calls):
+        if self._open(object):
             raise OptionError("This Probe is already recording. End that block or call first.")
         recorder = self._recorder
         if isinstance(target, paddle.static.Executor):
             from hapi_probe.loops.program import attach_program
 
-            self._attachment = attach_program(
-                recorder, target, others, mode or "train", metrics or {}, bool(verbose)
+            return self._add(
+                attach_program(
+                    recorder, target, others, mode or "train", metrics or {}, bool(verbose)
+                )
             )
-            return self._attachment
         if mode is not None or metrics is not None:
             raise OptionError("`mode` and `metrics` belong to attach(executor, program) alone.")
         if target is _FOUND_BY_WATCHING:
-            self._automatic = AutomaticLoop(recorder, self._among, bool(verbose))
-            return self._automatic
+            return self._add(AutomaticLoop(recorder, self._among, bool(verbose)))
         if isinstance(target, paddle.nn.Layer):
             optimizers = [each for other in others for each in as_tuple(other) if each is not None]
-            self._attachment = attach_network(recorder, target, optimizers, bool(verbose))
-        elif isinstance(target, paddle.Model) and not others:
-            session = model_session(recorder, target, bool(verbose))
-            advice = "Each is a call of the model's train_batch, eval_batch or predict_batch."
-            self._attachment = Attachment(session, advice)
-            BatchSteps(session)
-        else:
+            return self._add(attach_network(recorder, target, optimizers, bool(verbose)))
+        if not isinstance(target, paddle.Model) or others:
             given = target, *others
             raise OptionError(
                 "attach takes nothing, a paddle.Model alone, a Layer and its optimizers, or an "
                 f"Executor and a program, not {listing(type(x).__name__ for x in given)}."
             )
-        return self._attachment
+        session = model_session(recorder, target, bool(verbose))
+        advice = "Each is a call of the model's train_batch, eval_batch or predict_batch."
+        attachment = self._add(Attachment(session, advice))
+        BatchSteps(session)
+        return attachment
 
     def step(self, mode: str = "train") -> PlainStep:
         """One step of a plain loop: `with probe.step() as step:`."""
@@ -233,7 +231,7 @@ class Probe(paddle.callbacks.Callback):
                 f"watch takes a DataLoader or another iterable of batches, not a "
                 f"{type(loader).__name__}. Wrap a dataset in paddle.io.DataLoader first."
             )
-        if self._automatic is not None and self._automatic.is_open:
+        if self._open(AutomaticLoop):
             raise OptionError("attach() with no arguments watches every DataLoader by itself.")
         loader = unwatched(loader)  # as when `loader = probe.watch(loader)` is run again
         if (attachment := self._attached()) is not None:
@@ -244,6 +242,18 @@ class Probe(paddle.callbacks.Callback):
         return callbacks if any(isinstance(c, Probe) for c in callbacks) else [*callbacks, self]
 
     def _attached(self) -> Attachment | None:
-        if self._attachment is not None and not self._attachment.session.is_open:
-            self._attachment = None
-        return self._attachment
+        for reference in self._loops:
+            if type(loop := reference()) is Attachment and loop.is_open:
+                return loop
+        return None
+
+    def _add(self, loop: T) -> T:
+        self._loops = [*map(weakref.ref, self._alive(object)), weakref.ref(loop)]
+        return loop
+
+    def _alive(self, kind: type) -> list[Any]:
+        loops = (reference() for reference in self._loops)
+        return [loop for loop in loops if loop is not None and isinstance(loop, kind)]
+
+    def _open(self, kind: type) -> list[Any]:
+        return [loop for loop in self._alive(kind) if loop.is_open]

@@ -135,11 +135,16 @@ class StepRecord:
 
 @dataclass(slots=True)
 class PassEnd:
-    """An epoch is over; `seconds` passed after its last step, as in TIMES."""
+    """An epoch is over; `seconds` passed after its last step, as in TIMES.
+
+    `metrics` are those that have a value only for the whole pass. If a loop asks for them later,
+    they come in another PassEnd of the same epoch.
+    """
 
     mode: str
     epoch: int
     seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -176,6 +181,10 @@ class Bundle:
     arrays: dict[str, np.ndarray]
     attributes: dict[str, Any]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes + _OVERHEAD_BYTES for array in self.arrays.values())
+
 
 @dataclass(slots=True)
 class Trace:
@@ -183,6 +192,10 @@ class Trace:
 
     file_name: str
     content: bytes
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.content)
 
 
 @dataclass(slots=True)

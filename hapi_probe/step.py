@@ -47,12 +47,13 @@ class LoadedBatch:
 
     value: Any  # None once it has been let go
     size: int
-    loader: object  # the user's own
+    source: Any  # stands for the user's loader, without keeping its dataset alive
     mode: str
     indices: np.ndarray | None = None  # each row's index in the dataset, or -1
     positions: np.ndarray | None = None  # the same, or the rows' positions in a stream
     padding: np.ndarray | None = None  # the rows that only fill up this rank's share
     has_nonfinite: bool = False  # if the reader looked
+    extremes: dict[Any, np.ndarray] | None = None  # of each field of ids, if the reader looked
     arrays: list[Any] | None = None  # those in `value`, once somebody has asked for them
     versions: dict[int, int] | None = None  # of its tensors when handed over, if they may change
     remains: Sequence[Callable[[], Any]] = ()  # weak references to its tensors, once let go
@@ -99,6 +100,11 @@ class Clock:
         if not self._depth:
             self.probe += time.perf_counter() - self._entered
 
+    @property
+    def is_probes_turn(self) -> bool:
+        """Whether the code that runs now is the Probe's own."""
+        return self._depth > 0
+
     def lap(self) -> tuple[float, float, float]:
         """Seconds of data, computing and the Probe since the last lap."""
         now = time.perf_counter()
@@ -131,7 +137,6 @@ class Step:
     scaler: GradScaler | None = None  # if one has scaled this step's loss
     # Floats, or one-element tensors where reading them now would synchronise a device.
     metrics: dict[str, Any] = field(default_factory=dict)
-    metrics_come_late: bool = False  # more may be added until the next step begins
     # Those of earlier steps that are still on a device, to be fetched along with this step.
     held_metrics: Sequence[dict[str, Any]] = ()
     held_samples: Sequence[Samples | None] = ()

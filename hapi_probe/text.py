@@ -7,6 +7,7 @@ import difflib
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterable
 from typing import Any, TextIO
 
@@ -43,6 +44,16 @@ class SafeStream:
             os.dup2(nowhere.fileno(), number)
             self._stream.flush()
             os.dup2(kept.fileno(), number)
+
+
+def say(*lines: str) -> None:
+    """Print the Probe's own lines on standard error, since standard output is the script's.
+
+    A notebook shows standard error in red, so there they go to standard output.
+    """
+    in_notebook = any(kind.__module__.startswith("ipykernel.") for kind in type(sys.stdout).__mro__)
+    stream = SafeStream(sys.stdout if in_notebook else sys.stderr)
+    stream.write("".join(f"hapi-probe: {line}\n" for line in lines))
 
 
 def printable(text: object) -> str:

@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 import sys
 import threading
@@ -49,6 +50,13 @@ def _no_note_that_there_is_no_fork(request, monkeypatch):
     module = sys.modules.get("hapi_probe.datacheck.without_fork")
     if module and not FORKS and not request.node.get_closest_marker("keeps_fork_note"):
         monkeypatch.setattr(module, "notes", lambda *given: [])
+        recorder = importlib.import_module("hapi_probe.session.recorder").Recorder
+        emit = recorder.emit
+        monkeypatch.setattr(
+            recorder,
+            "emit",
+            lambda self, event: "no fork to run" in getattr(event, "text", "") or emit(self, event),
+        )
 
 
 @pytest.fixture(autouse=True)

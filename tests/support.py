@@ -125,3 +125,8 @@ def run_python(code, check=True, **environment):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def other_notes(run):
+    """Return the notes of a run that could not fork, less the one that says just that."""
+    return [note for note in run.notes if "no fork to run the network" not in note]

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import threading
 import time
+import types
 import urllib.request
 import warnings
 from pathlib import Path
@@ -16,12 +17,13 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+from paddle import nn
 
 from hapi_probe import Probe, RecordingError, RecordingWarning, RunExistsError, open_run
 from hapi_probe.session import writer_thread
 from hapi_probe.store.folder import LocalFolder
 from tests.platforms import HAS_ZARR, zarr
-from tests.support import child_environment, free_port, python_command, run_python, wait_until
+from tests.support import child_environment, free_port, python_command, run_python, seed, wait_until
 
 # Step n's output is n + 1 everywhere, so any stored row can be checked alone.
 TRAINING = """
@@ -250,9 +252,9 @@ def test_past_max_bytes_tensors_stop_and_summaries_go_on():
         run_steps(probe, 5)
     series = probe.run.series("0")
     assert (len(caught), probe.run.status, checked_steps()) == (1, "incomplete", 15)
-    assert series.tensor_steps.tolist() == [0, 1, 2]
-    with pytest.raises(KeyError, match="only summaries at step 3"):
-        series.at(3)
+    assert series.tensor_steps.tolist() == [0, 1] and len(series.steps) == 15
+    with pytest.raises(KeyError, match="only summaries at step 2"):
+        series.at(2)
 
 
 def test_a_limit_that_no_tensor_fits_is_not_blamed_on_the_tensors_option():
@@ -261,3 +263,41 @@ def test_a_limit_that_no_tensor_fits_is_not_blamed_on_the_tensors_option():
         run_steps(probe, 1)
     with pytest.raises(KeyError, match=r"run\.notes"):
         probe.run.series("0").at(0)
+
+
+@pytest.mark.parametrize("layers", [None, "*"])
+@pytest.mark.parametrize("limit", [300_000, 1_000_000])
+def test_max_bytes_bounds_every_file_of_the_run(limit, layers):
+    seed()
+    network = nn.Sequential(nn.Linear(6, 600), *(nn.Tanh() for _ in range(8)), nn.Linear(600, 600))
+    probe = Probe(layers, out="run", every=1, max_bytes=limit, check=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            with probe.attach(network, verbose=0):
+                for number in range(40):
+                    with probe.step() as step:
+                        x = paddle.randn([4, 6]) * (np.nan if number == 39 else 1)
+                        step.log(loss=network(x).mean())
+    size = sum(path.stat().st_size for path in Path("run").rglob("*") if path.is_file())
+    assert limit / 4 < size <= limit and probe.run.status == "incomplete"
+    assert len(probe.run.metrics()["loss"]) == 80 and "non-finite" in str(probe.run.findings)
+    for part in ("No summaries are kept", "The step to replay is not kept"):
+        assert sum(part in note for note in probe.run.notes) == 1
+        assert sum(part in str(warning.message) for warning in caught) == 1
+
+
+def test_the_default_limit_is_half_of_the_disk_that_was_free_at_first(monkeypatch):
+    def disk_usage(path):
+        used = sum(file.stat().st_size for file in Path("run").rglob("*") if file.is_file())
+        return types.SimpleNamespace(free=600_000 - used)
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    probe = Probe([], out="run", health=False)
+    with pytest.warns(RecordingWarning, match="max_bytes") as caught:
+        for _ in range(6):
+            with probe.attach(nn.Identity(), verbose=0):
+                for _ in range(300):
+                    with probe.step() as step:
+                        step.log(**{f"metric_{n}": np.random.rand() for n in range(8)})
+    assert "No metrics are kept" in str(caught[-1].message) and disk_usage(".").free >= 290_000

@@ -16,14 +16,14 @@ TREES = {
 }
 # Each part imports only from the lines above its own.
 LEVELS = [
-    "_version errors text globs interrupts guilty_rows record",
+    "_version errors text globs interrupts guilty_rows record privacy",
     "options step taps stats",
     "store health",
     "views",
     "dashboard diff",
     "bridge testing",
-    "sandbox nonfinite",
-    "capture datacheck",
+    "sandbox",
+    "capture datacheck nonfinite",
     "causes",
     "session",
     "loops",
@@ -93,7 +93,7 @@ def part_of(module):
 
 def test_imports_flow_one_way():
     arrows = {(module, used) for module, tree in TREES.items() for used in own_imports(tree)}
-    leaves = {"errors", "text", "globs", "record", "_version"}
+    leaves = {"privacy", "errors", "text", "globs", "record", "_version"}
     upwards = {
         (module, used)
         for module, used in arrows

@@ -62,8 +62,9 @@ def test_a_printed_path_can_be_typed_into_the_shell():
 def test_without_a_fork_the_run_says_what_was_not_tried(monkeypatch):
     monkeypatch.setattr(process, "can_fork", lambda: False)
     fit(table(), probe := Probe(out="run"), build=lambda: nn.Linear(6, 4))
-    (note,) = probe.run.notes
-    assert all(part in note for part in ("8 samples", "backward pass", "changed-by-reading"))
+    note, mixing = probe.run.notes
+    assert all(part in note for part in ("8 samples", "the model", "changed-by-reading"))
+    assert "Whether samples mix" in mixing and 'check="full"' in mixing
     (note,) = check_data(table(), check="full").notes
     assert "changed-by-reading" in note and "samples of" not in note and "backward" not in note
 

@@ -13,6 +13,7 @@ from paddle.nn import Layer
 from hapi_probe.bridge import layers
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.training import here
+from hapi_probe.bridge.watcher import compiles
 from hapi_probe.step import Call, Step
 
 
@@ -83,12 +84,12 @@ class NetworkCalls:
     def _compiled(self, run: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         """A compiled function that calls the network must not meet a hook: it would compile it."""
         step = self._step
-        if step is None or step.recorded or here.isolation:
+        if step is None or here.isolation or not compiles():
             return run(function, *args, **kwargs)
         if not step.calls:
             self._on_call(step, Call(None, args, kwargs, partial=True))
-        elif is_running(step.calls[-1]):  # a part of the network, which does not call the whole
-            return run(function, *args, **kwargs)
+        elif is_running(step.calls[-1]) and not step.recorded:
+            return run(function, *args, **kwargs)  # a part, which does not call the whole network
         self.stop()
         try:
             return run(function, *args, **kwargs)

@@ -12,12 +12,14 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import paddle
-from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
+from paddle.jit.dy2static.program_translator import StaticFunction
 from paddle.nn import Layer
 
-from hapi_probe.bridge.patch import Patches
+from hapi_probe.bridge.patch import Patches, caller_of_wrappers
 from hapi_probe.bridge.training import here
+from hapi_probe.bridge.watcher import compiles
 from hapi_probe.errors import OUTSIDE_ERRORS, OnFault, best_effort
+from hapi_probe.privacy import masked, relative
 
 Target = tuple[Any, str]  # a module or a class, and the name of its function
 _ALIASES = {"dim": "axis", "target": "label", "dropout_p": "p"}
@@ -48,8 +50,8 @@ class Line(NamedTuple):
     number: int
 
     def __str__(self) -> str:
-        code = linecache.getline(self.file, self.number).strip()
-        return f"{self.file}, line {self.number}" + (f" (`{code[:120]}`)" if code else "")
+        code = masked(linecache.getline(self.file, self.number).strip())
+        return f"{relative(self.file)}, line {self.number}" + (f" (`{code[:120]}`)" if code else "")
 
 
 class FunctionCall(NamedTuple):
@@ -180,7 +182,7 @@ class FunctionCalls:
     ) -> Any:
         result = function(*args, **kwargs)
         if self._is_home():
-            caller = sys._getframe(2)
+            caller = caller_of_wrappers(sys._getframe(1))
             home, self._home = self._home, None  # what `on_call` calls is not the user's doing
             try:
                 with best_effort(f"watching {name}", self._on_fault, expected=OUTSIDE_ERRORS):
@@ -193,6 +195,6 @@ class FunctionCalls:
         return result
 
     def _compiled(self, run: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (self._is_home() and ProgramTranslator().enable_to_static):
+        if not (self._is_home() and compiles()):
             return run(*args, **kwargs)
         return self._around_compiled(functools.partial(run, *args, **kwargs))

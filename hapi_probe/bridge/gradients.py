@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,21 @@ def will_skip(optimizer: Optimizer) -> bool:
     """Whether a scaler has told the optimizer to leave this update out."""
     found = getattr(optimizer, "_auxiliary_vars", {}).get("found_inf")
     return found is not None and bool(found)
+
+
+def way_back(optimizer: Optimizer) -> Callable[[], None]:
+    """Return a function that puts back the present weights, and the history of an LBFGS."""
+    history = vars(optimizer).get("state", {})
+    # LBFGS changes its lists and its last gradient in place, but not the tensors in its lists.
+    saved = {k: list(v) if isinstance(v, list) else v for k, v in history.items()}
+    copies = tensors.copies([*parameters_of(optimizer), *filter(tensors.is_tensor, saved.values())])
+
+    def go_back() -> None:
+        tensors.put(copies)
+        history.clear()
+        history.update(saved)
+
+    return go_back
 
 
 def loss_scale(scaler: paddle.amp.GradScaler) -> paddle.Tensor:

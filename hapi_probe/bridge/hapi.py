@@ -184,6 +184,14 @@ def _required_arguments(function: Callable[..., Any]) -> int:
     return max(1, sum(p.kind in positional and p.default is p.empty for p in parameters))
 
 
+def is_paddles_loss(loss: Any) -> bool:
+    """Return True if calling the loss runs none of the user's code, such as a distance function."""
+    held = [*layers.own_attributes(loss)] if isinstance(loss, paddle.nn.Layer) else []
+    held += [*getattr(loss, "args", ()), *getattr(loss, "keywords", {}).values()]
+    inside = loss.sublayers() if isinstance(loss, paddle.nn.Layer) else []
+    return layers.is_paddles(loss) and all(map(layers.is_paddles, filter(callable, held + inside)))
+
+
 def unreduced(loss: Any) -> Callable[..., Any] | None:
     """The loss with `reduction="none"`, if it has that option."""
     if isinstance(loss, paddle.nn.Layer):

@@ -96,14 +96,6 @@ def set_training(network: Layer, training: bool) -> None:
         layer.training = training
 
 
-def switch_mode(network: Layer, training: bool) -> Callable[[], None]:
-    """Call the network's own `train()` or `eval()`. Returns what resets Paddle's flag."""
-    tracer = paddle.base.framework._dygraph_tracer()
-    reset = functools.partial(setattr, tracer, "_train_mode", tracer._train_mode)
-    network.train() if training else network.eval()
-    return reset
-
-
 def hooks_of(layer: Layer) -> list[Callable[..., Any]]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values()]
 
@@ -258,10 +250,11 @@ def recompute_segment() -> Any:
 
 def run_eagerly(patches: Patches) -> None:
     """Make `to_static` functions run as plain Python, where hooks fire. `jit.save` still works."""
-    patches.wrap(StaticFunction, "__call__", _eagerly)
+    patches.wrap(StaticFunction, "__call__", eagerly)
 
 
-def _eagerly(run: Any, *args: Any, **kwargs: Any) -> Any:
+def eagerly(run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `run` while `to_static` is switched off."""
     was_enabled = ProgramTranslator().enable_to_static
     try:
         paddle.jit.enable_to_static(False)

@@ -1,8 +1,9 @@
-"""Each batch's own value of hapi's metrics, which report only their running average."""
+"""The values of hapi's metrics for each batch, or for each pass."""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import math
 import re
@@ -16,10 +17,8 @@ from paddle import metric as builtin
 from hapi_probe.bridge import hapi
 from hapi_probe.bridge.nested import as_list
 from hapi_probe.bridge.patch import Patches
-from hapi_probe.errors import best_effort
-from hapi_probe.record import RESERVED_COLUMNS, Note, is_learning_rate
-from hapi_probe.step import Reporter, Step
-from hapi_probe.text import printable
+from hapi_probe.record import RESERVED_COLUMNS, is_learning_rate
+from hapi_probe.step import Step
 
 # Takes a metric and its pending update; gives what the update returned, and the batch's value.
 _Measure = Callable[[Any, Any], tuple[Any, Any]]
@@ -27,86 +26,81 @@ _FLOATS = (float, np.floating)
 
 
 class BatchMetrics:
-    """While `step` is set, every update of a metric leaves its batch's value in the step.
+    """Reads a model's metrics from the calls that the loop makes, and never calls one itself.
 
-    A metric of the user's is run again only if `is_pure` shows that to be harmless. Otherwise the
-    value is what `update` returns, or else what the loop's next call of `accumulate` does.
+    While `step` is set, an update of one of Paddle's metrics leaves its batch's value in the step.
+    A metric of the user's has a value only for a whole pass: what its own `accumulate` returned
+    after the pass's last update. `running_pass` gives the pass of a mode, and `on_pass_values` is
+    given such a pass and its values, or None for each value that is out of date.
     """
 
     def __init__(
         self,
         model: paddle.Model,
-        is_pure: Callable[..., bool] | None,
-        reporter: Reporter,
         patches: Patches,
+        running_pass: Callable[[str], Any],
+        on_pass_values: Callable[[Any, dict[str, float | None]], None],
     ) -> None:
         self.step: Step | None = None
-        self._is_pure, self._reporter = is_pure, reporter
-        self._measures: dict[int, _Measure] = {}
-        self._twins: dict[int, builtin.Metric] = {}
-        self._awaited: dict[int, Step] = {}
+        self._running_pass, self._on_pass_values = running_pass, on_pass_values
         used: set[str] = set()
         for metric in hapi.metrics_of(model):
             names = [_unused(_column(str(name), model), used) for name in as_list(metric.name())]
-            patches.wrap(metric, "update", functools.partial(self._update, metric, names))
             if (measure := _paddles_measure(metric)) is not None:
-                self._measures[id(metric)] = measure
-            else:
-                patches.wrap(metric, "accumulate", functools.partial(self._late, metric, names))
-                patches.wrap(metric, "reset", functools.partial(self._reset, metric))
+                patches.wrap(
+                    metric, "update", functools.partial(self._update, metric, names, measure)
+                )
+                continue
+            total = _Total(names)
+            patches.wrap(metric, "update", functools.partial(self._add_to, total))
+            patches.wrap(metric, "accumulate", functools.partial(self._accumulate, total))
+            patches.wrap(metric, "reset", functools.partial(self._reset, total))
 
-    def _update(self, metric: Any, names: list[str], update: Any, *args: Any, **kwargs: Any) -> Any:
+    def _update(
+        self,
+        metric: Any,
+        names: list[str],
+        measure: _Measure,
+        update: Any,
+        *args: Any,
+        **named: Any,
+    ) -> Any:
         if (step := self.step) is None:
-            self._awaited.pop(id(metric), None)
-            return update(*args, **kwargs)
-        pending = functools.partial(update, *args, **kwargs)
-        if id(metric) not in self._measures:
-            with step.clock:
-                self._measures[id(metric)] = self._users_measure(metric, pending)
-        returned, own = self._measures[id(metric)](metric, pending)
+            return update(*args, **named)
+        returned, own = measure(metric, functools.partial(update, *args, **named))
         if isinstance(own, _FLOATS):
             step.metrics[names[0]] = float(own)
-            return returned
-        if own is None:
-            self._awaited[id(metric)], step.metrics_come_late = step, True
-        step.metrics.update(zip(names, map(_as_float, as_list(own)), strict=False))
+        else:
+            step.metrics.update(zip(names, map(_as_float, as_list(own)), strict=False))
         return returned
 
-    def _late(
-        self, metric: Any, names: list[str], accumulate: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        running = accumulate(*args, **kwargs)
-        step = None if args or kwargs else self._awaited.pop(id(metric), None)
-        if step is not None and step.metrics_come_late:
-            step.metrics.update(zip(names, map(_as_float, as_list(running)), strict=False))
+    def _add_to(self, total: _Total, update: Any, *args: Any, **named: Any) -> Any:
+        this_pass = None if self.step is None else self._running_pass(self.step.mode)
+        if this_pass is None or this_pass is not total.its_pass:
+            total.its_pass, total.is_whole = this_pass, this_pass is not None
+        if this_pass is not None:
+            self._on_pass_values(this_pass, dict.fromkeys(total.names))
+        return update(*args, **named)
+
+    def _accumulate(self, total: _Total, accumulate: Any, *args: Any, **named: Any) -> Any:
+        running = accumulate(*args, **named)
+        if total.is_whole and not (args or named):
+            values = map(_as_float, as_list(running))
+            self._on_pass_values(total.its_pass, dict(zip(total.names, values, strict=False)))
         return running
 
-    def _reset(self, metric: Any, reset: Any, *args: Any, **kwargs: Any) -> Any:
-        self._twins.pop(id(metric), None)  # its settings may change from one pass to the next
-        return reset(*args, **kwargs)
+    def _reset(self, total: _Total, reset: Any, *args: Any, **named: Any) -> Any:
+        total.is_whole = False
+        return reset(*args, **named)
 
-    def _by_twin(self, metric: Any, update: functools.partial[Any]) -> tuple[Any, Any]:
-        """The value of a copy that sees nothing but this batch."""
-        own = [math.nan] * len(as_list(metric.name()))
-        # It may not be defined on one batch, as an AUC with one class.
-        with best_effort("computing a metric for one batch", expected=True):
-            if id(metric) not in self._twins:
-                self._twins[id(metric)] = twin_of(metric)
-            own = _alone(self._twins[id(metric)], update)
-        return update(), own
 
-    def _users_measure(self, metric: builtin.Metric, update: functools.partial[Any]) -> _Measure:
-        if self._is_pure is not None and self._is_pure(
-            lambda: _alone(twin_of(metric), update), metric
-        ):
-            return self._by_twin
-        note = (
-            f"The metric {printable(type(metric).__name__)} was not shown to be free of side "
-            "effects, so it is not run again for each batch's own value. What is kept is what its "
-            "`update` returns, or else its running value whenever the loop asks for that."
-        )
-        self._reporter.emit(Note(note))
-        return _as_returned
+@dataclasses.dataclass
+class _Total:
+    """What a metric of the user's has added up."""
+
+    names: list[str]
+    its_pass: Any = None  # of its latest update
+    is_whole: bool = False  # it has not been reset since that pass began
 
 
 def _paddles_measure(metric: builtin.Metric) -> _Measure | None:
@@ -164,14 +158,6 @@ def _area(metric: Any, update: Callable[[], Any]) -> tuple[Any, float]:
     pairs = positive.sum() * negative.sum()
     won = (positive * (negative.cumsum() - negative / 2)).sum()
     return returned, float(won / pairs) if pairs else 0.0
-
-
-def _alone(twin: Any, update: functools.partial[Any]) -> Any:
-    twin.reset()
-    twin.update(
-        *(a.copy() if isinstance(a, np.ndarray) else a for a in update.args), **update.keywords
-    )
-    return twin.accumulate()
 
 
 _MEASURES: dict[Any, _Measure] = {

@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from hapi_probe.text import is_our_file
+
 _ABSENT: Any = object()
 
 
@@ -47,6 +49,15 @@ class _Wrapper:
                 current.shadowed, current.original = self.shadowed, self.original
                 return
             current = current.shadowed
+
+
+def caller_of_wrappers(frame: Any) -> types.FrameType:
+    """From a wrapper's frame, return that of the caller, past any outer wrappers of ours."""
+    name, caller = frame.f_locals["self"].name, frame.f_back
+    while (frame := frame.f_back) is not None and is_our_file(frame.f_code.co_filename):
+        if frame.f_code is _Wrapper.__call__.__code__ and frame.f_locals["self"].name == name:
+            caller = frame.f_back
+    return caller
 
 
 def _call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:

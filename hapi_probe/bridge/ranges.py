@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
+from hapi_probe.bridge import tensors
 from hapi_probe.bridge.patch import Patches
+from hapi_probe.bridge.watcher import Watcher
 
 
 class OutOfRange(ValueError):
@@ -25,15 +27,45 @@ class OutOfRange(ValueError):
         return ValueError, self.args
 
 
+class Range(NamedTuple):
+    """The indices that an operation is given, and which values it takes."""
+
+    ids: Any
+    size: int
+    ignored: int | None = None  # set for labels alone
+    low: int = 0
+    table: Any = None  # the embedding's weight, if they are its ids
+
+    def outside(self, values: np.ndarray) -> np.ndarray:
+        return ((values < self.low) | (values >= self.size)) & (values != self.ignored)
+
+    def require(self) -> None:
+        """Raise OutOfRange if an index is outside. This waits for a device."""
+        values = tensors.as_array(self.ids) if isinstance(self.ids, paddle.Tensor) else np.empty(0)
+        if values.dtype.kind == "i" and (bad := values[self.outside(values)]).size:
+            raise OutOfRange(bad, int(self.size), self.table, self.ignored is not None)
+
+
+def watch_ranges(patches: Patches | Watcher, on_range: Callable[[Range], None]) -> None:
+    """Call `on_range` ahead of the kernel of each of Paddle's indexing operations."""
+
+    def checked(ranges_of: Any, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for found in ranges_of(*args, **kwargs) if len(args) > 1 else ():
+            on_range(found)
+        return operation(*args, **kwargs)
+
+    for name, ranges_of in _CHECKS.items():
+        patches.wrap(paddle._C_ops, name, functools.partial(checked, ranges_of))
+    for name in ("__getitem__", "__setitem__"):
+        patches.wrap(paddle.Tensor, name, functools.partial(checked, _subscript))
+
+
 @contextlib.contextmanager
 def ranges_checked() -> Iterator[None]:
     """Inside the block, Paddle's indexing operations raise OutOfRange before their kernels run."""
     patches = Patches()
     try:
-        for name, check in _CHECKS.items():
-            patches.wrap(paddle._C_ops, name, functools.partial(_checked, check))
-        for name in ("__getitem__", "__setitem__"):
-            patches.wrap(paddle.Tensor, name, functools.partial(_checked, _subscript))
+        watch_ranges(patches, Range.require)
         yield
     finally:
         patches.remove()
@@ -45,56 +77,42 @@ def around_indexing(patches: Patches, around: Callable[..., Any]) -> None:
         patches.wrap(paddle._C_ops, name, around)
 
 
-def _checked(check: Callable[..., None], operation: Any, *args: Any, **kwargs: Any) -> Any:
-    if len(args) > 1:
-        check(*args, **kwargs)
-    return operation(*args, **kwargs)
-
-
-def _require(
-    ids: Any, size: int, *, ignored: int | None = None, low: int = 0, table: Any = None
-) -> None:
-    values = ids.numpy() if isinstance(ids, paddle.Tensor) else np.empty(0)
-    if values.dtype.kind == "i":
-        bad = values[((values < low) | (values >= size)) & (values != ignored)]
-        if bad.size:
-            raise OutOfRange(bad, int(size), table, ignored is not None)
-
-
-def _cross_entropy(scores: Any, labels: Any, soft: bool, *rest: Any) -> None:
+def _cross_entropy(scores: Any, labels: Any, soft: bool, *rest: Any) -> Iterator[Range]:
     *_, ignored, axis = rest
     if not soft and scores.ndim and labels.size * scores.shape[axis] == scores.size:
-        _require(labels, scores.shape[axis], ignored=ignored)
+        yield Range(labels, scores.shape[axis], ignored=ignored)
 
 
-def _nll_loss(scores: Any, labels: Any, weight: Any, ignored: int, *rest: Any) -> None:
-    _require(labels, scores.shape[1], ignored=ignored)
+def _nll_loss(scores: Any, labels: Any, weight: Any, ignored: int, *rest: Any) -> Iterator[Range]:
+    yield Range(labels, scores.shape[1], ignored=ignored)
 
 
-def _along_axis(source: Any, ids: Any, axis: Any = 0, *rest: Any, **named: Any) -> None:
+def _along_axis(source: Any, ids: Any, axis: Any = 0, *rest: Any, **named: Any) -> Iterator[Range]:
     if isinstance(axis := 0 if axis is None else axis, int) and -source.ndim <= axis < source.ndim:
-        _require(ids, source.shape[axis], low=-source.shape[axis])
+        yield Range(ids, source.shape[axis], low=-source.shape[axis])
 
 
-def _gather_nd(source: Any, ids: Any, **named: Any) -> None:
+def _gather_nd(source: Any, ids: Any, **named: Any) -> Iterator[Range]:
     for axis, size in enumerate(source.shape[: ids.shape[-1]]):
-        _require(ids[..., axis], size, low=-size)
+        yield Range(ids[..., axis], size, low=-size)
 
 
-def _put_along_axis(target: Any, ids: Any, values: Any, axis: Any = 0, *rest: Any) -> None:
-    _along_axis(target, ids, axis)
+def _put_along_axis(
+    target: Any, ids: Any, values: Any, axis: Any = 0, *rest: Any
+) -> Iterator[Range]:
+    yield from _along_axis(target, ids, axis)
 
 
-def _scatter(target: Any, ids: Any, *rest: Any) -> None:
-    _along_axis(target, ids)
+def _scatter(target: Any, ids: Any, *rest: Any) -> Iterator[Range]:
+    yield from _along_axis(target, ids)
 
 
-def _one_hot(ids: Any, classes: Any) -> None:
+def _one_hot(ids: Any, classes: Any) -> Iterator[Range]:
     if int(classes) > 0:
-        _require(ids, int(classes))
+        yield Range(ids, int(classes))
 
 
-def _subscript(source: Any, index: Any, *value: Any) -> None:
+def _subscript(source: Any, index: Any, *value: Any) -> Iterator[Range]:
     """As in `scores[rows, labels]`. A mask may span several axes, so with one it is left alone."""
     items = [item for item in (index if type(index) is tuple else (index,)) if item is not None]
     first = 0
@@ -102,7 +120,7 @@ def _subscript(source: Any, index: Any, *value: Any) -> None:
         if item is Ellipsis:
             first = source.ndim - len(items)
         elif isinstance(item, paddle.Tensor):
-            _along_axis(source, item, first + place)
+            yield from _along_axis(source, item, first + place)
 
 
 def _may_be_mask(item: Any) -> bool:
@@ -111,11 +129,11 @@ def _may_be_mask(item: Any) -> bool:
     return isinstance(item, bool | list | np.ndarray)
 
 
-_CHECKS: dict[str, Callable[..., None]] = {
+_CHECKS: dict[str, Callable[..., Iterable[Range]]] = {
     "cross_entropy_with_softmax": _cross_entropy,
     "nll_loss": _nll_loss,
-    "embedding": lambda ids, table, *rest: _require(ids, table.shape[0], table=table),
-    "index_sample": lambda source, ids: _require(ids, source.shape[-1]),
+    "embedding": lambda ids, table, *rest: [Range(ids, table.shape[0], table=table)],
+    "index_sample": lambda source, ids: [Range(ids, source.shape[-1])],
     "gather": _along_axis,
     "index_select": _along_axis,
     "take_along_axis": _along_axis,

@@ -16,6 +16,7 @@ from hapi_probe.bridge import amp, nested
 from hapi_probe.bridge.compat import StaticTensor
 
 LARGE_VALUES = 65_536
+_ROUNDED_BYTES = 4096  # what an allocator may add to a tensor
 _TENSORS = (paddle.Tensor, np.ndarray)
 _EAGER = frozenset(_TENSORS)
 _ARRAYS = (*_TENSORS, StaticTensor)
@@ -70,7 +71,7 @@ def _shape(array: Any) -> Sequence[int]:
 def as_array(value: Any) -> Any:
     """A tensor of either graph mode as the array that would make it; anything else as it is."""
     if isinstance(value, paddle.Tensor):
-        return dense(value).numpy()
+        return _read(value) if isinstance(value := dense(value), paddle.Tensor) else value
     return np.array(value) if isinstance(value, StaticTensor) else value
 
 
@@ -140,13 +141,30 @@ def to_numpy(tensor: Any) -> np.ndarray:
         return tensor.copy()
     if 0 in tensor.shape:
         return np.empty(tensor.shape, numpy_dtype(dtype_name(tensor)))
-    array = tensor.numpy()
+    array = _read(tensor)
     if array.itemsize > 2:
         return array
     name = dtype_name(tensor)
     if name == "bfloat16":
         return from_bfloat16(array)
-    return tensor.astype("float32").numpy() if name.startswith("float8") else array
+    return _read(tensor.astype("float32")) if name.startswith("float8") else array
+
+
+def _read(tensor: paddle.Tensor) -> np.ndarray:
+    """Copy a tensor's own values. This is the only place that may call `Tensor.numpy`.
+
+    For a slice, `numpy` copies all of the tensor that it was cut from, and keeps that copy alive.
+    """
+    if not tensor._is_initialized():
+        return tensor.numpy()
+    if hasattr(tensor, "_holder_size"):  # older Paddles cannot tell a slice from a whole tensor
+        own = math.prod(tensor.shape) * tensor.element_size()
+        if tensor._holder_size() <= own + _ROUNDED_BYTES:
+            return tensor.numpy()
+    if on_host(tensor) and (view := _view(tensor)) is not None:
+        return view.copy()
+    with no_grad_eager():
+        return tensor.detach().contiguous()._copy_to(paddle.CPUPlace(), True).numpy()
 
 
 def numpy_dtype(name: str) -> np.dtype:
@@ -161,9 +179,15 @@ def peek(tensor: Any) -> np.ndarray:
     """A host tensor's values, without a copy if it is large: use them at once, and never write."""
     if isinstance(tensor, np.ndarray):
         return tensor
+    view = _view(tensor)
+    return to_numpy(tensor) if view is None else view
+
+
+def _view(tensor: paddle.Tensor) -> np.ndarray | None:
+    """Return an array on a host tensor's own memory, if the tensor is large, whole and float32."""
     size = math.prod(tensor.shape)
     if size < LARGE_VALUES or dtype_name(tensor) != "float32" or not tensor.is_contiguous():
-        return to_numpy(tensor)
+        return None
     memory = (ctypes.c_float * size).from_address(tensor.data_ptr())
     return np.frombuffer(memoryview(memory), np.float32).reshape(tensor.shape)
 

@@ -92,6 +92,11 @@ def unsubscribe(subscriber: Subscriber) -> None:
             _patches.remove()
 
 
+def is_inside_update() -> bool:
+    """Return True while an optimizer's `step` runs, in which LBFGS calls the user's closure."""
+    return any(kind == "update" for kind, _ in here.running)
+
+
 def _subclasses(kind: Any) -> Iterator[type]:
     yield kind
     for subclass in kind.__subclasses__():

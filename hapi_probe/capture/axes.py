@@ -12,10 +12,12 @@ from paddle import nn
 
 from hapi_probe.bridge import layers, tensors
 from hapi_probe.bridge.loader.matching import moves_rows, proves_rows, same_rows
+from hapi_probe.bridge.row_moves import watch_row_moves
+from hapi_probe.bridge.watcher import Watcher
 from hapi_probe.capture.call_inputs import goes_by_position, per_sample_inputs
 from hapi_probe.errors import best_effort
 from hapi_probe.record import Entry
-from hapi_probe.step import Call, Step
+from hapi_probe.step import Call, Clock, Step
 from hapi_probe.text import listing
 
 # A series by its name and whether it is an input. A gradient has the shape of its output.
@@ -28,6 +30,8 @@ _ROW_BY_ROW = {
 _STEPS_FOLLOWED = 3
 _MOST_COMPARED = 6  # tensors of one call; on a device each is a transfer
 _WIDE_ROW = 32
+_MOVED = "the network reorders, cuts or mixes the rows of its batch"
+_AMBIGUOUS = "another axis or a table is as long as the batch, and no trial told them apart"
 
 
 class BatchAxes:
@@ -35,12 +39,13 @@ class BatchAxes:
 
     A length that nothing else in sight has is the batch's. Where another axis has it too, the rows
     are followed from the network's input through Paddle's own layers, as far as these reach. In a
-    network that is seen to reorder its rows, a length proves nothing.
+    network that is seen to reorder its rows, a length proves nothing. What comes after an
+    operation that can move rows has the batch first only if the trial has shown that.
     """
 
     def __init__(self, inside: list[nn.Layer]) -> None:
         self.by_trial: dict[Key, tuple[bool | None, bool | None]] = {}
-        self._in_doubt: dict[Key, None] = {}
+        self._in_doubt: dict[Key, bool] = {}  # for each, whether rows were seen to move
         self._followed = [layer for layer in inside if _keeps_rows(layer)]
         self._table_lengths = {
             length
@@ -59,18 +64,35 @@ class BatchAxes:
         self._is_following = self._in_training = False
         self._reorders = self._has_started_again = False
         self._comparisons_left = 0
+        self._watcher, self._clock = Watcher(self._install), Clock()
+        self.moves_in_trial = self._moves = 0  # the operations of a call that can move its rows
+        self._moves_before: dict[Key, int] = {}  # for each of this step's series
 
-    def on_step_begin(self, hooks: layers.Hooks) -> None:
+    def start(self, step: Step) -> None:
+        self._clock, self._moves_before, self._moves, self._rows = step.clock, {}, 0, 0
         self._axes, self._other_lengths, self._indices = {}, set(), b""
         self._steps += 1
         is_unsure = self._in_doubt or self._has_started_again
         self._is_following = self._steps <= (_STEPS_FOLLOWED if is_unsure else 1)
+        self._watcher.start()
+
+    def stop(self) -> None:
+        self._watcher.stop()
+
+    def _install(self) -> None:
         for layer in self._followed if self._is_following else ():
-            hooks.after(layer, self._follow)
+            self._watcher.hooks.after(layer, self._follow)
+        watch_row_moves(
+            self._watcher, lambda: 0 if self._clock.is_probes_turn else self._rows, self._moved
+        )
+
+    def _moved(self) -> None:
+        self._moves += 1
 
     def on_forward(self, step: Step, call: Call) -> None:
         given, self._rows = tensors.arrays_in([call.args, call.kwargs]), call.size
         self._other_lengths = {length for tensor in given for length in tensor.shape[1:]}
+        self._moves = 0
         known = call.batch is not None and call.batch.indices is not None
         self._indices = call.batch.indices.tobytes() if known else b""  # type: ignore[union-attr]
         self._in_training = call.layer is not None and call.layer.training
@@ -86,13 +108,12 @@ class BatchAxes:
 
     def doubts(self) -> str | None:
         """A note on the series that may have a row for each sample, and got no indices."""
-        names = [repr(name) + " (input)" * is_input for name, is_input in self._in_doubt]
-        reason = (
-            "the network reorders or mixes the rows of its batch"
-            if self._reorders
-            else "another axis or a table is as long as the batch, and no trial told them apart"
-        )
-        return f"{listing(names, 20)} got no sample indices: {reason}." if names else None
+        names: dict[str, list[str]] = {}
+        for (name, is_input), has_moved in self._in_doubt.items():
+            reason = _MOVED if has_moved or self._reorders else _AMBIGUOUS
+            names.setdefault(reason, []).append(repr(name) + " (input)" * is_input)
+        said = (f"{listing(some, 20)} got no sample indices: {why}." for why, some in names.items())
+        return " ".join(said) or None
 
     def first_axes(self, entry: Entry, tensor: Any, kept: Any, rows: int) -> tuple[bool, bool]:
         """Whether the first axis of the tensor, and of what is kept of it, is the batch."""
@@ -122,17 +143,20 @@ class BatchAxes:
             return 0
         shape = tuple(tensor.shape)
         axis = self._watched.get(key) if key in self._watched else self._visible_axis(tensor, rows)
+        if has_moved := axis is not None and self._moves_before[key] > 0:
+            axis = None
         if axis is not None and shape[axis : axis + 1] == (rows,):
             if rows > 1:
                 self._watched[key] = axis
             return axis
         if axis is None and shape[:1] == (rows,) and self._indices and tried is None:
-            self._in_doubt[key] = None
+            self._in_doubt[key] = has_moved
         return None
 
     def _tried(self, key: Key) -> tuple[bool | None, bool | None]:
         """The trial ran in eval mode, and a network may shuffle or mix in training alone."""
-        is_valid = not (self._reorders and self._in_training)
+        moves = self._moves_before.setdefault(key, self._moves)
+        is_valid = not (self._reorders and self._in_training) and moves <= self.moves_in_trial
         return self.by_trial.get(key, (None, None)) if is_valid else (None, None)
 
     def _known_axis(self, tensor: Any) -> int | None:

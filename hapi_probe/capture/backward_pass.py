@@ -42,6 +42,7 @@ class BackwardPass:
         # Each tensor, and how often it had been changed in place; None if `recompute` remakes it.
         self.followed: dict[Key, tuple[Any, int | None]] = {}
         self._needed = stack.enter_context(recurrent.differentiable(selection.named.values()))
+        stack.callback(self._let_go)
         stack.callback((hooks := layers.Hooks()).remove)
         for layer in selection.named.values():
             hooks.after(layer, self._with_gradient)
@@ -93,6 +94,10 @@ class BackwardPass:
             if tensor.is_leaf and key not in self._found:  # `paddle.grad` skips a leaf's hooks
                 self._arrived(key, by_id.get(id(tensor)))
         return self._found
+
+    def _let_go(self) -> None:
+        """The graph holds this object through its hooks, in a cycle that Python cannot see."""
+        self.followed, self._leaves, self._needed, self._found = {}, [], [], {}
 
     def _start(self, tensor: paddle.Tensor) -> paddle.Tensor:
         """An equal tensor that has a gradient. It is no leaf, so it may be changed in place."""

@@ -10,11 +10,12 @@ from hapi_probe.bridge import layers, tensors
 from hapi_probe.bridge.calls import is_running
 from hapi_probe.capture.axes import BatchAxes
 from hapi_probe.capture.collector import Collector, unused_reducers
+from hapi_probe.capture.compiled import CompiledCode
 from hapi_probe.capture.gradients import Gradients
 from hapi_probe.capture.samples import SampleOutcomes
 from hapi_probe.capture.selection import Selection
 from hapi_probe.capture.tracer import Tracer
-from hapi_probe.capture.trial import NetworkTrial
+from hapi_probe.capture.trial import NetworkTrial, may_try
 from hapi_probe.errors import OUTSIDE_ERRORS
 from hapi_probe.options import Options
 from hapi_probe.record import WEIGHT_KINDS, Note
@@ -43,10 +44,10 @@ class DynamicCapture(Capture):
             on_copy=self._axes.on_copy,
             on_repeat=self._follow if "gradients" in self._kinds else None,
             on_fault=reporter.fault,
+            on_compiled=CompiledCode(selection, reporter).runs_uncompiled,
         )
         self._unit_axis = layers.unit_axis_finder(selection.named.values())
-        self._outcomes = SampleOutcomes(setup.loss, bool(options.check), reporter)
-        self._hooks = layers.Hooks()
+        self._outcomes = SampleOutcomes(setup, reporter)
         self._collector: Collector | None = None
         self._gradients: Gradients | None = None
         self._tried: set[int] = set()
@@ -64,6 +65,7 @@ class DynamicCapture(Capture):
 
     def on_step_begin(self, step: Step) -> None:
         self._steps += 1
+        self._outcomes.start(step)
         if not step.recorded:
             return
         collector = Collector(
@@ -81,11 +83,11 @@ class DynamicCapture(Capture):
             self._gradients = Gradients(collector, parameters, self._reporter)
         if self.chosen:
             if self._options.tensors:
-                self._axes.on_step_begin(self._hooks)
+                self._axes.start(step)
             self._tracer.start()
 
     def on_forward(self, step: Step, call: Call) -> None:
-        if self._steps == 1 and self._options.check and not call.partial:
+        if self._steps == 1 and not call.partial and may_try(self._setup, self._options):
             self._try_network(step, call)
         if self._collector is not None:
             self._axes.on_forward(step, call)
@@ -123,7 +125,8 @@ class DynamicCapture(Capture):
 
     def close(self) -> None:
         self._tracer.stop()
-        self._hooks.remove()
+        self._axes.stop()
+        self._outcomes.stop()
         if self._gradients is not None:
             self._gradients.stop()
         self._collector = self._gradients = None
@@ -172,6 +175,7 @@ class DynamicCapture(Capture):
         except (ChildFailed, *OUTSIDE_ERRORS) as error:
             return self._reporter.emit(Note(f"The network could not be tried: {error}."))
         self._axes.by_trial = results.axes | self._axes.by_trial
+        self._axes.moves_in_trial = results.moves
         self._selection.confirm_taps(results.taps, refuse=results.saw_every_tap)
 
     def _running_call(self, step: Step) -> Call | None:

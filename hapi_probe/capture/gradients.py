@@ -21,8 +21,8 @@ from hapi_probe.step import Call, Reporter
 class Gradients:
     """Collects the unscaled gradients of outputs and of `parameters`, until `stop`.
 
-    An output's gradient is held, since a later backward pass may add to it. Where there is no
-    room for that, it becomes an entry at once.
+    An output's gradient is held on the host, since a later backward pass may add to it. It becomes
+    an entry at once where there is no room for that, and on a device unless the graph is kept.
 
     In training, `paddle.grad` is part of computing the loss, as in a gradient penalty. Outside
     training it counts as a backward pass, unless it builds a graph or the step has a `backward()`.
@@ -37,6 +37,7 @@ class Gradients:
         self._of_weights: dict[str, Entry] = {}
         self._updated: set[int] = set()
         self._leaf_hooks: list[Any] = []
+        self._leaves: set[str] = set()  # which every backward pass can reach
         self._is_open = True
         self._last_pass: str | None = None  # as `backward_call` names it
 
@@ -53,6 +54,7 @@ class Gradients:
             # take a hook off the wrong node.
             if output.is_leaf:
                 self._leaf_hooks.append(handle)
+                self._leaves.add(name)
 
     def after_backward(self) -> None:
         self._counts(backward_call() or "backward")  # `recompute` has one inside `paddle.grad`
@@ -95,7 +97,7 @@ class Gradients:
         """Whether the running pass is recorded. The first `backward()` displaces `paddle.grad`."""
         if call == "grad":
             is_training = self._collector.step.mode == "train"
-            if is_training or self._last_pass == "backward" or _builds_a_graph():
+            if is_training or self._last_pass == "backward" or _is_given("create_graph"):
                 return False
         elif self._last_pass == "grad":
             self._of_outputs.clear()
@@ -123,13 +125,17 @@ class Gradients:
                     f"The gradient of {name!r} was left out: {reason}.", True
                 )
             elif earlier is not None:
-                self._of_outputs[name] = earlier + gradient
-            elif self._collector.keeps_tensors or self._collector.reserve(gradient):
-                self._of_outputs[name] = tensors.snapshot(gradient)
+                self._of_outputs[name] = earlier + _on_host(gradient)
+            elif self._is_to_be_held(name, gradient):
+                self._of_outputs[name] = _on_host(gradient)
             else:
                 self._of_outputs[name] = self._collector.entry_for(
                     name, "gradients", gradient, *self._followed[name]
                 )
+
+    def _is_to_be_held(self, name: str, gradient: Any) -> bool:
+        may_hold = tensors.on_host(gradient) or name in self._leaves or _is_given("retain_graph")
+        return may_hold and (self._collector.keeps_tensors or self._collector.reserve(gradient))
 
     def _unscaled(self, gradient: Any) -> Any:
         gradient, scaler = tensors.dense(gradient), self._collector.step.scaler
@@ -141,6 +147,12 @@ class Gradients:
         return gradient.detach().astype(wide) / loss_scale(scaler).astype(wide).reshape([])
 
 
-def _builds_a_graph() -> bool:
-    """Whether the running `paddle.grad` was given `create_graph=True`."""
-    return any(f.f_code.co_name == "grad" and f.f_locals.get("create_graph") for f in frames())
+def _on_host(gradient: Any) -> Any:
+    """Return a copy on the host. For a device's tensor this waits, and holds nothing there."""
+    return tensors.snapshot(gradient) if tensors.on_host(gradient) else tensors.to_numpy(gradient)
+
+
+def _is_given(option: str) -> bool:
+    """Return True if the running `backward()` or `paddle.grad` was given this option."""
+    calls = (frame for frame in frames() if frame.f_code.co_name in ("backward", "grad"))
+    return any(frame.f_locals.get(option) for frame in calls)

@@ -27,7 +27,7 @@ class Origin(NamedTuple):
 
     step: int
     indices: np.ndarray | None
-    loader: object
+    source: object
 
     def index_of(self, row: int) -> int:
         return -1 if self.indices is None else int(self.indices[row])

@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+import operator
 from typing import Any
 
 import numpy as np
 import paddle
 
-from hapi_probe.bridge import hapi, layers, nested, tensors
+from hapi_probe.bridge import hapi, nested, tensors
+from hapi_probe.bridge.reductions import LossReductions
 from hapi_probe.capture.device import take_rows
 from hapi_probe.errors import best_effort, format_error
 from hapi_probe.record import Note
-from hapi_probe.sandbox.purity import is_pure
-from hapi_probe.step import Reporter, Step
+from hapi_probe.step import Reporter, Step, TrainingSetup
 
-_NOT_PURE = (
-    "The loss of single samples is not kept: that takes another call of the loss, which was not "
-    "shown to be free of side effects. The trial shows that, where it can fork, unless check=False."
-)
 _NO_LOSS = "The loss of single evaluation samples is not kept: {}."
-_NO_REDUCTION = (
-    "the loss has no `reduction` option. Give it one, which returns a value for each sample when "
-    'it is "none"'
+_NOT_REDUCED = (
+    "the loss was not seen to be the mean or the sum of a tensor with a row for each sample. To "
+    "have it kept, end the loss with such a `.mean()`"
 )
 _PADDED = (
     "The loss of a rank's last evaluation batch includes the samples that its sampler repeated to "
@@ -33,14 +29,28 @@ _PADDED = (
 
 
 class SampleOutcomes:
-    """Adds what takes another call of a hapi step's loss, if that is Paddle's or proves pure."""
+    """Finds each sample's loss, label and prediction in a hapi step.
 
-    def __init__(self, loss: Callable[..., Any] | None, may_try: bool, reporter: Reporter) -> None:
-        self._loss, self._may_try, self._reporter = loss, may_try, reporter
-        self._has_unreduced = hapi.unreduced(loss) is not None
-        self._is_pure: bool | None = True if layers.is_paddles(loss) else None
+    A loss of Paddle's own is called again without its reduction. One of the user's is never called:
+    the step is watched, between `start` and `stop`, for the tensor that it reduces.
+    """
+
+    def __init__(self, setup: TrainingSetup, reporter: Reporter) -> None:
+        self._loss, self._reporter = setup.loss, reporter
+        self._is_paddles = hapi.is_paddles_loss(setup.loss)
+        is_watched = setup.loss is not None and not (self._is_paddles or setup.static)
+        self._reductions = LossReductions(setup.network) if is_watched else None
         self._error: BaseException | None = None  # of the latest call
+        self._average: Any = None  # each sample's loss, if the step's is their mean
         self._has_said_why = False
+
+    def start(self, step: Step) -> None:
+        if self._reductions is not None and step.keeps_samples and step.mode != "predict":
+            self._reductions.start(step.batch_size)
+
+    def stop(self) -> None:
+        if self._reductions is not None:
+            self._reductions.stop()
 
     def add(self, step: Step, outputs: Any, labels: Any) -> None:
         """Fill in `step.per_sample`, and take a distributed sampler's repeats out of the loss."""
@@ -66,20 +76,18 @@ class SampleOutcomes:
             self._reporter.emit(Note(_NO_LOSS.format(reason)))
 
     def _call(self, loss: Any, given: list[Any]) -> Any:
-        """None if it may not be called, or does not support what it offers."""
-        if self._is_pure is None:
-            self._is_pure = self._may_try and is_pure(
-                functools.partial(loss, *tensors.map_tensors(_on_host, given)), loss, self._loss
-            )
-            if not self._is_pure and self._has_unreduced:
-                self._reporter.emit(Note(_NOT_PURE))
+        """Call one of Paddle's losses. Returns None if it does not support what it offers."""
         with best_effort("calling the loss again", expected=True) as attempt:
             self._error = None
-            return loss(*given) if self._is_pure else None
+            return loss(*given)
         self._error = attempt.error and attempt.error.with_traceback(None)
         return None
 
     def _without_padding(self, given: list[Any], rows: np.ndarray, step: Step) -> dict[str, float]:
+        if not self._is_paddles:
+            average, self._average = self._average, None
+            is_known = average is not None and "loss_0" not in step.metrics
+            return {"loss": tensors.mean_of(take_rows(average, rows))} if is_known else {}
         if any(tensors.first_length(value) != step.batch_size for value in given):
             return {}
         real = tensors.map_tensors(lambda tensor: take_rows(tensor, rows), given)
@@ -88,22 +96,31 @@ class SampleOutcomes:
 
     def _own_losses(self, given: list[Any], step: Step) -> Any:
         """Each sample's loss; or None, and a note of the reason."""
-        if not self._has_unreduced:
-            no_loss = "model.prepare() was given no loss"
-            return self._say_why(step, no_loss if self._loss is None else _NO_REDUCTION)
+        if self._reductions is not None:
+            found, self._average = self._reductions.take(step.metrics.get("loss", math.nan)), None
+            if found is None:
+                return self._say_why(step, _NOT_REDUCED)
+            terms = (row_means(term.astype("float32")).reshape([-1]) for term in found.terms)
+            losses = found.factor * functools.reduce(operator.add, terms)
+            self._average = losses if found.is_averaged else None
+            return losses
+        if self._loss is None:
+            return self._say_why(step, "model.prepare() was given no loss")
+        if not self._is_paddles:
+            return self._say_why(step, "in static mode, that takes one of Paddle's own losses")
         # Copied each time, since a callback may change the loss's settings.
-        losses = self._call(hapi.unreduced(self._loss), given)
+        if (unreduced := hapi.unreduced(self._loss)) is None:
+            return self._say_why(step, "the loss has no `reduction` option")
+        losses = self._call(unreduced, given)
         if isinstance(losses, paddle.Tensor) and losses.shape[:1] == [step.batch_size]:
             return row_means(losses)
         if self._error is not None:
             error = format_error(self._error).rstrip(".")
-            self._say_why(step, f'with reduction="none" the loss raised {error}')
-        elif self._is_pure:
-            is_tensor = isinstance(losses, paddle.Tensor)
-            gave = f"the shape {list(losses.shape)}" if is_tensor else f"a {type(losses).__name__}"
-            wanted = f"a row for each of {step.batch_size} samples"
-            self._say_why(step, f'with reduction="none" the loss gave {gave}, and not {wanted}')
-        return None
+            return self._say_why(step, f'with reduction="none" the loss raised {error}')
+        is_tensor = isinstance(losses, paddle.Tensor)
+        gave = f"the shape {list(losses.shape)}" if is_tensor else f"a {type(losses).__name__}"
+        wanted = f"a row for each of {step.batch_size} samples"
+        return self._say_why(step, f'with reduction="none" the loss gave {gave}, and not {wanted}')
 
     def _per_sample(self, outputs: list[Any], labels: list[Any], step: Step) -> dict[str, Any]:
         """Whichever of loss, label and prediction there is one number of for each sample."""
@@ -127,10 +144,6 @@ class SampleOutcomes:
         elif scores and "label" in found:
             found["prediction"] = _highest(output)
         return found
-
-
-def _on_host(tensor: Any) -> Any:
-    return tensor.cpu() if isinstance(tensor, paddle.Tensor) else tensor
 
 
 def _highest(scores: Any) -> Any:

@@ -81,6 +81,15 @@ class Selection:
         """The chosen layers, and the patterns that wait for taps."""
         return [*self.layers, *(choice.label for choice in self._choices if not choice.layers)]
 
+    @property
+    def seen(self) -> tuple[Any, ...]:
+        """What has been offered so far, as plain data that a fork can hand back."""
+        return self._choices, self._wanted, self._offered, self._ran, self.tapped
+
+    @seen.setter
+    def seen(self, seen: tuple[Any, ...]) -> None:
+        self._choices, self._wanted, self._offered, self._ran, self.tapped = seen
+
     def wants(self, owner: str, series: str, *, tapped: bool = False) -> bool:
         """Whether this part of a chosen layer's output, or of a tap, is recorded."""
         key = owner, series, tapped

@@ -16,6 +16,7 @@ from hapi_probe.bridge import tensors
 from hapi_probe.bridge.attention import AttentionWeights
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.static import ir
+from hapi_probe.bridge.watcher import OnCompiled, Watcher
 from hapi_probe.capture.selection import ATTENTION, Selection
 from hapi_probe.errors import OUTSIDE_ERRORS, OnFault, best_effort
 
@@ -38,6 +39,7 @@ class Tracer:
     A forward pass that is repeated inside a backward pass is not a new call: its outputs go to
     `on_repeat`, under the names that they first had. With `traced`, the sink gets the variables of
     a static program that is being built. Inputs reach it as copies, which `on_copy` is told of.
+    Compiled code runs as plain Python, unless `on_compiled` returns False for it.
     """
 
     def __init__(
@@ -50,28 +52,34 @@ class Tracer:
         on_copy: Callable[[Any, Any], None] = lambda original, copy: None,
         on_repeat: Sink | None = None,
         on_fault: OnFault | None = None,
+        on_compiled: OnCompiled = lambda function, args: True,
     ) -> None:
         self._selection, self._sink, self._inputs = selection, sink, inputs
         self._on_copy, self._on_repeat, self._on_fault = on_copy, on_repeat, on_fault
         self._names = {id(layer): name for name, layer in selection.layers.items()}
         self._ancestors = _ancestors(selection) if selection.innermost else {}
-        self._traced, self._hooks = traced, bridge.Hooks(traced)
+        self._traced, self._watcher = traced, Watcher(self._hook, on_compiled, traced=traced)
         self._patches, self._attention = Patches(), AttentionWeights()
         self._forget()
 
     def start(self) -> None:
         self._thread = threading.get_ident()
-        bridge.run_eagerly(self._patches)
-        for layer in self._selection.layers.values():
-            if self._inputs:
-                self._hooks.before(layer, self._before)
-            self._hooks.after(layer, self._after)
-        for layer in self._selection.with_attention:
-            self._hooks.before(layer, self._attention.begin)
+        if self._traced:
+            bridge.run_eagerly(self._patches)
+        self._watcher.start()
         taps.listeners.append(self._tapped)
 
+    def _hook(self) -> None:
+        hooks = self._watcher.hooks
+        for layer in self._selection.layers.values():
+            if self._inputs:
+                hooks.before(layer, self._before)
+            hooks.after(layer, self._after)
+        for layer in self._selection.with_attention:
+            hooks.before(layer, self._attention.begin)
+
     def stop(self) -> None:
-        self._hooks.remove()
+        self._watcher.stop()
         self._attention.close()
         self._patches.remove()
         if self._tapped in taps.listeners:

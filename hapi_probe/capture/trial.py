@@ -14,7 +14,9 @@ import paddle
 from hapi_probe.bridge import hapi, layers, nested, ranges, tensors
 from hapi_probe.bridge.loader.recent import made_from
 from hapi_probe.bridge.rng import RngState
+from hapi_probe.bridge.row_moves import watch_row_moves
 from hapi_probe.bridge.state import isolated_run, rewind
+from hapi_probe.bridge.watcher import Watcher
 from hapi_probe.capture.axes import Key
 from hapi_probe.capture.call_inputs import goes_by_position, per_sample_inputs
 from hapi_probe.capture.collector import reduced, reducer_for
@@ -23,11 +25,12 @@ from hapi_probe.capture.tracer import Sink, Tracer
 from hapi_probe.errors import best_effort
 from hapi_probe.options import Options
 from hapi_probe.sandbox import process
-from hapi_probe.sandbox.purity import reason_not_to_try
-from hapi_probe.sandbox.writes import refuse_outside_effects
-from hapi_probe.step import Call, Step, TrainingSetup
+from hapi_probe.sandbox.reachable import reason_not_to_try
+from hapi_probe.sandbox.writes import guard_model_fork
+from hapi_probe.step import Call, Clock, Step, TrainingSetup
 
 T = TypeVar("T")
+NO_FORK = 'there is no fork to run the network in; check="full" runs it in this process'
 
 
 class TrialResults(NamedTuple):
@@ -37,6 +40,7 @@ class TrialResults(NamedTuple):
     axes: dict[Key, tuple[bool | None, bool | None]]
     taps: list[str]  # the series that taps offered
     saw_every_tap: bool  # all of the step's code ran, in both modes
+    moves: int  # how many of a call's operations can move its rows
 
 
 class _RowSums(NamedTuple):
@@ -58,15 +62,20 @@ def _ignore(*offered: Any) -> None:
     pass
 
 
+def may_try(setup: TrainingSetup, options: Options) -> bool:
+    """Return True if the network may run an extra time: in a fork, or because the user asked."""
+    return options.check == "full" or bool(options.check and process.can_fork_with(setup.network))
+
+
 class CallTrial:
-    """Runs a call of the network a few more times: in a fork, or else as a validation pass would.
+    """Runs a call of the network a few more times: in a fork, or on request in this process.
 
     Shapes and integers stay as they are. What can be changed is half the `rows` of each
     floating-point input, and of the output of each embedding of an input.
     """
 
-    def __init__(self, setup: TrainingSetup, call: Call) -> None:
-        self.setup, self.call = setup, call
+    def __init__(self, setup: TrainingSetup, options: Options, call: Call) -> None:
+        self.setup, self.options, self.call = setup, options, call
         self.has_changed_a_row = False
         self.inputs = per_sample_inputs(call)
         # An irregular set, which a shift or a reversal does not map onto itself.
@@ -76,12 +85,14 @@ class CallTrial:
         """The result of `work`, which is told whether it is in a fork. Raises ChildFailed."""
         network = self.setup.network
         forked = process.can_fork_with(network)
+        if not may_try(self.setup, self.options):
+            raise process.ChildFailed(NO_FORK)
         if reason := reason_not_to_try(network, *also_run):
             raise process.ChildFailed(reason)
 
         def isolated() -> T:
             if forked:
-                refuse_outside_effects()
+                guard_model_fork()
             with (
                 isolated_run(network, self.setup.loss, forked=forked),
                 ranges.ranges_checked(),
@@ -138,8 +149,8 @@ class NetworkTrial(CallTrial):
     """Finds the taps, and the batch axes: an axis is the batch if the changed rows alone follow."""
 
     def __init__(self, setup: TrainingSetup, options: Options, step: Step, call: Call) -> None:
-        super().__init__(setup, call)
-        self._options, self._step = options, step
+        super().__init__(setup, options, call)
+        self._step, self._moves, self._clock = step, 0, Clock()
         self._selection = Selection(options.layers, setup.network)
 
     def run(self, *, axes: bool, taps: bool) -> TrialResults:
@@ -150,14 +161,14 @@ class NetworkTrial(CallTrial):
             complete = taps and forked and self._run_whole_steps()
             if taps and not (axes or complete):
                 self._forward()
-            return TrialResults(verdicts, self._selection.tapped, complete)
+            return TrialResults(verdicts, self._selection.tapped, complete, self._moves)
 
         model = self.setup.model
         return self.apart(work, *(hapi.judges_of(model) if taps and model else ()))
 
     @contextlib.contextmanager
     def _traced(self, sink: Sink) -> Iterator[None]:
-        tracer = Tracer(self._selection, sink, inputs="inputs" in self._options.capture)
+        tracer = Tracer(self._selection, sink, inputs="inputs" in self.options.capture)
         try:
             tracer.start()
             yield
@@ -192,7 +203,14 @@ class NetworkTrial(CallTrial):
 
     def _axes(self) -> dict[Key, tuple[bool | None, bool | None]]:
         generators = RngState.now()
-        before = self._row_sums(tensors.snapshot)
+        watcher: Watcher = Watcher(
+            lambda: watch_row_moves(watcher, self._rows_to_watch, self._moved)
+        )
+        try:
+            watcher.start()
+            before = self._row_sums(tensors.snapshot)
+        finally:
+            watcher.stop()
         rewind(generators)
         with self.embeddings_changed():
             after = self._row_sums(self.changed)
@@ -200,15 +218,21 @@ class NetworkTrial(CallTrial):
         found = {key: list(map(self._follows, before[key], after[key])) for key in shared}
         return {key: (whole, kept) for key, (whole, kept) in found.items()}
 
+    def _rows_to_watch(self) -> int:
+        return 0 if self._clock.is_probes_turn else self.call.size
+
+    def _moved(self) -> None:
+        self._moves += 1
+
     def _row_sums(self, change: Any) -> dict[Key, list[_RowSums | None]]:
         found: dict[Key, list[_RowSums | None]] = {}
 
         def note(name: str, kind: str, tensor: Any, layer_class: str) -> None:
             own = self._checksums(tensor)
             found[name, kind == "inputs"] = sums = [own, own]
-            if reducer := reducer_for(self._options, name, kind):
+            if reducer := reducer_for(self.options, name, kind):
                 sums[1] = None
-                with best_effort("trying `reduce`", expected=True):  # the real step reports it
+                with self._clock, best_effort("trying `reduce`", expected=True):  # a step will tell
                     sums[1] = self._checksums(reduced(reducer, tensor))
 
         self._forward(note, change)

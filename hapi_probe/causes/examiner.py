@@ -18,6 +18,7 @@ from hapi_probe.bridge.graph import Node
 from hapi_probe.causes.base import Training, trainable
 from hapi_probe.causes.losses import LossReader, watched_losses
 from hapi_probe.errors import OnFault, best_effort
+from hapi_probe.record import Note
 from hapi_probe.step import Step
 
 DROPOUTS = (
@@ -34,6 +35,10 @@ _WATCHED = [
     (metric, "accuracy"),
 ]
 _COUNTING = (metric.Precision, metric.Recall, metric.Auc)
+_COMPILED = (
+    "The rules that look at layers and at the graph are off inside `to_static` code, which stays "
+    "compiled. To have them, run a few steps after paddle.jit.enable_to_static(False)."
+)
 _MOST_CALLS = 5000
 _NODES_OF_A_LAYER = 64
 
@@ -194,6 +199,7 @@ class Examiner:
     def _around_compiled(self, run: Callable[[], Any]) -> Any:
         if self.seen is not None:
             self.seen.is_whole = False
+            self._training.reporter.emit(Note(_COMPILED))
         self._detach()
         try:
             return run()

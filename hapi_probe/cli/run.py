@@ -15,7 +15,7 @@ from hapi_probe.cli import output
 from hapi_probe.cli.after_import import AfterImport
 from hapi_probe.cli.script import Script, hide_own_frames
 from hapi_probe.errors import ProbeError
-from hapi_probe.text import SafeStream
+from hapi_probe.text import say
 
 _LAUNCHER = "paddle.distributed.launch"
 _WRONG_CALL = 2
@@ -83,9 +83,7 @@ class ProbedScript:
         if self._loop is not None:
             self._loop.__exit__(None, error, None)
         elif not self._is_quiet:
-            SafeStream(sys.stdout).write(
-                "hapi-probe: nothing was recorded: the script ended without importing paddle\n"
-            )
+            say("nothing was recorded: the script ended without importing paddle")
 
     def _exit_now(self, status: int) -> NoReturn:
         try:

@@ -11,6 +11,7 @@ import numpy as np
 from hapi_probe.dashboard import images, wire
 from hapi_probe.dashboard.log import LogFile
 from hapi_probe.dashboard.tags import Sections, tag
+from hapi_probe.privacy import masked
 from hapi_probe.record import BINS, Event, Finding, PassEnd, StepRecord, Summary
 from hapi_probe.stats.summary import bin_edges, joint_summary
 
@@ -52,15 +53,20 @@ class Dashboard:
         self.logs = logs
         self._sections = Sections(layers)
         self._passes: dict[str, _PassTotals] = {}
+        self._train_step = 0  # of the latest step
 
     def add(self, event: Event) -> None:
         if isinstance(event, StepRecord):
             self._add_step(event)
         elif isinstance(event, PassEnd):
             self._end_pass(event.mode)
+            stamp = wire.stamp(self._train_step)
+            for name, value in event.metrics.items():
+                self.logs[event.mode].add(wire.scalar(_scalar_head("metrics", name), value, stamp))
         elif isinstance(event, Finding):
             stamp = wire.stamp(event.step or 0)
-            self.logs[event.mode].add(wire.text(tag("findings", event.code), event.message, stamp))
+            message = masked(event.message)  # a run of an earlier release was stored without this
+            self.logs[event.mode].add(wire.text(tag("findings", event.code), message, stamp))
 
     def flush(self) -> None:
         for log in self.logs.values():
@@ -72,7 +78,7 @@ class Dashboard:
         self.flush()
 
     def _add_step(self, record: StepRecord) -> None:
-        mode = record.mode
+        mode, self._train_step = record.mode, record.train_step
         this_pass = self._passes.get(mode)
         if this_pass is None or this_pass.epoch != record.epoch:
             self._end_pass(mode)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -38,6 +39,14 @@ class LiveDashboard:
             logs[mode] = LogFile(self._logs / mode / FILE_NAME, size, checksum)
         self._dashboard = Dashboard(logs, root.get("layers", ()))
 
+    @property
+    def size(self) -> int:
+        """The bytes of all logs, with the records that wait to be written."""
+        others = (size for name, (_, size, _) in self._manifest.logs.items() if name not in MODES)
+        return sum(others) + sum(
+            log.size + log.waiting_bytes for log in self._dashboard.logs.values()
+        )
+
     def extend(self, events: Iterable[Event]) -> None:
         for event in events:
             self._dashboard.add(event)
@@ -56,16 +65,19 @@ class LiveDashboard:
             self._preview_pause *= 1.5
             self._write_previews()
 
-    def close(self, merge: bool) -> None:
-        """Call after the last commit; `merge` draws the other ranks' batches too."""
+    def close(self, merge: bool, room: float = math.inf) -> None:
+        """Call after the last commit; `merge` draws the other ranks' batches too.
+
+        The projector's rows are written only if they take no more than `room` bytes.
+        """
         self._dashboard.finish()
         if merge and self._ranks > 1:
             deadline = time.monotonic() + _OTHER_RANKS_SECONDS
             while self._a_rank_is_behind() and time.monotonic() < deadline:
                 time.sleep(0.05)
-            rebuild(self._run(), self._logs)
+            rebuild(self._run(), self._logs, room)
             return
-        if self._has_new_rows and (rows := write_projector(self._run(), self._logs)):
+        if self._has_new_rows and (rows := write_projector(self._run(), self._logs, room)):
             self._manifest.add(rows)
         if self._has_new_previews:
             self._write_previews()

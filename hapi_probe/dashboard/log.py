@@ -23,6 +23,10 @@ class LogFile:
         self.path, self.size, self.checksum = path, size, checksum
         self._waiting = bytearray()
 
+    @property
+    def waiting_bytes(self) -> int:
+        return len(self._waiting)
+
     def add(self, record: bytes) -> None:
         self._waiting += record
         if len(self._waiting) > _MOST_WAITING_BYTES:

@@ -23,7 +23,7 @@ MOST_LAYERS, MOST_ROWS, MOST_COLUMNS = 4, 1000, 512
 _MOST_READ_BYTES = 32_000_000
 
 
-def write_projector(run: Run, folder: Path) -> LogFile | None:
+def write_projector(run: Run, folder: Path, room: float = math.inf) -> LogFile | None:
     """Write the last evaluation to a new log: the projector shows only a tag's first record."""
     names = run.names(mode="eval")
     if not names:
@@ -37,13 +37,13 @@ def write_projector(run: Run, folder: Path) -> LogFile | None:
             last_step = max(last_step, int(kept[-1]))
         if len(records) == MOST_LAYERS:
             break
-    if not records:
+    if not records or sum(map(len, records)) > room:
         return None
     path = folder / FOLDER / f"vdlrecords.{last_step:012}.log"
     content = b"".join(records)
     path.parent.mkdir(exist_ok=True)
     LocalFolder(path.parent).write({path.name: content})
-    for earlier in path.parent.glob("vdlrecords.*"):
+    for earlier in path.parent.glob(f"vdlrecords.{'[0-9]' * 12}.log"):
         if earlier != path:
             earlier.write_bytes(b"")  # a running server fails once a file that it knows is gone
     return LogFile(path, len(content), zlib.crc32(content))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def is_current(run: Run, folder: Path) -> bool:
     )
 
 
-def rebuild(run: Run, folder: str | os.PathLike[str]) -> Manifest:
+def rebuild(run: Run, folder: str | os.PathLike[str], room: float = math.inf) -> Manifest:
     """Write the run's logs into `folder`. Each replaces the old one only once it is complete."""
     folder, root = Path(folder), run.info
     folder.mkdir(parents=True, exist_ok=True)
@@ -53,7 +54,7 @@ def rebuild(run: Run, folder: str | os.PathLike[str]) -> Manifest:
     finally:
         for draft in drafts:
             draft.unlink(missing_ok=True)
-    if rows := projector.write_projector(run, folder):
+    if rows := projector.write_projector(run, folder, room):
         manifest.add(rows)
     if previews := write_previews(run, folder):
         manifest.add(previews)

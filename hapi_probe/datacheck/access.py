@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import errno
 import threading
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ import paddle
 
 from hapi_probe.bridge.layers import is_paddles
 from hapi_probe.bridge.loader.source import Source
-from hapi_probe.sandbox import process, reachable
+from hapi_probe.sandbox import process, reachable, writes
 
 # Without a fork, what is larger than this is shared with the dataset, and not copied.
 _SMALL_ITEMS, _SMALL_BYTES = 1024, 1 << 16
@@ -45,6 +44,8 @@ def reason_not_to_read(source: Source, is_optional: bool) -> str | None:
         isinstance(o, Iterator | threading.Event) for o in objects if type(o) is not type
     ):
         return "it holds an open file, an iterator or an event, and there is no fork to read it in"
+    if is_optional and not forks and writes.escapes_thread_guard(objects):
+        return "it may change files, and there is no fork to watch it in"
     is_stateless = not source.batched or type(source.sampler) is list or is_paddles(source.sampler)
     if is_optional and not (forks or is_stateless):
         return "its sampler may keep state, and there is no fork to try it in"
@@ -72,7 +73,7 @@ def stand_in(source: Source) -> Source:
         _light_copy(source.dataset, copies, True),
         _light_copy(source.sampler, copies, True),
     )
-    return dataclasses.replace(source, dataset=dataset, sampler=sampler, workers=0)
+    return source.changed(dataset=dataset, sampler=sampler, workers=0)
 
 
 def _light_copy(value: Any, copies: dict[int, Any], is_owner: bool = False) -> Any:

@@ -13,7 +13,7 @@ from hapi_probe.bridge.loader.source import Source
 from hapi_probe.bridge.loader.watchdog import TrialWatch
 from hapi_probe.bridge.ranges import OutOfRange
 from hapi_probe.datacheck import plan, without_fork
-from hapi_probe.datacheck.access import reason_not_to_read
+from hapi_probe.datacheck.access import objects_of, reason_not_to_read
 from hapi_probe.datacheck.batch import Batch, TrialRead
 from hapi_probe.datacheck.checker import CheckResult, SplitChecker, not_tried
 from hapi_probe.datacheck.explain.model_errors import ModelErrorExplainer
@@ -23,8 +23,8 @@ from hapi_probe.datacheck.problem import Problem
 from hapi_probe.datacheck.reader import CheckRequest, start_reader
 from hapi_probe.sandbox import process
 from hapi_probe.sandbox.process import ChildFailed, ForkedGenerator, Heartbeat
-from hapi_probe.sandbox.purity import reason_not_to_try
-from hapi_probe.sandbox.writes import refuse_outside_effects
+from hapi_probe.sandbox.reachable import reason_not_to_try
+from hapi_probe.sandbox.writes import escapes_thread_guard, guard_model_fork
 
 # Takes a heartbeat, and whether it is running in a fork.
 Work = Callable[[Heartbeat, bool], Generator[Any, None, None]]
@@ -34,11 +34,16 @@ Work = Callable[[Heartbeat, bool], Generator[Any, None, None]]
 def _with_model(
     work: Work, feed: ModelInputs | None, waiting: Callable[[], None] = lambda: None
 ) -> Iterator[Iterator[Any]]:
-    """A network on the CPU runs in a fork, and one on a device in this process."""
+    """Run `work` in a fork if it has a model that can be forked, and else in this process."""
     if feed is not None and feed.runs and process.can_fork_with(feed.network):
-        with ForkedGenerator(
-            lambda beat: work(beat, True), process.MODEL_SECONDS, waiting=waiting
-        ) as child:
+        if reason := reason_not_to_try(feed.network, feed.loss, *feed.metrics):
+            raise ChildFailed(reason)
+
+        def guarded(heartbeat: Heartbeat) -> Generator[Any, None, None]:
+            guard_model_fork()
+            return work(heartbeat, True)
+
+        with ForkedGenerator(guarded, process.MODEL_SECONDS, waiting=waiting) as child:
             yield child
     else:
         with contextlib.closing(work(Heartbeat(), False)) as items:
@@ -59,17 +64,9 @@ def check_split(
     request = dataclasses.replace(request, watch=watch)
 
     def work(heartbeat: Heartbeat, forked: bool) -> Generator[Any, None, None]:
-        if forked:
-            refuse_outside_effects()
         return SplitChecker(request, feed, good, deadline, heartbeat).run(forked=forked)
 
     try:
-        if (
-            feed
-            and feed.runs
-            and (reason := reason_not_to_try(feed.network, feed.loss, *feed.metrics))
-        ):
-            raise ChildFailed(reason)
         with _with_model(work, feed, watch.look) as items:
             while not isinstance(result := next(items), CheckResult):
                 progress(result)
@@ -105,9 +102,11 @@ def only_in_workers(source: Source, index: int | None) -> list[str]:
 
 def _reads_here(source: Source, index: int | None) -> bool:
     """No sample could be read in a fork. Before the run is refused, one is read without."""
-    if source.stream or index is None or plan.size_of(source) is None:
+    if index is None or plan.size_of(source) is None:
         return False
-    request = CheckRequest(dataclasses.replace(source, workers=0), "", only=[[index]])
+    if escapes_thread_guard(objects_of(source)):
+        return False
+    request = CheckRequest(source.changed(workers=0), "", only=[[index]])
     with contextlib.suppress(ChildFailed), start_reader(request, 0, 1, fork=False) as reader:
         return next(reader, TrialRead()).readable > 0
     return False

@@ -40,7 +40,8 @@ def check_data(
     if model is not None and not isinstance(model, paddle.Model | paddle.nn.Layer):
         raise OptionError(f"model must be a paddle.Model or a Layer, not a {type(model).__name__}.")
     guard = DataGuard(check, model, ignore=ignore, verbose=SafeStream(sys.stderr).isatty())
-    request = guard.monitor_of(_loader_for(unwatched(data), batch_size), "train").request
+    loader = _loader_for(unwatched(data), batch_size)  # the guard holds it only weakly
+    request = guard.monitor_of(loader, "train").request
     result = guard.check_split(request, checker.clock() + checker.QUICK_SECONDS, alone=True)
     total = plan.size_of(request.source)
     off = [f"The rule {code} failed: {format_error(e)}" for code, e in request.rules.off.items()]

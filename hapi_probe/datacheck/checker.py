@@ -21,6 +21,7 @@ from hapi_probe.datacheck.explain.read_errors import death
 from hapi_probe.datacheck.explain.specs import against_specs
 from hapi_probe.datacheck.model_trial import ModelTrial, TrialResult
 from hapi_probe.datacheck.problem import Problem, Problems, cause_of
+from hapi_probe.datacheck.read_ahead import ReadAhead
 from hapi_probe.datacheck.reader import CheckRequest, start_reader
 from hapi_probe.datacheck.report import Fields
 from hapi_probe.datacheck.rules import aliasing, hidden_failures, loss, scaling
@@ -52,6 +53,7 @@ class CheckResult:
     batches: int = 0
     finished: bool = False  # the readers reached the end of their pass
     good: Batch | None = None  # a batch that the model took
+    read_ahead: list[ReadAhead] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)  # what was skipped
     remarks: list[str] = dataclasses.field(default_factory=list)  # for a report, not for a run
     drawn: set[str] = dataclasses.field(default_factory=set)  # generators that reading drew from
@@ -86,12 +88,12 @@ class SplitChecker:
         """The number of samples checked, now and then, and last the outcome."""
         outcome, reported = self.outcome, clock()
         with contextlib.ExitStack() as stack:
-            if self.feed is not None and self.feed.runs:
+            if self.feed is not None and self.feed.runs and not self.request.waits_for_step:
                 trial = ModelTrial(
                     self.feed, self.request.split, self.heartbeat.beat, forked=forked
                 )
                 self.trial = stack.enter_context(trial.running())
-            elif self.feed is not None and self.feed.specs is None:
+            elif self.feed is not None and self.feed.specs is None and not self.feed.runs:
                 outcome.notes.append("The model was not tried: it would wait for the other ranks.")
             began = clock()
             try:
@@ -245,6 +247,8 @@ class SplitChecker:
         if source.overrides_iter:
             return
         outcome.scales.add(batch)
+        if self.request.waits_for_step:
+            outcome.read_ahead.append(ReadAhead.of(batch, read))
         if self.trial is not None:
             if not self._is_worth_trying(batch):
                 return

@@ -7,15 +7,15 @@ import dataclasses
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import paddle
 
 from hapi_probe import text
 from hapi_probe.bridge import gradients
 from hapi_probe.bridge.hapi import ModelInputs
-from hapi_probe.bridge.loader.source import Source
+from hapi_probe.bridge.loader.source import Source, WeakSource
 from hapi_probe.bridge.loader.watched import WatchedLoader, unwatched
 from hapi_probe.bridge.static import ir
 from hapi_probe.datacheck import check, checker, plan
@@ -36,7 +36,15 @@ from hapi_probe.errors import (
 )
 from hapi_probe.options import PATIENCE
 from hapi_probe.record import Finding, Note
+from hapi_probe.sandbox import process
 from hapi_probe.step import STEP_EVENTS, LoadedBatch, Reporter, Step, StepListener
+
+
+class _KnownLoader(NamedTuple):
+    """A loader that the guard has met. It is forgotten when the weak reference `loader` dies."""
+
+    loader: weakref.ref[Any] | None
+    source: WeakSource
 
 
 class DataGuard(StepListener):
@@ -59,8 +67,9 @@ class DataGuard(StepListener):
         reporter: Reporter | None = None,
         names_nan: bool = False,
         knows_splits: bool = True,
+        is_hapis_loop: bool = False,
     ) -> None:
-        self._knows_splits = knows_splits
+        self._knows_splits, self.is_hapis_loop = knows_splits, is_hapis_loop
         self._check, self._model, self._verbose, self._ranks = check, model, verbose, ranks
         self._ignore, self._reporter, self._names_nan = set(ignore), reporter, names_nan
         self.skips_when_quiet = () if names_nan else STEP_EVENTS
@@ -68,37 +77,35 @@ class DataGuard(StepListener):
         self.training: LoaderMonitor | None = None  # that of the latest training loader
         # On a device, the detector makes a step wait only for a batch that is known to hold one.
         self.wants_nonfinite = names_nan or paddle.get_device() != "cpu"
+        self.wants_extremes = bool(check) and paddle.get_device() != "cpu"
         self.warnings: dict[tuple[str, str | None], list[DataWarning]] = {}
         self._rules = Rules()
         self._rules_noted: set[str] = set()
         self._trained = CheckResult()
-        self._tried: set[tuple[int, str]] = set()
-        # By split. The user's own reader may make a DataLoader for each of many files.
-        self._of_loaders: MutableMapping[Any, dict[str, LoaderMonitor]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._of_iterables: dict[int, dict[str, LoaderMonitor]] = {}
+        # By the loader's id. The user's own reader may make a DataLoader for each of many files.
+        self._known: dict[int, _KnownLoader] = {}
+        self._has_run_again = False
         self.slowest_parts: dict[str, tuple[str, float]] = {}
-        self._watched: list[WatchedLoader] = []
+        self._watched: weakref.WeakSet[WatchedLoader] = weakref.WeakSet()
         self._has_bad_gradient = False
 
-    def check_before(self, loaders: Mapping[str, Iterable[Any]]) -> None:
-        """Try each split's loader, and raise DataError or warn of what is wrong with it."""
+    def check_before(self, loaders: Mapping[str, Any]) -> None:
+        """Try each split's loader, once, and raise DataError or warn of what is wrong with it."""
         if not self._check:
             return
         deadline = checker.clock() + checker.QUICK_SECONDS
         splits = sorted(loaders, key=lambda split: split != "train")
         for done, split in enumerate(splits):
-            request, now = (
-                self.monitor_of(unwatched(loaders[split]), split).request,
-                checker.clock(),
-            )
+            monitor = self.monitor_of(unwatched(loaders[split]), split)
+            if monitor.is_checked:
+                continue
+            request, now = monitor.request, checker.clock()
             small = (plan.size_of(request.source) or math.inf) <= checker.SMALL_DATASET
             seconds = (deadline - now) / (1 if small else len(splits) - done)
             request = dataclasses.replace(request, is_optional=request.quick)
             result = self.check_split(request, now + max(seconds, checker.LEAST_SECONDS))
-            if result.checked and not request.source.overrides_iter:
-                self._tried.add((id(request.source.dataset), split))
+            monitor.is_checked, monitor.read_ahead = True, result.read_ahead
+            monitor.is_tried = bool(result.checked) and not request.source.overrides_iter
             for note in result.notes if self._verbose and self._check == "full" else ():
                 text.SafeStream(sys.stderr).write(f"{text.printable(note)}\n")
 
@@ -120,36 +127,35 @@ class DataGuard(StepListener):
 
     def check_in_use(self, batch: LoadedBatch, split: str, *, reads: bool) -> None:
         """Check a loader whose first batch is about to feed a step; without `reads`, only that."""
-        monitor = self.monitor_of(batch.loader, split)
+        monitor = self.monitor_of(batch.source, split)
         if split == "train":
             self.training = monitor
         elif self.training is not None:
             monitor.request.train = self.training.request.source
         if reads:
-            self.check_before({split: batch.loader})  # type: ignore[dict-item]
+            self.check_before({split: batch.source})
         if batch.value is not None:
-            self._inspect(monitor.request, batch)
+            self._inspect(monitor, batch)
 
-    def change_split(self, loader: Any, guessed: str, split: str) -> None:
+    def change_split(self, source: Source, guessed: str, split: str) -> None:
         """A pass that is under way has proved to be of another split."""
-        monitors = self._of_loaders.get(loader, {})
+        monitors = self._monitors_of(source)
         if (monitor := monitors.pop(guessed, None)) is not None:
             monitor.request.split, monitor.request.train = split, None
             monitors[split] = monitor
 
     def watch(self, loader: Iterable[Any], split: str) -> WatchedLoader:
         """A stand-in for the loader, in which each fault becomes an error or a warning."""
-        self._watched.append(WatchedLoader(loader, split, lambda own: self.monitor_of(own, split)))
-        return self._watched[-1]
+        watched = WatchedLoader(loader, split, lambda own: self.monitor_of(own, split))
+        self._watched.add(watched)
+        return watched
 
     def monitor_of(self, loader: Any, split: str) -> LoaderMonitor:
-        if isinstance(loader, paddle.io.DataLoader):
-            monitors = self._of_loaders.setdefault(loader, {})
-        else:
-            monitors = self._of_iterables.setdefault(id(loader), {})
+        """Return the monitor of a loader, or of the source that a batch names, in this split."""
+        source = loader if isinstance(loader, Source) else self._source_of(loader, split)
+        monitors = self._monitors_of(source)
         if split not in monitors:
-            source, trained = Source.of(loader), self.training
-            train = None if split == "train" or trained is None else trained.request.source
+            train = None if split == "train" or self.training is None else self.training.source
             request = CheckRequest(
                 source, split, train, self._check != "full", self._ranks, self._rules
             )
@@ -157,6 +163,28 @@ class DataGuard(StepListener):
             if split == "train" and self._knows_splits:
                 self.training = monitors[split]
         return monitors[split]
+
+    def monitors(self) -> list[LoaderMonitor]:
+        """Return the monitors of all loaders that the script still holds."""
+        sources = [known.source for known in list(self._known.values())]
+        return [monitor for source in sources for monitor in self._monitors_of(source).values()]
+
+    def _monitors_of(self, source: Source) -> dict[str, LoaderMonitor]:
+        """They are kept on the source, so that they go with the last batch that names it."""
+        return vars(source).setdefault("monitors", {})
+
+    def _source_of(self, loader: Any, split: str) -> Source:
+        known, key = self._known, id(loader)
+        if key not in known:
+            try:
+                reference = weakref.ref(loader, lambda _: known.pop(key).source.let_go())
+            except TypeError:  # a list of batches, of which only each split's latest is kept
+                reference = None
+                for other, earlier in list(known.items()):
+                    if earlier.loader is None and split in self._monitors_of(earlier.source):
+                        del known[other]
+            known[key] = _KnownLoader(reference, WeakSource.of(loader))
+        return known[key].source
 
     def tell(self, problems: Problems, split: str, footer: str = "", tried: int = 0) -> None:
         """Raise the error among the problems, or else give the warnings."""
@@ -167,20 +195,23 @@ class DataGuard(StepListener):
     def may_warn_again(self, split: str, code: str) -> None:
         self.warnings.pop((split, code), None)
 
-    def inspect(self, request: CheckRequest, batch: LoadedBatch) -> None:
+    def inspect(self, monitor: LoaderMonitor, batch: LoadedBatch) -> None:
         """Judge the first batch of untried data, and one that hapi is about to fail on."""
         if self._knows_splits:
-            self._inspect(request, batch)
+            self._inspect(monitor, batch)
 
-    def _inspect(self, request: CheckRequest, batch: LoadedBatch) -> None:
-        key = id(request.source.dataset), request.split
+    def _inspect(self, monitor: LoaderMonitor, batch: LoadedBatch) -> None:
+        request = monitor.request
         # hapi fails on such a batch outside its step, where nobody would ask whose fault it is.
         is_unfit = isinstance(self._model, paddle.Model) and not starts_with_an_array(batch.value)
-        if is_unfit or (self._check and key not in self._tried):
-            self._tried.add(key)
+        if is_unfit or (self._check and not monitor.is_tried):
+            monitor.is_tried = True
             source = Source.of([plain(batch.value)])
             problems = self._try(
-                dataclasses.replace(request, source=source, quick=True), math.inf
+                dataclasses.replace(
+                    request, source=source, quick=True, is_optional=not is_unfit and request.quick
+                ),
+                math.inf,
             ).problems
             # An error that the step will meet is explained then, with its sample.
             (self.tell if is_unfit else self._warn)(problems, request.split)
@@ -201,7 +232,7 @@ class DataGuard(StepListener):
         if is_spoilt:
             step.trace_calls()
         for batch in step.batches if is_spoilt else ():
-            explainer = self.monitor_of(batch.loader, batch.mode).request.explainer()
+            explainer = self.monitor_of(batch.source, batch.mode).request.explainer()
             effect = "The step on its batch was the first whose loss or gradients were not finite."
             self._warn(
                 Problems(loss.nonfinite_values(explainer, Batch.loaded(batch, 1), effect)),
@@ -223,12 +254,15 @@ class DataGuard(StepListener):
             if batch is None and len(step.batches) == 1:  # its labels are traced by their values
                 batch = step.batches[0]
             if batch is not None and (failed := self._failed(step, batch, error)) is not None:
-                request = self.monitor_of(batch.loader, batch.mode).request
-                problems = plain_step.about_samples(
-                    check.blame(request, failed[0], error, *failed[1:])
-                )
+                request, feed = self.monitor_of(batch.source, batch.mode).request, failed[0]
+                # In this process, only the first step that raises is run again.
+                runs_here = feed.specs is None and not process.can_fork_with(feed.network)
+                if not (runs_here and self._has_run_again):
+                    self._has_run_again |= runs_here
+                    found = check.blame(request, feed, error, *failed[1:])
+                    problems = plain_step.about_samples(found)
         if (blamed := Problems(problems).error(step.mode, self._rank)) is not None:
-            raise (also_caught_as(blamed, error) if self._model is None else blamed) from error
+            raise also_caught_as(blamed, error) from error
 
     def blame_feed(
         self, step: Step, graph: ir.Graph, feed: Mapping[str, Any], error: BaseException
@@ -240,7 +274,7 @@ class DataGuard(StepListener):
         with best_effort("explaining a failed run", expected=OUTSIDE_ERRORS):
             step.trace_calls()
             if (batch := step.batch) is not None:
-                explainer = self.monitor_of(batch.loader, batch.mode).request.explainer()
+                explainer = self.monitor_of(batch.source, batch.mode).request.explainer()
                 problems.extend(program_step.out_of_range(explainer, batch, graph, feed))
         if (blamed := problems.error(step.mode, self._rank)) is not None:
             raise also_caught_as(blamed, error) from error
@@ -277,6 +311,8 @@ class DataGuard(StepListener):
             ) as progress,
         ):
             feed = None if self._model is None else ModelInputs.of(self._model)
+            if request.is_optional and not process.can_fork_with(feed and feed.network):
+                request = dataclasses.replace(request, waits_for_step=True)
             good = self._trained.good
             result = check.check_split(request, feed, good, deadline, progress)
             progress(result.checked)

@@ -56,12 +56,13 @@ class ModelTrial:
     @contextlib.contextmanager
     def running(self) -> Iterator[ModelTrial]:
         feed = self.feed
-        with (
-            isolated_run(feed.network, feed.loss, forked=self.forked),
-            contextlib.ExitStack() as stack,
-        ):
-            if feed.call is None:  # a plain loop has set the mode itself
-                stack.callback(layers.switch_mode(feed.network, self._trains))
+        with isolated_run(feed.network, feed.loss, forked=self.forked):
+            # A plain loop has set the mode itself. The user's own `eval` may change weights for
+            # good, as one that merges an adapter does, so it is called only in a fork.
+            if feed.call is None and self.forked:
+                feed.network.train() if self._trains else feed.network.eval()
+            elif feed.call is None:
+                layers.set_training(feed.network, self._trains)
             yield self
 
     @contextlib.contextmanager

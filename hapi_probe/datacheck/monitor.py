@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -19,11 +20,14 @@ from hapi_probe.bridge.loader.watchdog import Whereabouts
 from hapi_probe.datacheck import check
 from hapi_probe.datacheck.explain.read_errors import death
 from hapi_probe.datacheck.problem import Problem, Problems
+from hapi_probe.datacheck.read_ahead import ReadAhead, id_extremes
 from hapi_probe.datacheck.reader import CheckRequest
 from hapi_probe.datacheck.rules import aliasing, augmentation, splits, stalls
 from hapi_probe.datacheck.rules.passes import EndedPass
 from hapi_probe.datacheck.timing import TransformTimer
-from hapi_probe.errors import best_effort
+from hapi_probe.errors import DataError, also_caught_as, best_effort
+from hapi_probe.sandbox import writes
+from hapi_probe.sandbox.process import CannotIsolate
 from hapi_probe.step import LoadedBatch
 
 _FAR_LONGER = 4
@@ -38,13 +42,14 @@ class Guard(Protocol):
     training: LoaderMonitor | None
     slowest_parts: dict[str, tuple[str, float]]  # of reading each split, in seconds a sample
     wants_nonfinite: bool  # to know of the batches that hold NaN or infinity
+    wants_extremes: bool  # to know each batch's lowest and highest ids and labels
 
     def tell(self, problems: Problems, split: str) -> None:
         """Raise or warn."""
 
     def may_warn_again(self, split: str, code: str) -> None: ...
 
-    def inspect(self, request: CheckRequest, batch: LoadedBatch) -> None:
+    def inspect(self, monitor: LoaderMonitor, batch: LoadedBatch) -> None:
         """Judge a batch that is about to reach the loop, if it has to be."""
 
 
@@ -59,7 +64,9 @@ class LoaderMonitor:
     """The `LoaderListener` of one loader."""
 
     def __init__(self, request: CheckRequest, guard: Guard) -> None:
-        self.request, self._guard = request, guard
+        self.request, self.source, self._guard = request, request.source, guard
+        self.is_checked = self.is_tried = False  # the check was begun; it had a batch to judge
+        self.read_ahead: list[ReadAhead] = []  # for the first step to judge
         self.patience = request.patience = guard.patience
         request.on_stall = functools.partial(self.on_stall, in_trial=True)
         self._explainer = request.explainer()
@@ -72,7 +79,10 @@ class LoaderMonitor:
         self.evaluations = 0  # of a training loader: how many others evaluate it
 
     def explain(self, failure: ReadFailure) -> list[Problem]:
-        return self._explainer.explain(failure)
+        """Explaining reads other samples and tries other transforms, which must leave no trace."""
+        with contextlib.suppress(CannotIsolate), writes.thread_guarded():
+            return self._explainer.explain(failure)
+        return self._explainer.plainly(failure)
 
     def mark(self, samples: list[Any], batches_read: int) -> list[bytes] | None:
         if self._guard.checks and not self._passes and self.request.source.workers > 1:
@@ -104,7 +114,7 @@ class LoaderMonitor:
     def has_nonfinite(self, batch: Any) -> bool:
         for value in tensors.arrays_in(batch) if self._guard.wants_nonfinite else ():
             if isinstance(value, paddle.Tensor) and value.place.is_cpu_place() and value.is_dense():
-                value = value.numpy()
+                value = tensors.peek(value)
             if (
                 isinstance(value, np.ndarray)
                 and value.dtype.kind == "f"
@@ -112,6 +122,9 @@ class LoaderMonitor:
             ):
                 return True
         return False
+
+    def extremes(self, batch: Any) -> dict[Any, np.ndarray] | None:
+        return id_extremes(batch) if self._guard.wants_extremes else None
 
     def timer(self) -> TransformTimer | None:
         if self._guard.times_reading and self.request.split not in self._guard.slowest_parts:
@@ -153,7 +166,7 @@ class LoaderMonitor:
             trained.evaluations += 1
             sources = splits.TwoSources(trained.request.source, self.request.source)
             self._tell(self.request.rules.judge(sources))
-        self._guard.inspect(self.request, batch)
+        self._guard.inspect(self, batch)
 
     def on_pass_end(self, batches: int) -> None:
         request, rows, self._rows = self.request, self._rows if self._guard.checks else None, 0.0
@@ -177,9 +190,17 @@ class LoaderMonitor:
         return self._guard.training if self._guard.checks and self.request.split == "eval" else None
 
     def on_fault(self, fault: LoaderFault) -> None:
-        request, source = self.request, self.request.source
         self._passes, has_rows, self._rows = self._passes + 1, self._rows > 0, 0.0
-        problems = fault.explanation
+        try:
+            self._explain_fault(fault, has_rows)
+        except DataError as error:
+            if fault.raised is not None:
+                raise also_caught_as(error, fault.raised) from error.__cause__
+            error.would_hang = True
+            raise
+
+    def _explain_fault(self, fault: LoaderFault, has_rows: bool) -> None:
+        request, source, problems = self.request, self.request.source, fault.explanation
         if fault.exit_code is not None:
             problems = [death(self._explainer, fault.index, fault.exit_code, fault.worker)]
         if fault.pending and source.workers and not source.stream and source.batched:

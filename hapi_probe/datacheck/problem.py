@@ -11,6 +11,7 @@ from typing import Any
 from hapi_probe import text
 from hapi_probe.bridge.nested import Path
 from hapi_probe.errors import DataError, DataWarning, format_error
+from hapi_probe.privacy import masked
 
 _INDICES_KEPT = 1000
 _CAUSES_KEPT = 20
@@ -43,7 +44,7 @@ class Problem:
             subject += f" ({self.file})"
         if self.path is not None:
             subject += f", {field_name(self.path)}"
-        return "\n  ".join(map(text.printable, [f"{subject} {self.what}", *self.lines]))
+        return masked("\n  ".join(map(text.printable, [f"{subject} {self.what}", *self.lines])))
 
 
 @dataclasses.dataclass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -44,10 +45,17 @@ class CheckRequest:
     rules: Rules = dataclasses.field(default_factory=Rules)
     only: list[list[Any]] | None = None
     is_optional: bool = False  # nobody asked for it, so it takes no risk with the data
+    waits_for_step: bool = False  # the model cannot be forked, so the first step stands in for it
     patience: float | None = None
     on_stall: Callable[[float, Whereabouts], None] = lambda seconds, reader: None
     drawn_in_trial: set[str] = dataclasses.field(default_factory=set)  # generators, by their names
     watch: TrialWatch | None = None  # for the length of one check
+
+    @property
+    def may_write(self) -> bool:
+        """Only a check that the user asked for may, and never one that leaves half a stream."""
+        is_asked = not self.is_optional and self.only is None
+        return is_asked and not (self.quick and self.source.stream)
 
     def explainer(self) -> ReadErrorExplainer:
         return ReadErrorExplainer(self.source, self.split, self.train)
@@ -101,8 +109,8 @@ class Reader:
         self._reads_few = request.is_optional and not forked
         self._number, self._tracer = number, hidden_failures.ReadTracer(self.source.dataset)
         self._claim()
-        if forked and self.source.stream:
-            (writes.refuse_writes if request.quick else writes.refuse_removals)()
+        if forked:
+            writes.guard_fork(may_write=request.may_write)
         stage = "sampler"
         try:
             self._plan = self._batches(number, readers)
@@ -153,7 +161,7 @@ class Reader:
     def _reads(self) -> Generator[TrialRead, None, None]:
         if self._opening.problems:
             yield self._opening
-        on_place = on_the_cpu if self.forked else contextlib.nullcontext
+        guarded = functools.partial(writes.thread_guarded, may_write=self.request.may_write)
         for number in range(1) if self._reads_few else itertools.count():
             read = TrialRead(rules_off=self.request.rules.off)
             try:
@@ -167,7 +175,7 @@ class Reader:
             # Only a fork has the generators to itself.
             is_first = self.forked and not number and self.request.split == "train"
             before = augmentation.generator_states(self.source) if is_first else {}
-            with on_place():
+            with on_the_cpu() if self.forked else guarded():
                 self._read(read, keys, number)
             read.drawn = set(augmentation.drawn_since(self.source, before))
             self.heartbeat.beat()

@@ -11,7 +11,9 @@ def notes(reads_few: bool, with_model: bool) -> list[str]:
     if reads_few:
         left_out.append(f'more than {SAMPLES} samples of a split (check="full" reads them all)')
     if with_model:
-        left_out.append("the backward pass")
+        left_out.append(
+            "the model, for which the first step stands in" if reads_few else "the backward pass"
+        )
         left_out.append("whether a loss of your own broadcasts its target (broadcast-target)")
     return [
         f"There is no fork on this system, so the data check did not try: {'; '.join(left_out)}. "

@@ -25,6 +25,10 @@ class Attachment:
         session.if_no_steps, session.is_abandoned = if_no_steps, self._makes_way
         session.open({})
 
+    @property
+    def is_open(self) -> bool:
+        return self.session.is_open
+
     def __enter__(self) -> Attachment:
         self._is_entered = True
         return self

@@ -12,7 +12,6 @@ from hapi_probe.bridge.metrics import BatchMetrics
 from hapi_probe.bridge.nested import as_list
 from hapi_probe.capture.dynamic import DynamicCapture
 from hapi_probe.record import MODES
-from hapi_probe.sandbox.purity import is_pure
 from hapi_probe.session.console import Plan
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.session.session import Session
@@ -39,8 +38,9 @@ class BatchSteps:
 
     def __init__(self, session: Session, suspended: bool = False) -> None:
         self._session, self._model, self.suspended = session, session.setup.model, suspended
-        trial = is_pure if session.options.check else None
-        self._metrics = BatchMetrics(self._model, trial, session.recorder, session.patches)
+        self._metrics = BatchMetrics(
+            self._model, session.patches, session.running_pass, session.set_pass_metrics
+        )
         self._is_stock = hapi.has_stock_steps(self._model)
         for mode in MODES:
             session.patches.wrap(self._model, f"{mode}_batch", functools.partial(self._run, mode))

@@ -14,6 +14,7 @@ from hapi_probe.bridge import amp, layers, nested, tensors
 from hapi_probe.bridge.rng import RngState
 from hapi_probe.errors import OptionError, UnsupportedError
 from hapi_probe.nonfinite.saved_step import SavedCall, SavedStep
+from hapi_probe.privacy import masked
 from hapi_probe.record import Bundle
 from hapi_probe.text import listing, printable
 
@@ -21,8 +22,10 @@ BUNDLE = "replay"
 _WEIGHTS = "weights/"
 
 
-def to_bundle(saved: SavedStep, facts: dict[str, Any]) -> Bundle:
-    state = layers.named_state(saved.network)
+def to_bundle(saved: SavedStep, facts: dict[str, Any], earlier: list[tuple[Any, Any]]) -> Bundle:
+    """`earlier` pairs each tensor that the step has changed with its values before the step."""
+    before = {id(tensor): values for tensor, values in earlier}
+    state = {n: before.get(id(t), t) for n, t in layers.named_state(saved.network).items()}
     arrays = {_WEIGHTS + name: tensors.to_numpy(tensor) for name, tensor in state.items()}
     named = layers.named_layers(saved.network)
     names = {id(layer): name for name, layer in named.items()}
@@ -105,7 +108,7 @@ def _encoded(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | str):
-        return value
+        return masked(value) if isinstance(value, str) else value
     if isinstance(value, float):
         return {"is": "float", "text": repr(value)}  # JSON has no NaN
     if (inner := nested.items(value)) is None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle.optimizer import Optimizer
 
-from hapi_probe.bridge import amp, gradients, layers, tensors
+from hapi_probe.bridge import amp, gradients, layers, tensors, training
 from hapi_probe.bridge.rng import RngState
 from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.errors import HealthError, HealthWarning, UnsupportedError
@@ -19,6 +19,7 @@ from hapi_probe.nonfinite import messages
 from hapi_probe.nonfinite.investigate import Diagnosis, StepState, investigate, untraced
 from hapi_probe.nonfinite.saved_step import SavedCall
 from hapi_probe.record import FINGERPRINTS, NON_FINITE, Note
+from hapi_probe.sandbox import process
 from hapi_probe.step import Call, Reporter, Step, StepListener, TrainingSetup
 
 # On a device, so many batches that hold a NaN are checked ahead of their update.
@@ -44,6 +45,9 @@ class NonFiniteDetector(StepListener):
         self._statistics = layers.running_statistics(inside)
         if stop:
             self._statistics += [b for b in setup.network.buffers() if tensors.has_values(b)]
+        self._forks = process.can_fork_with(setup.network)
+        self._has_run_again = False
+        self._ways_back: list[Callable[[], None]] = []  # to the start of an update with a closure
         self._state: StepState | None = None
         self._unread: collections.deque[tuple[str, int, dict[str, Any]]] = collections.deque()
         self._harmless: set[str] = set()
@@ -77,16 +81,33 @@ class NonFiniteDetector(StepListener):
         if state is None or not state.checks_ahead or state.diagnosis is not None:
             return
         state.updated = False
-        if self._on_device:
-            state.losses += [loss.detach() for loss in losses]  # read along with the gradients
+        if not self._forks:
+            # Read along with the gradients, once it is known whether an update follows.
+            state.losses += [loss.detach() for loss in losses]
         else:
             self._check_losses(state, losses)
             if state.diagnosis is not None and not self._stop:
                 self._announce(state.diagnosis, state)
 
+    def on_after_backward(self, step: Step | None) -> None:
+        """LBFGS makes its backward passes inside its update, and moves the weights between them."""
+        if (state := self._state) is None or not training.is_inside_update():
+            return
+        if self._stop and not self._ways_back:
+            self._ways_back = list(map(gradients.way_back, self._setup.optimizers))
+        self._check_ahead(state, self._setup.optimizers)
+
+    def on_after_update(self, step: Step | None, optimizer: Optimizer) -> None:
+        self._ways_back = []
+
     def on_before_update(self, step: Step | None, optimizer: Optimizer) -> None:
-        if (state := self._state) is not None and state.checks_ahead:
-            self._check_gradients(state, [optimizer])
+        if (state := self._state) is not None:
+            self._check_ahead(state, [optimizer])
+
+    def _check_ahead(self, state: StepState, optimizers: Sequence[Optimizer]) -> None:
+        state.reaches_weights = state.step.scaler is None  # a scaler skips such an update
+        if state.checks_ahead:
+            self._check_gradients(state, optimizers)
             state.updated = True
             if state.diagnosis is not None:
                 self._announce(state.diagnosis, state)
@@ -119,11 +140,21 @@ class NonFiniteDetector(StepListener):
         if diagnosis := self._check_earlier_metrics() or self._check_weights():
             self._announce(diagnosis, None)
 
+    def _investigate(self, state: StepState, **facts: bool) -> Diagnosis:
+        """Without a fork, only the first step that stops or spoils the run is run again."""
+        step = state.step
+        # hapi always updates with the gradients that it has accumulated.
+        under_hapi = self._setup.model is not None and step.mode == "train" and not step.scaler
+        is_lost = self._stop or state.reaches_weights or under_hapi
+        runs_here = not self._forks and is_lost and not self._has_run_again
+        self._has_run_again |= runs_here
+        return investigate(self._setup, state, self._reporter, runs_here=runs_here, **facts)
+
     def _check_losses(self, state: StepState, losses: Sequence[paddle.Tensor]) -> None:
         for loss in losses:
             state.loss = tensors.mean_of(loss)
             if not math.isfinite(state.loss):
-                state.diagnosis = investigate(self._setup, state, self._reporter)
+                state.diagnosis = self._investigate(state)
                 return
 
     def _check_gradients(self, state: StepState, optimizers: Sequence[Optimizer]) -> None:
@@ -138,10 +169,11 @@ class NonFiniteDetector(StepListener):
             fine = gradients.all_finite(losses, [p for group in groups for p in group])
         else:
             fine = all(map(gradients.first_gradient_is_finite, groups))
+            fine = fine and (not losses or gradients.all_finite(losses))
         if not fine:
             self._check_losses(state, losses)
             if state.diagnosis is None and not any(map(gradients.will_skip, optimizers)):
-                state.diagnosis = investigate(self._setup, state, self._reporter, of_gradient=True)
+                state.diagnosis = self._investigate(state, of_gradient=True)
 
     def _check_metrics(self, state: StepState) -> Diagnosis | None:
         step, setup = state.step, self._setup
@@ -162,7 +194,7 @@ class NonFiniteDetector(StepListener):
                 return untraced(step.mode, step.number, value, messages.STATIC)
             if is_loss or not (setup.static or setup.model):
                 late = step.mode == "train" and (state.updated or not state.checks_ahead)
-                diagnosis = investigate(setup, state, self._reporter, late=late)
+                diagnosis = self._investigate(state, late=late)
                 if is_loss or diagnosis.kind not in ("loss", "unknown"):
                     return diagnosis
             self._harmless.add(name)
@@ -220,6 +252,8 @@ class NonFiniteDetector(StepListener):
     def _undo(self, state: StepState) -> None:
         """Leave a model that can be saved, or trained on with the next batch."""
         tensors.put(state.statistics)
+        while self._ways_back:
+            self._ways_back.pop()()
         if state.step.mode == "train":
             self._setup.network.clear_gradients()
             for optimizer in self._setup.optimizers:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import paddle
 
@@ -17,6 +18,9 @@ from hapi_probe.nonfinite.origin import Origin
 from hapi_probe.nonfinite.saved_step import SavedCall, SavedStep, has_nonfinite
 from hapi_probe.nonfinite.traced_pass import TracedPass, attempt
 from hapi_probe.record import NON_FINITE, Bundle, Finding
+from hapi_probe.sandbox import process
+from hapi_probe.sandbox.reachable import reason_not_to_try
+from hapi_probe.sandbox.writes import guard_model_fork
 from hapi_probe.step import Call, LoadedBatch, Reporter, Step, TrainingSetup
 
 
@@ -33,6 +37,7 @@ class StepState:
     losses: list[paddle.Tensor] = field(default_factory=list)  # not yet checked
     loss: float | None = None
     updated: bool = False
+    reaches_weights: bool = False  # an update has begun that no scaler can skip
     diagnosis: Diagnosis | None = None
 
 
@@ -51,28 +56,40 @@ def untraced(mode: str, number: int, loss: float | None, reason: str) -> Diagnos
     return Diagnosis(Finding(NON_FINITE, message, step=number, mode=mode), "unknown")
 
 
+class _Traced(NamedTuple):
+    """What was found out about a step, as plain data that can leave a fork."""
+
+    chosen: int  # which of the step's batches it is about
+    kind: str
+    layer: str | None
+    samples: list[int]
+    lines: list[str]
+
+
 def investigate(
     setup: TrainingSetup,
     state: StepState,
     reporter: Reporter,
     *,
+    runs_here: bool,
     of_gradient: bool = False,
     late: bool = False,
 ) -> Diagnosis:
-    """Trace the step, and leave training as it was found."""
+    """Trace the step in a fork, or with `runs_here` in this process, and save it for `replay`.
+
+    If it can be run again in neither, only its batch is looked at.
+    """
     step = state.step
     lines = [messages.headline(step.mode, step.number, state.loss, of_gradient)]
     remarks = [messages.AFTER_UPDATE] if late else []
-    found, samples, bundle = Origin("unknown"), [], None
+    found, bundle = _Traced(-1, "unknown", None, [], []), None
     if not state.calls and state.rng is None:
         lines.append("It could not be traced: the step made no call of the form `network(x)`.")
     else:
-        with (
-            best_effort("tracing a non-finite value", expected=True) as tracing,
-            isolated_run(setup.network, setup.loss, user_hooks=True),
-        ):
-            tensors.put(state.statistics)
-            saved = _saved_step(setup, state, of_gradient)
+        with best_effort("tracing a non-finite value", expected=True) as tracing:
+            candidates = _saved_steps(setup, state)
+            found = _traced(setup, state, candidates, of_gradient, runs_here)
+            saved = candidates[found.chosen]
             facts = {
                 "mode": step.mode,
                 "step": step.number,
@@ -81,10 +98,8 @@ def investigate(
                 "remarks": remarks,
             }
             with best_effort("saving the step to replay", reporter.fault, expected=(MemoryError,)):
-                bundle = bundles.to_bundle(saved, facts)
-            found = _origin(saved, of_gradient)
-            samples = saved.samples(found.rows)
-            lines += messages.explanation(found, saved)
+                bundle = bundles.to_bundle(saved, facts, state.statistics)
+        lines += found.lines
         if tracing.error is not None:
             lines.append(f"It could not be traced: {format_error(tracing.error)}")
     # Gradients and weights are shared, so every rank sees them go bad.
@@ -97,10 +112,49 @@ def investigate(
     elif bundle is not None:
         remarks = [*remarks, "replay(run, network, loss) runs this step again."]
     message = messages.joined(lines + remarks)
-    finding = Finding(
-        NON_FINITE, message, messages.layer_of(found), step.number, samples, step.mode
-    )
+    finding = Finding(NON_FINITE, message, found.layer, step.number, found.samples, step.mode)
     return Diagnosis(finding, found.kind, bundle, elsewhere)
+
+
+def _traced(
+    setup: TrainingSetup,
+    state: StepState,
+    candidates: list[SavedStep],
+    of_gradient: bool,
+    runs_here: bool,
+) -> _Traced:
+    def fails(saved: SavedStep) -> bool:
+        traced = attempt(saved, backward=of_gradient)
+        return (traced is not None and traced.fails) or has_nonfinite(saved.labels)
+
+    def trace(forked: bool) -> _Traced:
+        if forked:
+            guard_model_fork()
+        with isolated_run(setup.network, setup.loss, user_hooks=True, forked=forked):
+            tensors.put(state.statistics)
+            chosen = next((n for n, saved in enumerate(candidates[:-1]) if fails(saved)), -1)
+            return _described(candidates, chosen, _origin(candidates[chosen], of_gradient))
+
+    if runs_here:
+        return trace(False)
+    why = "without a fork, that could change the rest of the run"
+    if process.can_fork_with(setup.network):
+        try:
+            if reason := reason_not_to_try(setup.network, setup.loss):
+                raise process.ChildFailed(reason)
+            return process.call_forked(lambda: trace(True))
+        except process.ChildFailed as failure:
+            why = str(failure)
+    for chosen, saved in enumerate(candidates):
+        if (found := origin.in_the_batch(saved)) is not None:
+            return _described(candidates, chosen, found)
+    return _Traced(-1, "unknown", None, [], [f"The step was not run again to trace it: {why}."])
+
+
+def _described(candidates: list[SavedStep], chosen: int, found: Origin) -> _Traced:
+    saved = candidates[chosen]
+    lines = messages.explanation(found, saved)
+    return _Traced(chosen, found.kind, messages.layer_of(found), saved.samples(found.rows), lines)
 
 
 def _origin(saved: SavedStep, of_gradient: bool) -> Origin:
@@ -111,8 +165,8 @@ def _origin(saved: SavedStep, of_gradient: bool) -> Origin:
     return origin.of_gradient(TracedPass(saved, backward=True).run(), seen)
 
 
-def _saved_step(setup: TrainingSetup, state: StepState, of_gradient: bool) -> SavedStep:
-    """Of a step with several batches, the calls on the one that fails, or else on the latest."""
+def _saved_steps(setup: TrainingSetup, state: StepState) -> list[SavedStep]:
+    """Return the calls on each of the step's batches, the latest batch last."""
     step, network = state.step, layers.unwrapped(setup.network)
     step.trace_calls()
     if setup.model is not None:  # the network's own arguments may have been changed in place
@@ -124,13 +178,13 @@ def _saved_step(setup: TrainingSetup, state: StepState, of_gradient: bool) -> Sa
         else:
             with amp.cast_as(hapi.amp_of(setup.model)):
                 first = SavedCall(network, tuple(inputs), {}, state.rng, amp.current())
-        return SavedStep(
-            network, [first], labels, setup.loss, step.batch_size, _indices(step.batch)
-        )
+        return [
+            SavedStep(network, [first], labels, setup.loss, step.batch_size, _indices(step.batch))
+        ]
     groups: dict[LoadedBatch | None, list[Call]] = {}
     for call in state.calls:
         groups.setdefault(call.batch, []).append(call)
-    candidates = [
+    return [
         SavedStep(
             network,
             [state.calls[c] for c in calls],
@@ -141,11 +195,6 @@ def _saved_step(setup: TrainingSetup, state: StepState, of_gradient: bool) -> Sa
         )
         for batch, calls in groups.items()
     ]
-    for saved in candidates[:-1]:
-        traced = attempt(saved, backward=of_gradient)
-        if (traced is not None and traced.fails) or has_nonfinite(saved.labels):
-            return saved
-    return candidates[-1]
 
 
 def _indices(batch: LoadedBatch | None) -> list[int] | None:

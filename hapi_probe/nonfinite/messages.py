@@ -64,6 +64,8 @@ def layer_of(origin: Origin) -> str | None:
 
 def explanation(origin: Origin, saved: SavedStep) -> list[str]:
     lines = [_cause(origin, saved)]
+    if origin.is_suspected:
+        lines.append("That is the likely cause: the step was not run again to prove it.")
     if origin.every_row:
         lines.append("Every sample of the batch is affected, so none of them is to blame.")
     elif origin.rows:

@@ -19,8 +19,8 @@ from hapi_probe.bridge.nested import as_list
 from hapi_probe.bridge.state import isolated_run
 from hapi_probe.errors import best_effort
 from hapi_probe.guilty_rows import find_failing_rows
-from hapi_probe.nonfinite.saved_step import SavedStep, has_nonfinite
-from hapi_probe.nonfinite.traced_pass import NonFiniteValue, Site, TracedPass, attempt
+from hapi_probe.nonfinite.saved_step import SavedStep, has_nonfinite, nonfinite_values
+from hapi_probe.nonfinite.traced_pass import NonFiniteValue, Site, TracedPass, attempt, located
 
 _MOST_SOURCES = 32  # each takes another pass
 _MOST_CONFIRMED = 8  # rows; so does each of these
@@ -38,6 +38,7 @@ class Origin:
     nonfinite: NonFiniteValue | None = None
     others: list[str] = field(default_factory=list)  # further parameters that are affected
     born_in: str | None = None  # for a gradient: the layer whose backward pass made it
+    is_suspected: bool = False  # the step was not run again to prove it
 
 
 def of_loss(first: TracedPass) -> Origin:
@@ -55,6 +56,29 @@ def of_loss(first: TracedPass) -> Origin:
     if labels := [s for s in first.nonfinites if s.site.side == "label"]:
         return _at(labels[0], first)
     return _with_rows(Origin("loss"), _rows_with_bad_loss(first), saved.batch_size)
+
+
+def in_the_batch(saved: SavedStep) -> Origin | None:
+    """Return the one input or label that is not finite, as an origin. Nothing is run.
+
+    A network may mask such values, so the origin is only suspected.
+    """
+    names = {id(layer): name for name, layer in layers.named_layers(saved.network).items()}
+    call = saved.calls[0]
+    sides = [
+        ("input", names[id(call.layer)], (call.args, call.kwargs)),
+        ("label", "", saved.labels),
+    ]
+    found = [
+        located(Site(side, name, 1, part), values, name, None)
+        for side, name, given in sides
+        for part, (_, tensor) in enumerate(tensors.parts(given))
+        if (values := nonfinite_values(tensor)) is not None
+    ]
+    if len(found := [one for one in found if len(one.nan)] or found) != 1:
+        return None
+    suspect = Origin(found[0].site.side, nonfinite=found[0], is_suspected=True)
+    return _with_rows(suspect, found[0].rows(saved.batch_size) or [], saved.batch_size)
 
 
 def of_gradient(first: TracedPass, seen: list[str]) -> Origin:

@@ -153,7 +153,7 @@ class TracedPass:
         def see(tensor: Any) -> Any:
             site = first._replace(part=next(parts))
             if (values := nonfinite_values(tensor)) is not None:
-                nonfinite = _located(site, values, frame.name, frame.after)
+                nonfinite = located(site, values, frame.name, frame.after)
                 nonfinite.inherited = (
                     site.side == "out" and not frame.after and frame.given_nonfinite
                 )
@@ -171,13 +171,11 @@ class TracedPass:
             return
         if id(tensor) not in self._followed:
             self._followed[id(tensor)] = tensor, site
-            tensor.register_hook(functools.partial(self._see_gradient, site, frame.name))
+            tensor.register_hook(
+                functools.partial(_see_gradient, self.gradient_nonfinites, site, frame.name)
+            )
         if site.side == "in":
             self.takers[self._followed[id(tensor)][1]] = site.layer
-
-    def _see_gradient(self, site: Site, owner: str, gradient: Any) -> None:
-        if not self.gradient_nonfinites and (values := nonfinite_values(gradient)) is not None:
-            self.gradient_nonfinites.append(_located(site, values, owner, None))
 
     def _loss_terms(self) -> list[Any]:
         if self.saved.loss is None:
@@ -210,7 +208,13 @@ def attempt(
     return None
 
 
-def _located(site: Site, values: np.ndarray, owner: str, after: str | None) -> NonFiniteValue:
+def _see_gradient(found: list[NonFiniteValue], site: Site, owner: str, gradient: Any) -> None:
+    """Note the first non-finite gradient. A hook that held the pass would keep its graph alive."""
+    if not found and (values := nonfinite_values(gradient)) is not None:
+        found.append(located(site, values, owner, None))
+
+
+def located(site: Site, values: np.ndarray, owner: str, after: str | None) -> NonFiniteValue:
     nan, infinite = np.flatnonzero(np.isnan(values)), np.flatnonzero(np.isinf(values))
     return NonFiniteValue(site, values.shape, nan, infinite, owner, after)
 

@@ -40,6 +40,7 @@ _END = object()
 _kept: list[Any] = []  # a replaced stream would flush the parent's text when collected
 _threads_left_behind = False
 _reasons_to_give_up: list[str] = []  # only ever in a fork
+before_exit: list[Callable[[], None]] = []  # what a fork runs once its work is done
 _unreaped: dict[ForkedGenerator, tuple[int, int]] = {}  # with the process and thread of each
 
 
@@ -47,9 +48,10 @@ def can_fork() -> bool:
     return sys.platform == "linux"
 
 
-def can_fork_with(network: paddle.nn.Layer) -> bool:
+def can_fork_with(network: paddle.nn.Layer | None) -> bool:
     """Whether the network can run in a fork, which cannot use its parent's device."""
-    on_cpu = all(parameter.place.is_cpu_place() for parameter in network.parameters()[:1])
+    first = [] if network is None else network.parameters()[:1]
+    on_cpu = all(one.place.is_cpu_place() for one in first if isinstance(one, paddle.Tensor))
     return can_fork() and paddle.get_device() == "cpu" and on_cpu
 
 
@@ -235,8 +237,10 @@ class ForkedGenerator:
             if not self._pid:
                 _threads_left_behind = self._had_threads
                 random.setstate(state)  # Python reseeds in a child
+                before_exit.clear()
                 detach_from_parent(keep=pipe.fileno())
                 _serve(start, pipe, threaded)
+                finish_all(*before_exit)
         finally:
             if os.getpid() != parent:
                 os._exit(0)

@@ -18,8 +18,10 @@ from typing import Any
 import numpy as np
 import paddle
 
+from hapi_probe.bridge.layers import hooks_of, is_paddles, own_attributes
+
 MOST_OBJECTS = 5000
-_MOST_SKIPPED = 200
+_MOST_SKIPPED, _MOST_PARTS = 200, 50
 _PLAIN = frozenset([type(None), bool, int, float, str, bytes])
 _LIBRARIES = {"paddle", "numpy", "PIL", "cv2", "pandas", "scipy", "sklearn", "pytest", "_pytest"}
 _LIBRARIES |= {"hapi_probe", *sys.stdlib_module_names}
@@ -33,48 +35,46 @@ _SHARED_MODULES = (
 )
 
 
-def reachable(roots: Iterable[Any], *, whole: bool = False) -> list[Any]:
+def reachable(roots: Iterable[Any]) -> list[Any]:
     """The objects nearest to the roots, through attributes, closures and the globals in use.
 
-    Unless `whole`, no layer is entered, and containers are cut short, except lists of datasets.
+    No layer is entered, and containers are cut short, except lists of datasets.
     """
-    found = list(roots) if whole else _holders(roots, MOST_OBJECTS)
+    found = _holders(roots, MOST_OBJECTS)
     seen = set(map(id, found))
     for value in itertools.islice(found, MOST_OBJECTS):
-        for part in parts_of(value, whole):
-            if id(part) not in seen and (whole or type(part) not in _PLAIN):
+        for part in _parts_of(value):
+            if id(part) not in seen and type(part) not in _PLAIN:
                 seen.add(id(part))
                 found.append(part)
     return found[:MOST_OBJECTS]
 
 
-def parts_of(value: Any, whole: bool) -> list[Any]:
-    kind, most = type(value), MOST_OBJECTS if whole else 50
+def _parts_of(value: Any) -> list[Any]:
+    kind = type(value)
     if kind is types.FunctionType:
         named = _globals_in_use(value) if is_users(value.__module__) else []
         return [*(value.__closure__ or ()), *(value.__defaults__ or ()), value.__dict__, *named]
     if issubclass(kind, type):
         own = [base for base in value.__mro__ if is_users(getattr(base, "__module__", ""))]
-        # Copying an instance caches `__slotnames__` in its class.
-        return [v for base in own for name, v in vars(base).items() if name != "__slotnames__"]
+        return [part for base in own for part in vars(base).values()]
     if issubclass(kind, dict):
-        values = itertools.islice(dict.values(value), most if whole else _MOST_SKIPPED)
-        return list(values) if whole else _holders(values, most)
+        return _holders(itertools.islice(dict.values(value), _MOST_SKIPPED), _MOST_PARTS)
     if kind in (list, tuple, set, frozenset):
         first = _holders(itertools.islice(value, _MOST_SKIPPED), 8)
         has_shards = any(issubclass(type(item), paddle.io.Dataset) for item in first)
-        return list(itertools.islice(value, MOST_OBJECTS)) if whole or has_shards else first
+        return list(itertools.islice(value, MOST_OBJECTS)) if has_shards else first
     if issubclass(kind, np.ndarray):
         return [value.base]
     opaque = (types.ModuleType, logging.Logger, logging.Handler, paddle.Model, paddle.Tensor)
     ours = str(kind.__module__).startswith("hapi_probe.")
     if ours and "__wrapped__" in getattr(value, "__dict__", ()):  # it stands in for a method
         return [value.__wrapped__]
-    if ours or issubclass(kind, opaque if whole else (*opaque, paddle.nn.Layer)):
+    if ours or issubclass(kind, (*opaque, paddle.nn.Layer)):
         return []
     with contextlib.suppress(AttributeError):  # Python makes an instance's dict on first use
         object.__getattribute__(value, "__dict__")
-    return [kind, *gc.get_referents(value)[:most]]
+    return [kind, *gc.get_referents(value)[:_MOST_PARTS]]
 
 
 def _holders(values: Iterable[Any], most: int) -> list[Any]:
@@ -128,6 +128,20 @@ def find_shared_state(objects: Iterable[Any]) -> str | None:
         if _comes_from(value, _SHARED_MODULES) or (is_hdf5 and value and value.file.mode != "r"):
             return f"an object that processes share ({kind.__name__})"
     return None
+
+
+def reason_not_to_try(*owners: Any) -> str | None:
+    """Why a trial of these would be felt outside it, even from a fork."""
+    roots: list[Any] = []
+    for owner in owners:
+        inside = owner.sublayers(include_self=True) if isinstance(owner, paddle.nn.Layer) else []
+        roots.append(owner)
+        for layer in inside:
+            roots += [*hooks_of(layer), *own_attributes(layer)]
+            roots += [] if is_paddles(layer) else [type(layer)]
+    objects = reachable({id(root): root for root in roots}.values())
+    found = find_shared_state(objects)
+    return found and f"it holds {found}, which a trial could change"
 
 
 def _is_console(file: io.FileIO) -> bool:

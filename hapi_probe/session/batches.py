@@ -102,7 +102,7 @@ class BatchTracker(StepListener):
         return self._arrived[0] if self._arrived[0].mode == step.mode else None
 
     def _find(self, step: Step, given: list[Any], by_value: bool) -> LoadedBatch | None:
-        loaders = {id(batch.loader) for batch in self._arrived if batch.mode == step.mode}
+        loaders = {id(batch.source) for batch in self._arrived if batch.mode == step.mode}
         if not self._recent or len(loaders) > 1:  # an index would not say of which dataset
             return None
         found = self._recent.by_identity(given)
@@ -149,7 +149,7 @@ class BatchTracker(StepListener):
 def _size(step: Step, arrived: list[LoadedBatch], reads_ahead: bool) -> int:
     """The number of samples in a step whose calls may not all have been traced."""
     sizes = [call.size for call in step.calls]
-    if len({id(batch.loader) for batch in arrived}) > 1:
+    if len({id(batch.source) for batch in arrived}) > 1:
         return next(filter(None, sizes), 0)
     if len(step.batches) < len(arrived) == len(sizes) > 1:  # gradients are accumulated
         return sum(batch.size for batch in arrived)

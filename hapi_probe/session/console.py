@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -32,10 +31,6 @@ _SUMMARY_BYTES = 700
 Plan = dict[str, tuple[int, int]]
 
 
-def _say(lines: Sequence[str]) -> None:
-    text.SafeStream(sys.stdout).write("".join(f"hapi-probe: {line}\n" for line in lines))
-
-
 class Console:
     """Prints a line after the first step, and each epoch's figures when the run is closed."""
 
@@ -47,7 +42,7 @@ class Console:
     def step_ended(self, record: StepRecord, chosen: Sequence[str]) -> None:
         if record.mode not in self._first_epochs:
             if not self._first_epochs:  # only now are the tensors' sizes known
-                _say([self._opening(record, chosen)])
+                text.say(self._opening(record, chosen))
             self._first_epochs[record.mode] = record.epoch
 
     def pass_ended(
@@ -67,7 +62,7 @@ class Console:
             lines = [_finding_line(finding) for finding in run.findings]
             lines += [line for mode in self._first_epochs for line in self._epoch_lines(run, mode)]
             lines += _written(run, self._recorder.options.dashboard)
-            _say(lines)
+            text.say(*lines)
 
     def _opening(self, record: StepRecord, chosen: Sequence[str]) -> str:
         options = self._recorder.options

@@ -10,6 +10,7 @@ import numpy as np
 from paddle.io import ConcatDataset, Subset
 from paddle.vision.transforms import Normalize
 
+from hapi_probe.bridge.loader.source import Source
 from hapi_probe.datacheck import datasets
 from hapi_probe.errors import best_effort
 
@@ -19,9 +20,8 @@ _MOST_CLASSES = 30_000
 class DatasetFacts:
     """The file names, class names and normalisation of one loader's dataset."""
 
-    def __init__(self, loader: object) -> None:
-        self._loader = loader  # kept alive, since it is looked up by its id
-        self._dataset = datasets.attributes(loader).get("dataset")
+    def __init__(self, source: Source | None) -> None:
+        self._source = source
         self.classes: dict[int, str] = {}
         self.normalised_by: tuple[np.ndarray, np.ndarray] | None = None
         with best_effort("looking for class names", expected=True):
@@ -30,6 +30,14 @@ class DatasetFacts:
             steps = {id(s): s for s in datasets.all_transforms(self._dataset)}.values()
             if len(found := [step for step in steps if isinstance(step, Normalize)]) == 1:
                 self.normalised_by = np.array(found[0].mean, float), np.array(found[0].std, float)
+
+    @property
+    def _dataset(self) -> Any:
+        """None once the script has dropped it. A reader of the user's may have one inside."""
+        if (source := self._source) is None:
+            return None
+        inner = datasets.attributes(source.dataset).get("dataset")
+        return inner if source.yields_batches else source.dataset
 
     def file_of(self, index: int) -> str | None:
         with best_effort("looking for a sample's file", expected=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from hapi_probe.step import Call, LoadedBatch, Reporter, Step, StepListener
 
 ORDINARY_KEPT, KEPT_OF_A_FINDING = 8, 6
 _UPDATE_SECONDS = 1.0
+_SOURCES_KEPT = 8
 
 
 @dataclass
@@ -36,7 +37,7 @@ class _Pass:
 
     hardest: HardestSamples
     first_step: int
-    loader: object
+    source: object
     sent: list[Preview] | None = None
     sent_at: float = field(default_factory=time.monotonic)
 
@@ -44,21 +45,19 @@ class _Pass:
 class PreviewTaker(StepListener):
     """Keeps the hardest samples, those that a finding names, and the first of the training.
 
-    It comes last, to see a step's losses and findings. `watched` gives the id and the mode of each
-    watched loader.
+    It comes last, to see a step's losses and findings. `has_one_loader` says whether a mode has
+    just one watched loader: with several, an index does not say of which dataset.
     """
 
-    def __init__(
-        self, reporter: Reporter, watched: Callable[[], Iterable[tuple[int, str]]]
-    ) -> None:
-        self._reporter, self._watched = reporter, watched
+    def __init__(self, reporter: Reporter, has_one_loader: Callable[[str], bool]) -> None:
+        self._reporter, self._has_one_loader = reporter, has_one_loader
         self._known = list(reporter.findings)  # an earlier call's may be of another dataset
         self._wanted: list[_Wanted] = []
         self._ordinary: list[Preview] = []
         self._wants_ordinary = not reporter.rank
         self._passes: dict[str, _Pass] = {}
-        self._facts: dict[int, DatasetFacts] = {}  # by the id of the loader
-        self._latest: dict[str, tuple[Any, object]] = {}  # each mode's last indices, and loader
+        self._facts_of = functools.lru_cache(_SOURCES_KEPT)(DatasetFacts)
+        self._latest: dict[str, tuple[Any, object]] = {}  # each mode's last indices, and source
         self._versions: dict[int, int] = {}
         self._step: Step | None = None
 
@@ -66,7 +65,7 @@ class PreviewTaker(StepListener):
         return self._wants_ordinary or bool(self._wanted)
 
     def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
-        self._latest[batch.mode] = batch.indices, batch.loader
+        self._latest[batch.mode] = batch.indices, batch.source
 
     def on_step_begin(self, step: Step) -> None:
         if self._step is not None:
@@ -99,7 +98,8 @@ class PreviewTaker(StepListener):
         self._note_findings()
         for wanted in self._wanted:
             self._name_the_unseen(wanted)
-        self._wanted, self._facts, self._latest = [], {}, {}
+        self._wanted, self._latest = [], {}
+        self._facts_of.cache_clear()
 
     def _take_step(self) -> None:
         """Also called later, for a step whose end a HealthError kept from this listener."""
@@ -123,7 +123,7 @@ class PreviewTaker(StepListener):
         for row, own in zip(chosen, rows_on_host(excerpts, chosen), strict=True):
             self._ordinary.append(self._preview("train", origin, row, own))
         if excerpts:
-            classes = self._facts_of(origin.loader).classes
+            classes = self._facts_of(origin.source).classes
             self._reporter.emit(Previews(ORDINARY, step.number, list(self._ordinary), classes))
         # A device is waited for once. A call that only a recorded step notices may yet come.
         is_free = all(tensors.on_host(excerpt.values) for excerpt in excerpts)
@@ -135,9 +135,9 @@ class PreviewTaker(StepListener):
             origin = _origin(step, batch)
             if (this_pass := self._passes.get(step.mode)) is None:
                 hardest = HardestSamples(functools.partial(self._preview, step.mode))
-                this_pass = self._passes[step.mode] = _Pass(hardest, step.number, origin.loader)
-            if origin.loader is not None and origin.loader is not this_pass.loader:
-                this_pass.loader = None  # two datasets need not share their class names
+                this_pass = self._passes[step.mode] = _Pass(hardest, step.number, origin.source)
+            if origin.source is not None and origin.source is not this_pass.source:
+                this_pass.source = None  # two datasets need not share their class names
             if (losses := given.get("loss")) is not None:
                 excerpts = functools.partial(self._excerpts, step, batch, math.prod(losses.shape))
                 rows = None if batch is None else batch.real_rows
@@ -149,7 +149,7 @@ class PreviewTaker(StepListener):
         previews = this_pass.hardest.previews
         if previews is not this_pass.sent:
             this_pass.sent, this_pass.sent_at = previews, time.monotonic()
-            classes = self._facts_of(this_pass.loader).classes
+            classes = self._facts_of(this_pass.source).classes
             name = hardest_set(mode)
             self._reporter.emit(Previews(name, this_pass.first_step, list(previews), classes))
 
@@ -205,10 +205,6 @@ class PreviewTaker(StepListener):
             preview.finding = finding.key
         self._reporter.emit(Previews(NAMED, step, previews))
 
-    def _has_one_loader(self, mode: str) -> bool:
-        """With several, an index does not say of which dataset."""
-        return sum(its_mode == mode for _, its_mode in self._watched()) == 1
-
     def _excerpts(self, step: Step, batch: LoadedBatch | None, rows: int) -> list[Excerpt]:
         """Of what the network was given for this batch, and of its labels."""
         changed = False
@@ -230,22 +226,17 @@ class PreviewTaker(StepListener):
         return excerpts
 
     def _preview(self, mode: str, origin: Origin, row: int, own: list[Excerpt]) -> Preview:
-        facts, index = self._facts_of(origin.loader), origin.index_of(row)
+        facts, index = self._facts_of(origin.source), origin.index_of(row)
         preview = Preview(mode, origin.step, index, own, facts.file_of(index))
         preview.normalised_by, preview.classes = facts.normalised_by, facts.classes
         return preview
-
-    def _facts_of(self, loader: object) -> DatasetFacts:
-        if id(loader) not in self._facts:
-            self._facts[id(loader)] = DatasetFacts(loader)
-        return self._facts[id(loader)]
 
 
 def _origin(step: Step, batch: LoadedBatch | None) -> Origin:
     if batch is None:
         return Origin(step.number, None, None)
     is_shown = step.recorded or step.inputs or step.calls
-    return Origin(step.number, batch.indices if is_shown else None, batch.loader)
+    return Origin(step.number, batch.indices if is_shown else None, batch.source)
 
 
 def _size(step: Step, batch: LoadedBatch | None) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import errno
 import platform
 from collections.abc import Callable, Sequence
@@ -21,8 +22,10 @@ from hapi_probe.errors import (
 )
 from hapi_probe.health.monitor import HealthMonitor
 from hapi_probe.options import Options
+from hapi_probe.privacy import map_texts, masked
 from hapi_probe.record import MODES, Event, Finding, Note
 from hapi_probe.session import writer_thread
+from hapi_probe.session.budget import Budget
 from hapi_probe.session.writer_thread import WriterThread
 from hapi_probe.step import Capture, Step, StepListener
 from hapi_probe.store import claim
@@ -55,7 +58,7 @@ class Recorder:
         self._layer_classes: dict[str, str] = {}
         self._monitor: HealthMonitor | None = None
         self._writer: WriterThread | None = None
-        self._under_max_bytes = True
+        self._budget: Budget | None = None
         self._sessions: set[object] = set()
         self._faults: set[tuple[str, type]] = set()
         self._warned: set[bool] = set()  # of a fault that made the run incomplete, and of another
@@ -113,12 +116,16 @@ class Recorder:
             self._begin(lambda: None, wait=False)
 
     def emit(self, event: Event) -> None:
+        if isinstance(event, Note):
+            event = Note(masked(event.text, self.options.storage_options), event.marks_incomplete)
         if self._writer is not None:
             self._writer.submit(event)
         elif self.is_waiting or (not self.is_open and isinstance(event, Finding | Note)):
             self._early.append(event)
 
     def report(self, finding: Finding, warning: ProbeWarning | None) -> None:
+        if (message := masked(finding.message)) != finding.message:
+            finding = dataclasses.replace(finding, message=message)
         if finding not in self.findings:
             self.findings.append(finding)
             self.emit(finding)
@@ -163,7 +170,6 @@ class Recorder:
             self._faults.clear()
         if self._writer is not None:
             self._writer.close("failed" if failed else "finished")
-            self._under_max_bytes = self._writer.keeps_tensors
         try:
             self.deliver()
         except RecordingError:
@@ -214,7 +220,7 @@ class Recorder:
     def _claim(self, count: int) -> tuple[str | None, dict[str, Any]]:
         self._is_claiming = True
         facts = {
-            "options": self.options.described(),
+            "options": map_texts(masked, self.options.described()),
             "versions": {
                 "hapi_probe": __version__,
                 "python": platform.python_version(),
@@ -234,7 +240,8 @@ class Recorder:
             self.folder = folder_at(where)
         assert self.folder is not None
         segment, rank = root["segments"][-1], self.rank or 0
-        self.root, self._under_max_bytes = root, True
+        self.root = root
+        self._budget = Budget(self.options.max_bytes, self.folder, segment["ranks"])
         for mode in MODES:  # a run that has waited began at 0, and may have taken steps since
             self.next_step[mode] += segment["first_step"][mode]
             self.next_epoch[mode] += segment["first_epoch"][mode]
@@ -262,7 +269,7 @@ class Recorder:
         return True
 
     def _start_writer(self) -> None:
-        assert self.folder is not None and self.root is not None
+        assert self.folder is not None and self.root is not None and self._budget is not None
         self.folder.outlast_outages()
         self._writer = WriterThread(
             self.folder,
@@ -270,7 +277,7 @@ class Recorder:
             self.rank or 0,
             self.options,
             self._monitor,
-            self._under_max_bytes,
+            self._budget,
         )
         self._writer.start()
         self._is_claiming = False

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
@@ -17,6 +18,7 @@ from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.capture.sample_rows import EvalSamples
 from hapi_probe.causes.finder import CauseFinder
+from hapi_probe.datacheck.first_step import FirstStep
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.errors import (
     OUTSIDE_ERRORS,
@@ -31,7 +33,7 @@ from hapi_probe.interrupts import finish_all
 from hapi_probe.nonfinite.detector import NonFiniteDetector
 from hapi_probe.options import Schedule, check_choice, is_due
 from hapi_probe.record import MODES, NON_FINITE, Note, PassEnd, StepRecord
-from hapi_probe.sandbox.process import end_lost_children
+from hapi_probe.sandbox.process import can_fork_with, end_lost_children
 from hapi_probe.session import shutdown
 from hapi_probe.session.batches import BatchTracker
 from hapi_probe.session.console import Console, Plan
@@ -50,6 +52,7 @@ _FLOAT = frozenset([float])
 class Pass:
     """An epoch of one mode."""
 
+    mode: str
     schedule: Schedule
     loader: Iterable[Any] | None
     epoch: int | None = None  # given with its first step
@@ -59,6 +62,7 @@ class Pass:
     is_told: bool = False  # the listeners have heard of its end
     waited: float = 0.0
     seconds: float = 0.0
+    metrics: dict[str, float] = field(default_factory=dict)  # that no single step has a value of
 
 
 class Session:
@@ -93,6 +97,7 @@ class Session:
         self._detects = options.health == "stop" or bool(
             options.health and NON_FINITE not in options.ignore
         )
+        is_hapis_loop = plan is not None and hapi.has_stock_loop(setup.model)
         self.guard = DataGuard(
             options.check,
             setup.model,
@@ -103,12 +108,12 @@ class Session:
             reporter=recorder,
             names_nan=setup.static or not self._detects,
             knows_splits=loop is None,
+            is_hapis_loop=is_hapis_loop,
         )
-        is_hapis_loop = plan is not None and hapi.has_stock_loop(setup.model)
         self._tracker = BatchTracker(recorder, may_change=not is_hapis_loop)
         self._loop = [] if loop is None else [loop]
         self._profiling = [] if options.profile is None else [Profiling(options.profile, recorder)]
-        previews = [PreviewTaker(recorder, lambda: self._watched)] if options.previews else []
+        previews = [PreviewTaker(recorder, self._has_one_loader)] if options.previews else []
         self._last: list[StepListener] = [*previews, WriterWaker(recorder)]
         self._followed: dict[Capture, list[StepListener]] = {}
         if finds_calls := loop is None:
@@ -117,9 +122,10 @@ class Session:
         self._events = Dispatcher(listeners, setup, self.clock, recorder, finds_calls)
         self._console = Console(recorder, plan or {}) if verbose else None
         self._passes: dict[str, Pass] = {}
-        self._watched: dict[tuple[int, str], WatchedLoader] = {}
+        # Weakly: a pass holds its own, and the script may drop a loader after it.
+        self._watched: weakref.WeakSet[WatchedLoader] = weakref.WeakSet()
+        self._sources: dict[str, set[object]] = {}  # up to two for each mode
         self._held: list[StepRecord] = []
-        self._late: Step | None = None
         self._last_mode = ""
         self._have_recorded: set[Capture] = set()
         self.is_closed = False
@@ -178,15 +184,19 @@ class Session:
 
     def watch(self, loader: Iterable[Any], mode: str, *, check: bool = False) -> WatchedLoader:
         """The loader's stand-in. With `check`, its data is checked when it is first seen."""
-        if (key := (id(loader), mode)) not in self._watched:
-            started = time.perf_counter()
-            if check:
-                self.guard.check_before({mode: loader})
-            watched = self._watched[key] = self.guard.watch(loader, mode)
-            watched.clock = self.clock
-            watched.on_batch = functools.partial(self._events.between, "on_batch")
-            self.clock.lap_start += time.perf_counter() - started  # it belongs to no step
-        return self._watched[key]
+        started = time.perf_counter()
+        if check:
+            self.guard.check_before({mode: loader})
+        self._watched.add(watched := self.guard.watch(loader, mode))
+        watched.clock = self.clock
+        watched.on_batch = functools.partial(self._events.between, "on_batch")
+        if len(sources := self._sources.setdefault(mode, set())) < 2:
+            sources.add(weakref.ref(self.guard.monitor_of(loader, mode).source))
+        self.clock.lap_start += time.perf_counter() - started  # it belongs to no step
+        return watched
+
+    def _has_one_loader(self, mode: str) -> bool:
+        return len(self._sources.get(mode, ())) == 1
 
     def begin_pass(
         self, mode: str, loader: Iterable[Any] | None = None, *, validation: bool = False
@@ -196,7 +206,7 @@ class Session:
         schedule = self.options.every
         if mode != "train":
             schedule = self.options.eval_every or (schedule if validation else 1)
-        self._passes[mode] = Pass(schedule, loader)
+        self._passes[mode] = Pass(mode, schedule, loader)
         return self._passes[mode]
 
     def loader_ended(self, mode: str, its_pass: Pass, batches: int) -> None:
@@ -210,14 +220,28 @@ class Session:
         if (ended := self._passes.pop(mode, None)) is None or ended.epoch is None:
             return
         self._release_held()
+        has_loader, ended.loader = ended.loader is not None, None
         # The time after the last step is the epoch's only while its loader was running.
-        seconds = self.clock.lap() if ended.loader is not None else (0.0, 0.0, 0.0)
-        self.recorder.emit(PassEnd(mode, ended.epoch, seconds))
+        seconds = self.clock.lap() if has_loader else (0.0, 0.0, 0.0)
+        self.recorder.emit(PassEnd(mode, ended.epoch, seconds, dict(ended.metrics)))
         if not ended.is_told:
             self.tell_pass_end(mode)
-        if self._console is not None and ended.loader is not None and ended.seconds:
+        if self._console is not None and has_loader and ended.seconds:
             slowest = self.guard.slowest_parts.get(mode)
             self._console.pass_ended(mode, ended.waited / ended.seconds, slowest)
+
+    def running_pass(self, mode: str) -> Pass | None:
+        return self._passes.get(mode)
+
+    def set_pass_metrics(self, its_pass: Pass, values: dict[str, float | None]) -> None:
+        """Set metrics of a whole pass, which may have ended. None takes a value back."""
+        earlier = its_pass.metrics
+        its_pass.metrics = {n: v for n, v in (earlier | values).items() if v is not None}
+        has_ended = self._passes.get(its_pass.mode) is not its_pass and its_pass.epoch is not None
+        if has_ended and its_pass.metrics != earlier and self.is_open:
+            self.recorder.emit(
+                PassEnd(its_pass.mode, its_pass.epoch or 0, metrics=its_pass.metrics)
+            )
 
     def tell_pass_end(self, mode: str) -> None:
         """By itself, for a pass whose last steps cannot be stored yet."""
@@ -242,8 +266,6 @@ class Session:
         if this_pass.loader is None:  # between the steps of an unwatched loop, data is fetched
             clock.data = time.perf_counter() - clock.lap_start - clock.probe
         with clock:
-            if self._late is not None:
-                self._release_held()
             number, schedule = self.recorder.next_step[mode], this_pass.schedule
             count = number if mode == "train" else this_pass.steps
             recorded = is_due(schedule, count) and self.recorder.is_writing
@@ -310,7 +332,7 @@ class Session:
             lambda: setattr(self, "is_open", False),
             self.patches.remove,
             end_lost_children,
-            *(watched.close for watched in self._watched.values()),
+            *(watched.close for watched in self._watched),
             self._events.close,
             lambda: finish_all(*(functools.partial(self.end_pass, mode) for mode in self._passes)),
             lambda: missing.extend(self._note_missing(failed)),
@@ -334,7 +356,10 @@ class Session:
         listeners: list[StepListener] = [*self._loop, self._tracker]
         if options.health:  # ahead of the capture, whose own calls of the loss it is not to see
             listeners.append(CauseFinder(setup, options, recorder))
-        listeners += [capture, EvalSamples(setup, recorder), self.guard, *self._profiling]
+        listeners += [capture, EvalSamples(setup, recorder)]
+        if options.check == "quick" and not (setup.static or can_fork_with(setup.network)):
+            listeners.append(FirstStep(setup, self.guard))
+        listeners += [self.guard, *self._profiling]
         if self._detects:
             # A network that was found without an optimizer may only be evaluated.
             can_stop = bool(not self._loop or setup.optimizers or setup.static)
@@ -367,7 +392,6 @@ class Session:
         this_pass.steps += 1
         this_pass.waited += record.seconds[0]
         this_pass.seconds += sum(record.seconds)
-        self._late = step if step.metrics_come_late else None
         self.forget_calls(step)
         if recorder.is_waiting and not (self.waits or self.capture.has_unknown_names):
             recorder.take_folder(together=step.recorded)
@@ -375,10 +399,10 @@ class Session:
             self._console.step_ended(record, self.capture.chosen)
         on_device = not _FLOAT.issuperset(map(type, record.metrics.values()))
         on_device |= bool(step.samples and step.samples.unread)
-        if not (on_device or self._held or self._late):
+        if not (on_device or self._held):
             return recorder.emit(record)
         self._held.append(record)
-        if self._late is None and (step.recorded or len(self._held) >= _MOST_HELD_STEPS):
+        if step.recorded or len(self._held) >= _MOST_HELD_STEPS:
             self._release_held()
 
     @staticmethod
@@ -389,8 +413,6 @@ class Session:
         step.calls, step.trace_calls = [], lambda: None
 
     def _release_held(self) -> None:
-        if self._late is not None:
-            self._late.metrics_come_late, self._late = False, None
         held, self._held = self._held, []
         with best_effort("reading the logged values", self.recorder.fault, expected=OUTSIDE_ERRORS):
             transfer = Transfer()

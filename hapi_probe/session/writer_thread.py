@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import shutil
+import json
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hapi_probe import text
 from hapi_probe.dashboard.live import LiveDashboard
 from hapi_probe.errors import (
     OUTSIDE_ERRORS,
@@ -25,7 +24,6 @@ from hapi_probe.errors import (
 from hapi_probe.health.monitor import HealthMonitor
 from hapi_probe.options import Options
 from hapi_probe.record import (
-    FINGERPRINTS,
     NAMED,
     Bundle,
     Event,
@@ -35,6 +33,7 @@ from hapi_probe.record import (
     StepRecord,
     Trace,
 )
+from hapi_probe.session.budget import SUMMARIES, TENSORS, Budget
 from hapi_probe.stats.fingerprint import fingerprint
 from hapi_probe.stats.summary import digest
 from hapi_probe.store.folder import Folder, LocalFolder
@@ -46,7 +45,6 @@ from hapi_probe.views.pictures import stored_classes, stored_form
 QUEUE_BYTES = 256_000_000
 # About a second of the thread's work, however small the tensors. A kill loses what waits.
 QUEUE_ENTRIES = 4096
-FREE_DISK_SHARE = 0.5
 # What an event without arrays counts for. Such events do not wake the thread.
 _LIGHT_BYTES = 2048
 # While the thread is busy for more than this share of the time, it compresses faster and less well.
@@ -73,19 +71,19 @@ class WriterThread:
         rank: int,
         options: Options,
         monitor: HealthMonitor | None,
-        keeps_tensors: bool,
+        budget: Budget,
     ) -> None:
         self.inbox: collections.deque[ProbeWarning | WriterFault] = collections.deque()
-        self.keeps_tensors = keeps_tensors
         self.broken = False
         self._folder, self._monitor = folder, monitor
         self._store = RunWriter(folder, root, rank)
-        self._ranks = root["segments"][-1]["ranks"]
-        self._max_bytes = self._byte_limit(options.max_bytes)
+        self._budget = budget
         self._dashboard: LiveDashboard | None = None
-        if options.dashboard and rank == 0 and isinstance(folder, LocalFolder):
+        draws = options.dashboard and rank == 0 and SUMMARIES not in budget.stopped
+        if draws and isinstance(folder, LocalFolder):
             with best_effort(_DRAWING, self._drop_dashboard, expected=OUTSIDE_ERRORS):
                 self._dashboard = LiveDashboard(folder, root)
+        budget.start(self._used_bytes, self._store.commit)
         self._previews: dict[str, Previews] = {}  # only the latest at each commit is encoded
         self._queue: collections.deque[tuple[Event, int, int, float]] = collections.deque()
         # Each counter has one thread that writes it, so an ordinary step takes no lock.
@@ -101,6 +99,10 @@ class WriterThread:
     @property
     def queued_bytes(self) -> int:
         return self._bytes_in - self._bytes_out
+
+    @property
+    def keeps_tensors(self) -> bool:
+        return TENSORS not in self._budget.stopped
 
     def start(self) -> None:
         self._thread.start()
@@ -164,6 +166,7 @@ class WriterThread:
             self.inbox.append(WriterFault(f"writing {self._folder}", error, True))
             self._say_incomplete(f"Recording stopped early: {format_error(error)}")
         finally:
+            self._budget.stop()
             self._done.set()
 
     def _write_until_closed(self) -> None:
@@ -190,7 +193,7 @@ class WriterThread:
         if self._monitor is not None and (findings := self._monitor.held_back()):
             self._write([], findings)
         self._commit(state)
-        self._draw(lambda dashboard: dashboard.close(merge=state == "finished"))
+        self._draw(lambda dashboard: dashboard.close(state == "finished", self._budget.room()))
 
     def _commit(self, state: str) -> None:
         while self._previews:
@@ -198,7 +201,11 @@ class WriterThread:
             with best_effort("storing previews", self._check_failed, expected=OUTSIDE_ERRORS):
                 samples = list(map(stored_form, previews.samples))
                 classes = stored_classes(previews.classes)
-                if note := write_set(self._store.tree, name, previews.step, samples, classes):
+                earlier = self._store.tree.marker.previews.get(name, 0)
+                growth = len(json.dumps([samples, classes])) - earlier
+                if not self._budget.spend(2 * growth):  # the dashboard has them too
+                    self._store.add(Note(self._budget.note("Some previews are not kept").text))
+                elif note := write_set(self._store.tree, name, previews.step, samples, classes):
                     self._store.add(note)
         self._store.commit(state)
 
@@ -217,7 +224,12 @@ class WriterThread:
             self._summarise(event)
             if self._monitor is not None:
                 findings = self._monitor.observe(event, self._check_failed)
-        self._write([event], findings)
+        admitted, notes = self._budget.admit(event)
+        self.inbox.extend(RecordingWarning(note.text) for note in notes)
+        if notes and SUMMARIES in self._budget.stopped:
+            self._draw(lambda dashboard: dashboard.flush())
+            self._dashboard = None
+        self._write([*notes] if admitted is None else [*notes, admitted], findings)
         self._bytes_out += size
         self._entries_out += entries
         if size > _LIGHT_BYTES:
@@ -237,7 +249,6 @@ class WriterThread:
         self._draw(lambda dashboard: dashboard.extend(events))
 
     def _summarise(self, record: StepRecord) -> None:
-        entries = [entry for entry in record.entries if entry.kind != FINGERPRINTS]
         for entry in record.entries:
             if entry.unread and entry.kept is not None:
                 with np.errstate(all="ignore"):
@@ -248,29 +259,12 @@ class WriterThread:
                     digest(entry.whole, entry.activation, entry.unit_axis),
                     None,
                 )
-        incoming = sum(entry.kept.nbytes for entry in entries if entry.kept is not None)
-        room = self._max_bytes - self._store.tree.stored_bytes if incoming else 0
-        if self.keeps_tensors and incoming > room:
-            self.keeps_tensors = False
-            message = (
-                f"No tensors are kept from {record.mode} step {record.step} on: the run would "
-                f"pass max_bytes ({text.size(self._max_bytes * self._ranks)}). Summaries and "
-                "metrics go on. Raise `max_bytes`, or keep less with `every`, `reduce` or "
-                "`max_rows`."
-            )
-            self._store.add(Note(message, marks_incomplete=True))
-            self.inbox.append(RecordingWarning(message))
-        if not self.keeps_tensors:
-            for entry in entries:
-                entry.kept = None
 
-    def _byte_limit(self, max_bytes: float | None) -> float:
-        if max_bytes is not None:
-            return max_bytes / self._ranks
-        if not isinstance(self._folder, LocalFolder):
-            return float("inf")
-        free = shutil.disk_usage(self._folder.path).free
-        return self._store.tree.stored_bytes + free * FREE_DISK_SHARE / self._ranks
+    def _used_bytes(self) -> int:
+        """Return the most that this rank's files take, once all that was handled is committed."""
+        if self._dashboard is not None:
+            self._budget.drawn_bytes = self._dashboard.size
+        return self._store.size + self._budget.drawn_bytes
 
     def _say_incomplete(self, reason: str) -> None:
         """Keep trying: the disk or the network may come back before training ends."""
@@ -301,6 +295,4 @@ class WriterThread:
 def _array_bytes(event: Event) -> int:
     if isinstance(event, StepRecord):
         return sum(entry.nbytes for entry in event.entries)
-    if isinstance(event, Bundle):
-        return sum(array.nbytes for array in event.arrays.values())
-    return len(event.content) if isinstance(event, Trace) else 0
+    return event.nbytes if isinstance(event, Bundle | Trace) else 0

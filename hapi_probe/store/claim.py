@@ -20,7 +20,7 @@ from hapi_probe.store import layout
 from hapi_probe.store.arrays import ArraySpec
 from hapi_probe.store.folder import Folder, LocalFolder
 from hapi_probe.store.gaps import gaps_left
-from hapi_probe.store.held import HeldError, patiently
+from hapi_probe.store.held import HeldError
 from hapi_probe.store.lock import locked
 from hapi_probe.store.marker import (
     SILENCE_SECONDS,
@@ -31,7 +31,7 @@ from hapi_probe.store.marker import (
     this_writer,
     unmarked_failures,
 )
-from hapi_probe.store.ownership import delete_run
+from hapi_probe.store.ownership import delete_run, move_run
 from hapi_probe.store.schema import MAX_SEGMENTS
 from hapi_probe.store.snapshot import RunSource
 
@@ -54,7 +54,7 @@ def claim(folder: Folder, if_exists: str, facts: dict[str, Any], ranks: int) -> 
                 folder.write({layout.METADATA: layout.group_metadata(root)})
                 open_rank(folder, root, 0)
                 return root
-            _make_way(folder, root, if_exists)
+            _make_way(folder, root, markers, if_exists)
         return _begin(folder, facts, ranks)
 
 
@@ -190,12 +190,14 @@ def _markers_once_idle(folder: Folder, root: dict[str, Any], wait: bool) -> dict
         time.sleep(0.25)
 
 
-def _make_way(folder: Folder, root: dict[str, Any], if_exists: str) -> None:
+def _make_way(
+    folder: Folder, root: dict[str, Any], markers: dict[int, Marker], if_exists: str
+) -> None:
     choices = 'Choose another `out`, or pass if_exists="append" or "replace"'
     if if_exists == "error":
         raise RunExistsError(f"{folder} already holds a run. {choices}.")
     if if_exists == "replace":
-        delete_run(folder, root)
+        delete_run(folder, root, markers)
     elif not isinstance(folder, LocalFolder):
         raise RunExistsError(
             f"{folder} already holds a run, and object storage cannot rename it. {choices}."
@@ -203,9 +205,7 @@ def _make_way(folder: Folder, root: dict[str, Any], if_exists: str) -> None:
     else:
         path = folder.path.resolve()
         date = datetime.datetime.fromtimestamp(root["segments"][0]["started"]).strftime(_DATE)
-        aside = _unused(path.with_name(f"{path.name}_{date}"))
-        patiently(lambda: path.rename(aside), path)
-        path.mkdir()  # keeps `out` valid where it is a link
+        move_run(folder, root, markers, _unused(path.with_name(f"{path.name}_{date}")))
 
 
 def _unused(path: Path) -> Path:

@@ -40,7 +40,8 @@ def stored_events(
 
 
 def _steps(run: Run, mode: str, with_maps: StepFilter) -> Iterator[Event]:
-    table = run.metrics(mode)
+    table, epochs = run.metrics(mode), run.epochs(mode)
+    of_passes = [name for name in epochs if name not in table and name not in RESERVED_COLUMNS]
     logged = {n: ~is_absent(c) for n, c in table.items() if n not in RESERVED_COLUMNS}
     all_series = [series for kind in KINDS for series in run.all_series(kind, mode)]
     digests = [series.digests() for series in all_series]
@@ -71,7 +72,9 @@ def _steps(run: Run, mode: str, with_maps: StepFilter) -> Iterator[Event]:
             recorded[record.epoch] += 1
         yield record
         if ends[row]:
-            yield PassEnd(mode, record.epoch)
+            own = epochs["epoch"] == record.epoch
+            values = {n: epochs[n][own].item() for n in of_passes if not is_absent(epochs[n][own])}
+            yield PassEnd(mode, record.epoch, metrics=values)
 
 
 def _first_maps(series: Series, step: int) -> np.ndarray | None:

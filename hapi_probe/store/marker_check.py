@@ -128,7 +128,7 @@ class _Arrays:
         lengths = set()
         for name in columns or ():
             counts = name in STEP_COLUMNS or (table, name) == ("samples", "index")
-            dtype = "int64" if counts else "float64" if name in own or table == "steps" else None
+            dtype = "int64" if counts else "float64" if name in own or table != "samples" else None
             lengths.add(self.rows(f"{path}/{layout.key_for(name)}", dtype, []))
         if len(lengths) > 1:
             span = f"from {min(lengths):,} to {max(lengths):,}"

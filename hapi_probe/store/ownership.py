@@ -1,24 +1,39 @@
-"""Tells a run's own files from those that somebody put among them, by their names."""
+"""Deletes or moves a run's own files, and leaves those that somebody put among them."""
 
 from __future__ import annotations
 
+import functools
 import re
+from pathlib import Path
 from typing import Any
 
 from hapi_probe.errors import RunExistsError
+from hapi_probe.record import FINGERPRINTS, KINDS, MODES
 from hapi_probe.store import layout
-from hapi_probe.store.folder import Folder
+from hapi_probe.store.folder import Folder, LocalFolder
+from hapi_probe.store.held import patiently
+from hapi_probe.store.marker import Marker, marker_key
 from hapi_probe.text import listing
 
+_MODE, _KIND = "|".join(MODES), "|".join((*KINDS, FINGERPRINTS))
+_TABLE = "|".join((layout.INDEX, layout.SUMMARY, layout.HISTOGRAM, layout.ACTIVE, layout.OWNERS))
+_KEY = r"[a-z0-9][a-z0-9_.~-]*"
 # An empty alternative stands for the folder itself, with nothing in it.
+_GROUP, _ARRAY = r"(zarr\.json | )", r"(zarr\.json | c(\.\d+)+ | )"
 _OWN = re.compile(
-    r"""
+    rf"""
     (   zarr\.json
-      | rank(?P<rank>0|[1-9]\d{0,8})/
-        (incomplete | ([a-z0-9][a-z0-9_.~-]*/)* (zarr\.json | c(\.\d+)+ | ))
+      | rank(?P<rank>0|[1-9]\d{{0,8}})/
+        (   incomplete
+          | (({_MODE})/ ((steps|samples|pass_ends|{_KIND}|records(/({_KIND}))?)/)?)? {_GROUP}
+          | (replay/ | previews/ ({_KEY}/)?) {_GROUP}
+          | ({_MODE})/records/({_KIND})/({_TABLE})/ {_ARRAY}
+          | (?P<column>(({_MODE})/(steps|samples|pass_ends) | replay)/{_KEY})/ {_ARRAY}
+          | (?P<series>({_MODE})/({_KIND})/{_KEY})/ ({_GROUP} | (values|flat_\w+|{_TABLE})/{_ARRAY})
+        )
       | dashboard/ (zarr\.json | seal\.json | )
-      | dashboard/ (train|eval|predict)/ (vdlrecords\.probe\.log | \d+\.partial | )
-      | dashboard/ (projector|previews)/ (vdlrecords\.\d{12}\.log | )
+      | dashboard/ ({_MODE})/ (vdlrecords\.probe\.log | \d+\.partial | )
+      | dashboard/ (projector|previews)/ (vdlrecords\.\d{{12}}\.log | )
       | dashboard/profile/ (rank\d+_time_steps_[^/]+\.paddle_trace\.json | )
       | ((rank\d+|dashboard)/ ([^/]+/)*)? \.\d+-[0-9a-f]+(?=\.partial)
     )
@@ -30,22 +45,58 @@ _OWN = re.compile(
 _SYSTEM = re.compile(r"(.*/)?(\.DS_Store|\.nfs[0-9a-f]{16,})")
 
 
-def delete_run(folder: Folder, root: dict[str, Any]) -> None:
+def delete_run(folder: Folder, root: dict[str, Any], markers: dict[int, Marker]) -> None:
     """Delete a run's files, or none at all if the folder holds any other."""
-    keys = [key for key in folder.walk() if not _SYSTEM.fullmatch(key)]
-    ranks = layout.rank_count(root)
-    if others := [key for key in keys if not _is_own(key, ranks)]:
+    stages, others = _sorted_out(folder, root, markers)
+    if others:
         raise RunExistsError(
-            f"{folder} holds {listing(map(repr, others), 3)} beside its run, which if_exists="
-            '"replace" would delete. Move that away, or choose another `out`.'
+            f"{folder} holds {listing(map(repr, others), 3)} beside its run, and if_exists="
+            '"replace" deletes only a folder that holds nothing else. Move that away, or choose '
+            "another `out`."
         )
-    # Markers go first and the root last, so that what an interruption leaves is still a run.
-    markers = {f"{layout.rank_key(rank)}/{layout.METADATA}" for rank in range(ranks)}
-    folder.delete([key for key in keys if key in markers])
-    folder.delete([key for key in keys if key not in markers and key != layout.METADATA])
-    folder.delete([layout.METADATA])
+    for keys in stages:
+        folder.delete(keys)
 
 
-def _is_own(key: str, ranks: int) -> bool:
-    match = _OWN.fullmatch(key)
-    return match is not None and int(match["rank"] or 0) < ranks
+def move_run(
+    folder: LocalFolder, root: dict[str, Any], markers: dict[int, Marker], target: Path
+) -> None:
+    """Move a run's files into the new folder `target`. All other files stay where they are."""
+    stages, others = _sorted_out(folder, root, markers)
+    path = folder.path.resolve()
+    if not others and not Path.cwd().is_relative_to(path):
+        patiently(lambda: path.rename(target), path)
+        return path.mkdir()  # keeps `out` valid where it is a link
+    for keys in stages:
+        for key in (key for key in keys if not key.endswith("/")):
+            (target / key).parent.mkdir(parents=True, exist_ok=True)
+            patiently(functools.partial((path / key).rename, target / key), path / key)
+        folder.delete(keys)  # the folders that this has left empty
+
+
+def _sorted_out(
+    folder: Folder, root: dict[str, Any], markers: dict[int, Marker]
+) -> tuple[list[list[str]], list[str]]:
+    """Return the run's keys in the stages in which to take them away, and the other keys.
+
+    Markers go first and the root last, so that what an interruption leaves is still a run.
+    """
+    ranks = layout.rank_count(root)
+    # A writer that was killed may have left arrays that its marker does not list.
+    listed = {
+        rank: {*marker.arrays, *(series["path"] for series in marker.series)}
+        for rank, marker in markers.items()
+        if marker.state != "running" and not marker.incomplete and len(root["segments"]) == 1
+    }
+
+    def is_own(key: str) -> bool:
+        if (match := _OWN.fullmatch(key)) is None or (rank := int(match["rank"] or 0)) >= ranks:
+            return False
+        named = match["column"] or match["series"]
+        return not named or rank not in listed or f"{layout.rank_key(rank)}/{named}" in listed[rank]
+
+    keys = {key: is_own(key) for key in folder.walk() if not _SYSTEM.fullmatch(key)}
+    first = set(map(marker_key, range(ranks)))
+    own = [key for key, is_ours in keys.items() if is_ours and key != layout.METADATA]
+    stages = [[k for k in own if k in first], [k for k in own if k not in first], [layout.METADATA]]
+    return stages, [key for key, is_ours in keys.items() if not is_ours]

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ import fsspec
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
 from hapi_probe.errors import MissingDependencyError, OptionError, StoreError
+from hapi_probe.privacy import masked
 from hapi_probe.store.folder import EntryKind, Folder
 from hapi_probe.store.schema import MAX_JSON_BYTES
 
@@ -28,7 +29,6 @@ _UNKNOWN_BYTES = 10_000_000
 # s3fs's own limit for a silent socket, 15 s, would pass while a slow link drains the send buffer.
 _SILENT_SOCKET_SECONDS = 300
 _PARALLEL = 16
-_SECRET_NAME = re.compile("key|secret|token|password|credential", re.IGNORECASE)
 
 
 class RemoteFolder(Folder):
@@ -59,6 +59,8 @@ class RemoteFolder(Folder):
             ) from error
         except (ValueError, TypeError) as error:
             raise OptionError(f"{self} cannot be opened: {self._scrubbed(error)}") from None
+        # Object storage is asynchronous. The others, such as SFTP and SMB, have real folders.
+        self._with_folders = None if fs.async_impl else fs
         # Only the calls of an asynchronous file system take a `timeout`.
         self._fs = fs if fs.async_impl else AsyncFileSystemWrapper(fs, asynchronous=False)
 
@@ -90,15 +92,27 @@ class RemoteFolder(Folder):
 
     def write(self, files: Mapping[str, bytes], *, retry: bool = True) -> None:
         def put(key: str, timeout: float) -> None:
-            self._fs.pipe_file(f"{self._path}/{key}", files[key], timeout=timeout)
+            path = f"{self._path}/{key}"
+            if self._with_folders is None:
+                return self._fs.pipe_file(path, files[key], timeout=timeout)
+            # Here a file is seen while it is written, and a kill would leave half of it.
+            self._fs.makedirs(path.rpartition("/")[0], exist_ok=True, timeout=timeout)
+            self._fs.pipe_file(f"{path}.partial", files[key], timeout=timeout)
+            try:
+                self._with_folders.mv(f"{path}.partial", path)
+            except OSError:  # SMB renames nothing onto a file that exists
+                self._fs.rm_file(path, timeout=timeout)
+                self._with_folders.mv(f"{path}.partial", path)
 
         # Not `fs.pipe`: its writes outlive a timeout, and could overwrite a newer file.
-        for keys in _batches(list(files)):
+        for keys in self._batches(list(files)):
             size = sum(len(files[key]) for key in keys)  # they share the link
             self._request(_in_parallel, put, keys, retry=retry, size=size)
 
     def create(self, key: str, content: bytes) -> None:
         path = f"{self._path}/{key}"
+        if self._with_folders is not None:
+            self._request(self._fs.makedirs, self._path, exist_ok=True)
         try:
             self._request(self._fs.pipe_file, path, content, mode="create", size=len(content))
         except StoreError:
@@ -129,8 +143,13 @@ class RemoteFolder(Folder):
             _unless_missing(self._fs.rm_file, f"{self._path}/{key}", timeout=timeout)
 
         # Not `fs.rm`: it takes a path for a glob, and hides the errors of single keys.
-        for some in _batches(keys):
+        for some in self._batches(keys):
             self._request(_in_parallel, remove, some)
+
+    def _batches(self, keys: Sequence[str]) -> list[Sequence[str]]:
+        """Split the keys into those that are sent together. An SFTP client takes one at a time."""
+        size = _PARALLEL if self._with_folders is None else 1
+        return [keys[start : start + size] for start in range(0, len(keys), size)]
 
     def _request(
         self, call: Callable[..., T], *args: Any, retry: bool = True, size: int = 0, **kwargs: Any
@@ -163,14 +182,7 @@ class RemoteFolder(Folder):
         return f"{type(error).__name__}: {self._scrubbed(error).rstrip('.')}. {advice}"
 
     def _scrubbed(self, error: Exception) -> str:
-        text = re.sub(r"://[^/\s]*@", "://", str(error))
-        for secret in _secrets({**os.environ, **self._options}):
-            text = text.replace(secret, "***")
-        return text
-
-
-def _batches(keys: Sequence[str]) -> list[Sequence[str]]:
-    return [keys[start : start + _PARALLEL] for start in range(0, len(keys), _PARALLEL)]
+        return masked(str(error), self._options)
 
 
 def _in_parallel(call: Callable[[str, float], None], keys: Sequence[str], timeout: float) -> None:
@@ -187,11 +199,3 @@ def _unless_missing(call: Callable[..., T], path: str, **kwargs: Any) -> T | Non
         return call(path, **kwargs)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         return None
-
-
-def _secrets(settings: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif isinstance(value, str) and len(value) > 3 and _SECRET_NAME.search(name):
-            yield value

@@ -160,7 +160,8 @@ class Run:
 
     def epochs(self, mode: str = "train") -> dict[str, np.ndarray]:
         """A row per epoch, with metrics weighted by batch size; `batch_size` is their total."""
-        return tables.epoch_table(self.metrics(mode))
+        check_choice("mode", mode, MODES)
+        return tables.epoch_table(self._source.snapshot(), mode)
 
     def samples(self, mode: str = "eval", *, last_epoch: bool = False) -> dict[str, np.ndarray]:
         """A row per sample: step, epoch, index, loss, label, prediction.
@@ -182,7 +183,7 @@ class Run:
             reasons = [note for note in self.notes if note.startswith("The loss of single")]
             raise UnknownNameError(
                 f"The run has no loss for single {mode} samples. That takes {mode} batches, and a "
-                "loss with a `reduction` option or a call of `step.samples`."
+                "loss that reduces a value for each sample, or a call of `step.samples`."
                 + "".join(f" {printable(reason)}" for reason in reasons[:1])
             )
         return as_records(table, n)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hapi_probe.record import ABSENT, STEP_COLUMNS, TIMES, is_absent
+from hapi_probe.record import ABSENT, RESERVED_COLUMNS, STEP_COLUMNS, TIMES, is_absent
 from hapi_probe.store.snapshot import Snapshot
 
 Table = dict[str, np.ndarray]
@@ -26,9 +26,11 @@ def step_table(snapshot: Snapshot, mode: str) -> Table:
     return {name: table[name][visible] for name in sorted(table, key=lambda name: name in TIMES)}
 
 
-def epoch_table(steps: Table) -> Table:
+def epoch_table(snapshot: Snapshot, mode: str) -> Table:
     """A row per epoch: `step` is its last, and `batch_size` the number of samples in it."""
-    table = _grouped(steps, "epoch")
+    table = _grouped(step_table(snapshot, mode), "epoch")
+    table |= _pass_metrics(snapshot, mode, table["epoch"])
+    table = {name: table[name] for name in sorted(table, key=lambda name: name in TIMES)}
     seconds = sum(table[name] for name in TIMES)
     with np.errstate(all="ignore"):
         speed = table["batch_size"] / seconds
@@ -47,6 +49,21 @@ def sample_table(snapshot: Snapshot, mode: str, last_epoch: bool = False) -> Tab
     if last_epoch:
         rows &= table["epoch"] == table["epoch"][rows].max(initial=0)
     return {name: column[rows] for name, column in table.items()}
+
+
+def _pass_metrics(snapshot: Snapshot, mode: str, epochs: np.ndarray) -> Table:
+    """Return the metrics that have a value only for a whole pass, averaged over the ranks."""
+    found: dict[str, dict[int, dict[int, float]]] = {}
+    for rank, marker in snapshot.viewed.items():
+        ends = snapshot.table(marker, rank, mode, "pass_ends")
+        for name in (name for name in ends if name not in RESERVED_COLUMNS):
+            known = ~is_absent(ends[name])
+            for epoch, value in zip(ends["epoch"][known].tolist(), ends[name][known], strict=True):
+                found.setdefault(name, {}).setdefault(epoch, {})[rank] = value
+    return {
+        name: np.array([np.mean([*by[e].values()]) if e in by else ABSENT for e in epochs.tolist()])
+        for name, by in found.items()
+    }
 
 
 def _add_pass_ends(steps: Table, ends: Table) -> None:

@@ -27,6 +27,7 @@ from hapi_probe.store.marker import (
 
 # Only plain zarr needs an array's own metadata, and in object storage each file is a request.
 _REMOTE_METADATA_SECONDS = 60.0
+_METADATA_BYTES = 900  # of an array and its group
 
 
 class RankTree:
@@ -42,6 +43,7 @@ class RankTree:
         self.in_a_hurry = False
         self._committed = marker.encode()
         self._earlier_bytes = marker.stored_bytes
+        self._root_bytes = 0 if rank else len(layout.group_metadata(root))
         self._arrays: dict[str, ArrayWriter] = {}
         self._groups = {self.path}
         self._uncommitted: dict[str, ArrayWriter] = {}
@@ -51,10 +53,13 @@ class RankTree:
         self._tail_bytes: dict[str, int] = {}
 
     @property
-    def stored_bytes(self) -> int:
-        """At most this much is on the disk after a commit: tails count uncompressed."""
-        written = sum(a.full_chunk_bytes + a.tail_bytes for a in self._arrays.values())
-        return self._earlier_bytes + written
+    def size(self) -> int:
+        """At most this much is on the disk after a commit: new tails count uncompressed."""
+        tails = self._tail_bytes | {path: a.tail_bytes for path, a in self._uncommitted.items()}
+        written = sum(a.full_chunk_bytes for a in self._arrays.values()) + sum(tails.values())
+        described = _METADATA_BYTES * max(len(self._arrays), len(self.marker.arrays))
+        described += len(self._committed) + sum(self.marker.previews.values())
+        return self._earlier_bytes + written + described + self._root_bytes
 
     def rows(self, path: str) -> int:
         if path in self._arrays:

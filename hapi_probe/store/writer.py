@@ -35,17 +35,27 @@ class RunWriter:
     def __init__(self, folder: Folder, root: dict[str, Any], rank: int = 0) -> None:
         self.tree = RankTree(folder, root, rank)
         self._marker = self.tree.marker
-        self._series = SeriesWriter(self.tree)
+        self._series, self._trace_bytes = SeriesWriter(self.tree), 0
         self._steps: dict[str, list[_StepRow]] = {}
         # Those of steps without entries are appended many at a time, which is far cheaper.
         self._waiting_samples: dict[str, list[tuple[int, int, Samples]]] = {}
+
+    @property
+    def size(self) -> int:
+        """The most that this rank's files take after the next commit, in bytes."""
+        waiting = sum(len(steps) * (len(steps[-1][2]) + 9) for steps in self._steps.values())
+        waiting += 6 * sum(
+            len(s.index) for some in self._waiting_samples.values() for *_, s in some
+        )
+        return self.tree.size + 8 * waiting + self._trace_bytes
 
     def add(self, event: Event) -> None:
         if isinstance(event, StepRecord):
             self._add_step(event)
         elif isinstance(event, PassEnd):
-            seconds = dict(zip(TIMES, np.array(event.seconds)[:, None], strict=True))
-            self._add_rows(event.mode, "pass_ends", {"epoch": np.array([event.epoch]), **seconds})
+            row = {"epoch": event.epoch, **dict(zip(TIMES, event.seconds, strict=True))}
+            columns = {name: np.array([value]) for name, value in (row | event.metrics).items()}
+            self._add_rows(event.mode, "pass_ends", columns)
         elif isinstance(event, Finding):
             self._marker.findings.append(dataclasses.asdict(event))
         elif isinstance(event, Note):
@@ -55,6 +65,7 @@ class RunWriter:
         elif isinstance(event, Bundle):
             self._add_bundle(event)
         elif isinstance(event, Trace):
+            self._trace_bytes += event.nbytes
             self.tree.folder.write({f"{layout.DASHBOARD}/profile/{event.file_name}": event.content})
 
     def commit(self, state: str = "running") -> None:

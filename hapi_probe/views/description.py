@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from hapi_probe.privacy import map_texts, masked
 from hapi_probe.record import MODES, RESERVED_COLUMNS, Finding, is_absent, is_learning_rate
-from hapi_probe.store import tables
 from hapi_probe.store.run import Run
 from hapi_probe.views.depth import describe_depth
 from hapi_probe.views.overview import describe_run
@@ -29,6 +29,9 @@ def describe(run: Run, *, charts: bool = False) -> dict[str, Any]:
     facts["confusion"], facts["ordinary"] = samples.confusion(), samples.ordinary()
     options = run.info.get("options", {})
     facts["checks_health"] = bool(options.get("health", True))
+    # A run of an earlier release was stored without masking.
+    for name in ("findings", "notes", "other_notes", "hardest", "ordinary"):
+        facts[name] = map_texts(masked, facts[name])
     if charts:
         facts["curves"], facts["depth"] = _curves(run), describe_depth(run)
     return facts
@@ -62,9 +65,11 @@ def _curves(run: Run) -> list[dict[str, Any]]:
     """Each metric by step, with a point for each evaluation that followed training."""
     steps = {mode: run.metrics(mode) for mode in MODES}
     mode = next((mode for mode in MODES if len(steps[mode]["step"])), "train")
-    sources = [(mode, steps[mode], "step")]
+    epochs = run.epochs(mode)
+    of_passes = {name: epochs[name] for name in epochs if name == "step" or name not in steps[mode]}
+    sources = [(mode, steps[mode], "step"), (mode, of_passes, "step")]
     if mode == "train":
-        sources.append(("eval", tables.epoch_table(steps["eval"]), "train_step"))
+        sources.append(("eval", run.epochs("eval"), "train_step"))
     curves: dict[str, dict[str, Any]] = {}
     for label, table, along in sources:
         for name in (name for name in table if name not in RESERVED_COLUMNS):

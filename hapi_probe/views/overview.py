@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from hapi_probe.privacy import map_texts, masked
 from hapi_probe.record import MODES, RESERVED_COLUMNS, TIMES, is_absent
-from hapi_probe.store import tables
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
 
@@ -24,8 +24,9 @@ def describe_run(run: Run) -> dict[str, Any]:
         "bytes": run.stored_bytes,
         "series": run.series_count,
         "modes": {mode: facts for mode in MODES if (facts := _describe_mode(run, mode))},
-        "findings": [dataclasses.asdict(finding) for finding in run.findings],
-        "notes": run.notes,
+        # A run of an earlier release was stored without masking.
+        "findings": map_texts(masked, list(map(dataclasses.asdict, run.findings))),
+        "notes": list(map(masked, run.notes)),
     }
 
 
@@ -54,8 +55,8 @@ def _describe_mode(run: Run, mode: str) -> dict[str, Any] | None:
     steps = run.metrics(mode)
     if not len(steps["step"]):
         return None
-    table = tables.epoch_table(steps)
-    logged = {name: ~is_absent(table[name]) for name in steps if name not in RESERVED_COLUMNS}
+    table = run.epochs(mode)
+    logged = {name: ~is_absent(table[name]) for name in table if name not in RESERVED_COLUMNS}
     epochs = [
         {
             "epoch": int(epoch),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hapi_probe._version import __version__
+from hapi_probe.privacy import map_texts, with_relative_paths
 from hapi_probe.record import TIMES
 from hapi_probe.store.run import Run
 from hapi_probe.views.description import describe, seen_words
@@ -39,6 +40,8 @@ _COMPACT = _Limits(5, 12, 6, 3, 5, 0, 5, 500_000)
 def page_of(run: Run, *, compact: bool = False) -> str:
     """Under 5 MB, with no script and no link out. `compact` gives a fragment, for a notebook."""
     facts = describe(run, charts=True)
+    for name in ("path", "findings", "other_notes", "hardest", "ordinary"):
+        facts[name] = map_texts(with_relative_paths, facts[name])
     limits = _COMPACT if compact else _PAGE
     curves = [_curve(curve, facts) for curve in facts["curves"][: limits.curves]]
     depth = facts["depth"]

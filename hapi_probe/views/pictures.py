@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from hapi_probe.privacy import masked
 from hapi_probe.record import Excerpt, Preview
 from hapi_probe.text import printable
 
@@ -38,7 +39,7 @@ def stored_form(preview: Preview) -> dict[str, Any]:
                 "index": preview.index,
                 "loss": preview.loss if math.isfinite(preview.loss) else None,
                 "finding": preview.finding,
-                "file": preview.file and printable(preview.file)[-_LONGEST_FILE:],
+                "file": preview.file and printable(masked(preview.file))[-_LONGEST_FILE:],
                 "fields": [_field(excerpt, preview) for excerpt in preview.excerpts],
             }
     return preview.stored

@@ -79,7 +79,7 @@ def test_a_script_with_its_own_probe_is_not_recorded_twice(script, capsys):
     with Probe(out="outer").attach():
         script(own)
     assert epochs(own.run)[:5] == [0] * 5 and not os.path.exists("outer")
-    assert "nothing was recorded: the script has a Probe of its own" in capsys.readouterr().out
+    assert "nothing was recorded: the script has a Probe of its own" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_script_with_its_own_probe_is_not_recorded_twice(script, capsys):
 def test_the_closing_line_says_why_nothing_was_recorded(script, reason, capsys):
     with Probe().attach():
         script()
-    assert f"nothing was recorded: {reason}" in capsys.readouterr().out
+    assert f"nothing was recorded: {reason}" in capsys.readouterr().err
     assert os.listdir() == []
 
 

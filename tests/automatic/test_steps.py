@@ -52,7 +52,7 @@ def test_steps_epochs_losses_and_outputs_are_the_scripts_own(capsys):
     assert_true_indices(run)
     assert_true_indices(run, "eval")
     assert run.notes == []
-    opening = capsys.readouterr().out.splitlines()[0]
+    opening = capsys.readouterr().err.splitlines()[0]
     assert all(word in opening for word in ("found", "Net", "136 weights", "AdamW", "32 samples"))
 
 

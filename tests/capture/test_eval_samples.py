@@ -8,7 +8,6 @@ from paddle import nn
 
 from hapi_probe import Probe, UnknownNameError
 from tests import support
-from tests.platforms import needs_fork
 
 pytestmark = pytest.mark.compat
 
@@ -64,22 +63,11 @@ def test_a_plain_loop_keeps_the_steps_that_are_not_recorded(how):
     assert any("index -1" in note for note in probe.run.notes) == (known < 30)
 
 
-def refuses(scores, y, reduction="mean"):
-    if reduction == "none":
-        raise ValueError("only the mean")
-    return F.cross_entropy(scores, y)
-
-
 @pytest.mark.parametrize(
     ("loss", "reason"),
     [
-        (lambda scores, y: F.cross_entropy(scores, y), "no `reduction` option"),
-        pytest.param(
-            lambda scores, y, reduction="mean": F.cross_entropy(scores, y),
-            "the shape []",
-            marks=needs_fork,
-        ),
-        (refuses, "not shown to be free of side effects"),
+        (lambda scores, y: F.cross_entropy(scores, y) ** 2, "not seen to be the mean or the sum"),
+        (lambda scores, y: F.cross_entropy(scores[::2], y[::2]), "a row for each sample"),
     ],
 )
 def test_a_note_says_why_there_is_no_loss(loss, reason):

@@ -53,7 +53,7 @@ def test_a_finding_is_warned_of_once_and_leads_the_closing_lines_and_show(capsys
     (finding,) = probe.run.findings
     assert (finding.code, finding.layer, finding.step) == ("activation-twice", "3", 0)
     assert str(warning) == f"[activation-twice] {finding.message}"
-    said = [line for line in capsys.readouterr().out.splitlines() if line.startswith("hapi-probe")]
+    said = [line for line in capsys.readouterr().err.splitlines() if line.startswith("hapi-probe")]
     assert said[1].startswith("hapi-probe: [activation-twice] The softmax") and "Fix:" in said[1]
     main(["show", "run"])
     shown = capsys.readouterr().out

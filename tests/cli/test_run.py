@@ -13,7 +13,7 @@ import pytest
 from hapi_probe import OptionError, open_run
 from hapi_probe.cli.arguments import parse
 from tests.automatic.parts import assert_true_indices, epochs
-from tests.platforms import needs_links
+from tests.platforms import needs_links, needs_workers
 from tests.support import child_environment
 
 TRAINING = """
@@ -118,7 +118,8 @@ def test_the_script_sees_what_python_would_give_it(target):
     if target == ["link.py"]:
         os.symlink("tools/look.py", "link.py")
     arguments = [*target, "-m", "x", "--out", "--", ""]
-    seen, closing = run(*arguments).stdout.splitlines()
+    done = run(*arguments)
+    seen, (closing,) = done.stdout, done.stderr.splitlines()
     expected = json.loads(python(*arguments).stdout)
     expected[7] = ["-m", "tools", *arguments[1:]] if target == ["-mtools"] else expected[7]
     assert json.loads(seen) == expected
@@ -140,7 +141,7 @@ def test_the_script_sees_what_python_would_give_it(target):
 )
 def test_the_script_ends_as_it_would_have(ending):
     write("train.py", f"import atexit, os, signal, sys\n{ending}\n")
-    probed, alone = run("train.py"), python("train.py")
+    probed, alone = run("--quiet", "train.py"), python("train.py")
     assert (probed.returncode, probed.stderr) == (alone.returncode, alone.stderr)
 
 
@@ -161,8 +162,8 @@ def test_a_script_trains_as_without_it():
     )
     probed, alone = run("--layers", "seen", "--every", "1", "train.py"), python("train.py")
     assert probed.returncode == alone.returncode == 3, probed.stderr
-    assert alone.stdout in probed.stdout and "level': 0" in alone.stdout
-    assert probed.stdout.startswith("hapi-probe: found the network Net")
+    assert alone.stdout == probed.stdout and "level': 0" in alone.stdout
+    assert "hapi-probe: found the network Net" in probed.stderr
     (folder,) = Path("runs").iterdir()
     assert epochs(open_run(folder)) == [0] * 4
     assert_true_indices(open_run(folder))
@@ -173,7 +174,7 @@ def test_a_script_that_imports_the_probe_ahead_of_paddle_and_uses_its_own():
     code = "with Probe(out='own').attach():\n    train(network, optimizer, loader())\n"
     write("train.py", "from hapi_probe import Probe" + TRAINING + code)
     done = run("train.py")
-    assert done.returncode == 0 and "has a Probe of its own" in done.stdout, done.stderr
+    assert done.returncode == 0 and "has a Probe of its own" in done.stderr, done.stderr
     assert epochs(open_run("own")) == [0] * 4 and not os.path.exists("runs")
 
 
@@ -226,3 +227,27 @@ def test_a_thread_that_trains_after_the_main_one_has_ended():
     done = run("--out", "run", "train.py")
     assert done.returncode == 0, done.stderr
     assert (open_run("run").status, epochs(open_run("run"))) == ("finished", [0] * 4)
+
+
+@pytest.mark.slow
+def test_a_folder_that_is_refused_gets_no_traceback_of_ours():
+    write("run/train.log", "")
+    write("train.py", TRAINING + "train(network, optimizer, loader())")
+    done = run("--out", "run", "train.py")
+    assert done.returncode == 2 and "empty folder" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.compat
+@pytest.mark.slow
+@needs_workers
+def test_workers_that_paddle_refuses_to_start_do_not_hang_the_exit():
+    code = """
+        import threading
+        from tests.support import table
+        batches = paddle.io.DataLoader(table(32), batch_size=8, num_workers=2)
+        threading.Thread(target=lambda: list(batches)).start()
+    """
+    write("train.py", TRAINING + textwrap.dedent(code))
+    done = run("train.py")
+    assert done.returncode == 0 and "only in the main thread" in done.stderr
+    assert "connection" not in done.stderr

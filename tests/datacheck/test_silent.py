@@ -170,6 +170,7 @@ def test_a_silent_fault_gets_one_warning(name):
 def test_every_code_is_tested_and_documented():
     page = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
     tested = {case()[0] for case in SILENT.values()} | {case.code for case in FAULTS.values()}
+    tested.add("out-of-range")  # in tests/harm/test_without_a_fork.py
     assert tested >= set(WARNING_CODES)
     assert [code for code in WARNING_CODES if f"| `{code}` |" not in page] == []
 

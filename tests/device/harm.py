@@ -17,7 +17,7 @@ from paddle.nn import functional as F
 from hapi_probe import DataError, Probe, replay
 from tests.datacheck.parts import Computed
 from tests.nonfinite.parts import Apply
-from tests.support import Rows, mlp, prepared, table, weights
+from tests.support import Rows, mlp, other_notes, prepared, table, weights
 
 
 def variable(name):
@@ -86,7 +86,8 @@ def no_label_or_id_reaches_a_kernel_unchecked():
     assert (raised.value.index, variable("trapped").value) == (13, 0)
 
 
-def the_trial_is_a_validation_pass_on_batches_as_they_are():
+def calls_with_and_without(check):
+    """Return the network's calls under a Probe, the ids of a bare run's, and the run."""
     seen = []
 
     class Picking(nn.Layer):
@@ -102,12 +103,37 @@ def the_trial_is_a_validation_pass_on_batches_as_they_are():
 
     data = Rows(np.random.default_rng(0).integers(0, 9, (16, 8)), np.arange(16) % 4)
     bare = weights(fit(prepared(Picking), data).network)
-    real, probe = [ids for ids, *_ in seen], Probe("*", every=1, strict=True)
+    real, probe = [ids for ids, *_ in seen], Probe("*", every=1, strict=True, check=check)
     seen.clear()
     assert weights(fit(prepared(Picking), data, probe).network) == bare
+    return seen, real, probe.run
+
+
+def the_network_runs_only_on_the_scripts_batches():
+    seen, real, run = calls_with_and_without("quick")
+    assert [ids for ids, *_ in seen] == real
+    assert run.series("embed").samples.tolist() == list(range(16))
+
+
+def a_full_check_is_a_validation_pass_on_batches_as_they_are():
+    seen, real, run = calls_with_and_without("full")
     assert len(seen) > 2 and all(ids in real for ids, *_ in seen)
     assert [ids for ids, training, gradients in seen if training or gradients] == real
-    assert probe.run.series("out").samples.tolist() == list(range(16))
+    assert run.series("out").samples.tolist() == list(range(16))
+
+
+def no_gradient_is_held_on_the_device():
+    def left_after_backward(probe):
+        network = nn.Sequential(nn.Linear(8, 1 << 16), *(nn.Tanh() for _ in range(16)))
+        with probe.attach(network, verbose=0), probe.step():
+            network(paddle.ones([8, 8])).mean().backward()
+            paddle.device.synchronize()
+            return variable("memory_used").value
+
+    without = left_after_backward(Probe([]))
+    probe = Probe("*", capture="gradients", max_rows=1, strict=True)
+    assert left_after_backward(probe) - without < 8 << 20  # the 17 gradients take 34 MB
+    assert len(probe.run.names("gradients")) == 17
 
 
 def frozen_weights_are_not_copied():
@@ -120,7 +146,7 @@ def frozen_weights_are_not_copied():
     model, probe = prepared(build), Probe("40", strict=True, health="stop")
     variable("memory_limit").value = int(1.6 * variable("memory_used").value)
     fit(model, Rows(np.ones((16, 1024), "float32"), np.arange(16) % 4), probe)
-    assert (probe.run.status, probe.run.notes) == ("finished", [])
+    assert (probe.run.status, other_notes(probe.run)) == ("finished", [])
     with pytest.raises((MemoryError, OSError)):
         [parameter.clone() for parameter in model.parameters()]
 
@@ -132,7 +158,7 @@ def no_room_for_fingerprints_costs_only_those():
     variable("memory_limit").value = variable("memory_used").value + (16 << 20)
     fit(model, Rows(np.arange(32).reshape(16, 2), np.arange(16) % 4), probe)
     assert probe.run.series("2").values.shape == (16, 4)
-    assert ["fingerprints of the weights" in note for note in probe.run.notes] == [True]
+    assert ["fingerprints of the weights" in note for note in other_notes(probe.run)] == [True]
 
 
 def a_nan_that_relu_hides_is_reported():

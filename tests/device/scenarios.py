@@ -149,7 +149,6 @@ def causes():
     for name in (
         "features_are_detached",
         "softmax_in_forward",
-        "halves_are_stacked_and_reshaped",
         "cleared_once_in_an_epoch",
         "statistics_are_put_back_on_each_step",
         "mask_of_0_and_255",

@@ -31,6 +31,11 @@ def test_what_a_summary_costs_a_device(name, counting_device):
     run_scenario(name, "counting", "costs", FLAGS_free_idle_chunk="1", **counting_device)
 
 
+def test_no_gradient_is_held_on_the_device(counting_device):
+    name = "no_gradient_is_held_on_the_device"
+    run_scenario(name, "counting", "harm", FLAGS_free_idle_chunk="1", **counting_device)
+
+
 def test_causes_are_named_on_a_device(counting_device):
     run_scenario("causes", "counting", **counting_device)
 
@@ -45,7 +50,8 @@ def test_evaluation_samples_and_previews_make_no_step_wait(counting_device):
     [
         "the_trap_ends_all_work",
         "no_label_or_id_reaches_a_kernel_unchecked",
-        "the_trial_is_a_validation_pass_on_batches_as_they_are",
+        "the_network_runs_only_on_the_scripts_batches",
+        "a_full_check_is_a_validation_pass_on_batches_as_they_are",
         "frozen_weights_are_not_copied",
         "no_room_for_fingerprints_costs_only_those",
         "a_nan_that_relu_hides_is_reported",

@@ -179,9 +179,8 @@ def test_training_and_caches_are_as_without_a_probe(
     kinds = store, flags, reads, layer, loss, metric
     probe = Probe("*", every=2, check=check, dashboard=False, strict=True)
     assert train(probe, *kinds) == train(None, *kinds)
-    has_own_losses = np.isfinite(probe.run.samples("train")["loss"]).all()
-    assert has_own_losses == (bool(check) and loss == "none")
-    assert len(probe.run.metrics()["latest"]) == 6
+    assert np.isfinite(probe.run.samples("train")["loss"]).all()
+    assert len(probe.run.epochs()["latest"]) == 2
 
 
 @pytest.mark.parametrize("plain", [False, True])
@@ -217,11 +216,10 @@ def test_without_a_check_none_of_the_users_code_runs_twice(plain, capsys):
 
     probe = Probe("*", every=1, check=False, max_rows=2)
     assert run(probe) == run(None)
-    assert "the slowest part of reading is Computed.__getitem__" in capsys.readouterr().out
+    assert "the slowest part of reading is Computed.__getitem__" in capsys.readouterr().err
     assert probe.run.series("0").samples.tolist() == [0, 1, 8, 9, 16, 17]
-    if not plain:  # its running value, as hapi asked for it
-        assert probe.run.metrics()["precision"].tolist() == [1, 2, 3]
-        assert any("Hits was not shown" in note for note in probe.run.notes)
+    if not plain:  # its last value, as hapi asked for it
+        assert probe.run.epochs()["precision"].tolist() == [3]
 
 
 def both_ways(make_data, build=mlp, **options):
@@ -283,7 +281,8 @@ def test_a_slow_read_that_holds_a_lock_is_waited_for(check, monkeypatch):
 
         return Computed(24, read)
 
-    assert both_ways(downloading, check=check).notes == []
+    notes = both_ways(downloading, check=check).notes
+    assert ["it writes to" in note for note in notes] == [True] * (check == "quick")
 
 
 @pytest.mark.slow

@@ -109,13 +109,12 @@ def test_a_cache_in_any_shard_is_not_read_ahead():
     assert reads.tolist() == [1] * 4
 
 
-@needs_fork
 def test_settings_that_a_callback_changes_reach_the_stored_values():
     class Scaled(nn.CrossEntropyLoss):
         scale = 1.0
 
         def forward(self, outputs, labels):
-            return self.scale * super().forward(outputs, labels)
+            return super().forward(self.scale * outputs, labels)
 
     class Change(paddle.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
@@ -126,7 +125,7 @@ def test_settings_that_a_callback_changes_reach_the_stored_values():
     model = prepared(loss=loss, metrics=metric)
     model.fit(table(16), batch_size=8, epochs=2, verbose=0, callbacks=[probe, Change()])
     metrics, samples = probe.run.metrics(), probe.run.samples("train")
-    assert metrics["above"].tolist() == [0, 0, 1, 1]
+    assert probe.run.epochs()["above"].tolist() == [0, 1]
     np.testing.assert_allclose(samples["loss"].reshape(4, 8).mean(1), metrics["loss"], 1e-5)
 
 

@@ -21,7 +21,7 @@ from hapi_probe import Probe, check_data
 from tests.datacheck.parts import Streamed
 from tests.harm.test_users_code import Above
 from tests.platforms import needs_fork
-from tests.support import prepared, table, weights
+from tests.support import Rows, prepared, table, weights
 
 pytestmark = needs_fork
 X, Y = table(24).arrays
@@ -134,16 +134,7 @@ def test_a_map_that_is_kept_on_one_of_paddles_layers(hold, compared):
     assert "a writable memory map" in compared(train)
 
 
-def test_a_network_that_only_reads_is_tried_and_its_dataset_may_fill_a_cache(compared):
-    class Cached(paddle.io.Dataset):
-        def __len__(self):
-            return len(X)
-
-        def __getitem__(self, index):
-            if not os.path.exists(path := f"{index}.npy"):
-                np.save(path, X[index])
-            return np.load(path), Y[index]
-
+def test_a_network_that_only_reads_is_tried(compared):
     def look(*_):
         os.makedirs(".", exist_ok=True)
         Path("a").read_bytes()
@@ -151,7 +142,7 @@ def test_a_network_that_only_reads_is_tried_and_its_dataset_may_fill_a_cache(com
     def train(callbacks):
         model = prepared()
         model.network[1].register_forward_post_hook(look)
-        model.fit(Cached(), batch_size=8, verbose=0, callbacks=callbacks)
+        model.fit(Rows(X, Y), batch_size=8, verbose=0, callbacks=callbacks)
 
     assert compared(train) == ""
 
@@ -196,7 +187,7 @@ def test_a_stream_that_changes_files(stream, check, compared):
         model.fit(DataLoader(Streamed(stream), batch_size=100), verbose=0, callbacks=callbacks)
         return weights(model.network)
 
-    is_read = check == "full" and stream is not moves_its_files
+    is_read = stream is unpacks_each_sample or (check == "full" and stream is not moves_its_files)
     assert ("not tried beforehand" in compared(train, check=check)) != is_read
 
 

@@ -18,7 +18,7 @@ from hapi_probe import (
     UnknownNameError,
     open_run,
 )
-from tests.platforms import HAS_ZARR, needs_fork, zarr
+from tests.platforms import HAS_ZARR, zarr
 from tests.support import Rows, digits, hook_outputs, mlp, prepared, table, weights
 
 pytestmark = pytest.mark.compat
@@ -110,8 +110,9 @@ def test_a_layer_and_a_loss_with_state_of_their_own_train_as_without_a_probe():
     probed = fit(prepared(Noisy, MoodyLoss()), probe)
     assert weights(probed.network) == weights(fit(prepared(Noisy, MoodyLoss())).network)
     assert sorted(probe.run.samples("train")["index"]) == list(range(50))
-    assert np.isnan(probe.run.samples("train")["loss"]).all()
-    assert "free of side effects" in " ".join(probe.run.notes)
+    samples, losses = probe.run.samples("train"), probe.run.metrics()["loss"]
+    means = [samples["loss"][samples["step"] == step].mean() for step in range(len(losses))]
+    np.testing.assert_allclose(means, losses, rtol=1e-5)
 
 
 def test_a_probe_that_is_listed_twice_records_once():
@@ -161,31 +162,9 @@ def test_metrics_are_each_batchs_own_and_epochs_weigh_them():
     assert probe.run.names() == []
 
 
-class MeanScore(paddle.metric.Metric):
-    """Returns its running average, as many hand-written metrics do."""
-
-    def __init__(self):
-        self.reset()
-
-    def name(self):
-        return "score"
-
-    def reset(self):
-        self.seen = []
-
-    def update(self, scores, labels):
-        self.seen.extend(scores[:, -1].tolist())
-        return self.accumulate()
-
-    def accumulate(self):
-        return float(np.mean(self.seen))
-
-
-@pytest.mark.parametrize(
-    "kind", ["Precision", "Recall", "Auc", pytest.param("custom", marks=needs_fork)]
-)
+@pytest.mark.parametrize("kind", ["Precision", "Recall", "Auc"])
 def test_metrics_that_report_only_running_values(kind):
-    make = MeanScore if kind == "custom" else getattr(paddle.metric, kind)
+    make = getattr(paddle.metric, kind)
     width = 2 if kind == "Auc" else 1
     data = table(48, classes=2)
 
@@ -367,9 +346,11 @@ def test_a_refused_run_leaves_no_folder_and_moves_none(refusal):
 @pytest.mark.fast
 def test_it_prints_an_opening_and_a_closing_line_unless_silenced(capsys):
     fit(prepared(), Probe("*", out="quiet"))
-    assert capsys.readouterr().out == ""
+    assert "".join(capsys.readouterr()) == ""
     fit(prepared(metrics=paddle.metric.Accuracy()), Probe("*", out="loud", every=2), verbose=2)
-    lines = [x for x in capsys.readouterr().out.splitlines() if x.startswith("hapi-probe")]
+    scripts, ours = capsys.readouterr()
+    lines = ours.splitlines()
+    assert "hapi-probe" not in scripts
     assert "3 layers (0, 1, 2) every 2 steps to loud; about 7.8 kB" in lines[0]
     assert all(word in lines[1] for word in ("train epoch 0", "loss", "acc", "samples/s", "data"))
     assert "wrote loud" in lines[-2] and "visualdl --logdir loud" in lines[-1]
@@ -407,7 +388,7 @@ def test_hardest_ranks_samples_by_their_own_loss():
 
 
 def test_hardest_says_when_the_loss_has_no_value_for_single_samples():
-    model, probe = prepared(mlp, lambda scores, labels: scores.mean()), Probe([])
+    model, probe = prepared(mlp, lambda scores, labels: scores.max()), Probe([])
     model.evaluate(table(), batch_size=16, verbose=0, callbacks=[probe])
-    with pytest.raises(UnknownNameError, match="reduction"):
+    with pytest.raises(UnknownNameError, match="the mean or the sum"):
         probe.run.hardest(3)

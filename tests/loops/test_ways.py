@@ -327,4 +327,4 @@ def test_the_closing_lines_name_the_transform_that_training_waits_on(capsys):
     data = Slow(*table(160).arrays)
     data.transform = paddle.vision.transforms.Compose([np.array, sluggish])
     prepared().fit(data, batch_size=16, callbacks=[Probe(check=False)])
-    assert "sluggish" in capsys.readouterr().out.partition("waited on data")[2]
+    assert "sluggish" in capsys.readouterr().err.partition("waited on data")[2]

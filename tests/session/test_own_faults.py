@@ -24,8 +24,8 @@ from hapi_probe.datacheck import checker, rules
 from hapi_probe.errors import best_effort
 from hapi_probe.health import monitor
 from hapi_probe.nonfinite.detector import NonFiniteDetector
-from tests.platforms import FORKS, needs_fork
-from tests.support import Rows, mlp, prepared, table
+from tests.platforms import FORKS
+from tests.support import Rows, mlp, other_notes, prepared, table
 
 
 @pytest.fixture(autouse=True)
@@ -92,13 +92,15 @@ def test_a_data_rule_that_raises_is_switched_off_and_the_rest_go_on(code, monkey
     if code == "repeated-by-workers" and not FORKS:
         pytest.skip("Paddle forks a DataLoader's workers only on Linux")
     monkeypatch.setitem(rules.RULES, code, (rules.RULES[code][0], broken))
+    if code == "out-of-range":  # it is judged only where the first step stands in for the trial
+        monkeypatch.setattr(paddle, "get_device", lambda: "gpu:0")
     data, model = flat_targets()
     workers = 2 * (code == "repeated-by-workers")
     run, _ = fit(Probe(), data, model, eval_data=data, num_workers=workers)
     assert [(f.code, f.mode) for f in run.findings] == [
         ("broadcast-target", m) for m in ("train", "eval")
     ]
-    (note,) = run.notes
+    (note,) = other_notes(run)
     assert code in note and "KeyError: 'a bug'" in note
     assert run.status == "finished"
 
@@ -167,15 +169,15 @@ def test_a_metric_whose_name_begins_with_lr_is_no_learning_rate(capsys):
     optimizers = [paddle.optimizer.SGD(0.25, parameters=network.parameters()) for _ in range(2)]
     with probe.attach(network, *optimizers), probe.step() as step:
         step.log(lr_auc=0.75)
-    (line,) = [line for line in capsys.readouterr().out.splitlines() if "epoch 0" in line]
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "epoch 0" in line]
     assert "lr_auc 0.75" in line and "0.25" not in line
 
 
-@pytest.mark.parametrize("takes_any_size", [pytest.param(True, marks=needs_fork), False])
-def test_a_loss_that_still_holds_padding_is_noted(takes_any_size):
+@pytest.mark.parametrize("is_a_mean", [True, False])
+def test_a_loss_that_still_holds_padding_is_noted(is_a_mean):
     def loss(scores, labels):
-        rows = scores.shape[0] if takes_any_size else 4
-        return nn.functional.cross_entropy(scores.reshape([rows, 4]), labels)
+        mean = nn.functional.cross_entropy(scores, labels)
+        return mean if is_a_mean else mean**2
 
     data, model, probe = table(7), prepared(loss=loss), Probe([])
     loader = DataLoader(
@@ -183,10 +185,9 @@ def test_a_loss_that_still_holds_padding_is_noted(takes_any_size):
     )
     model.evaluate(loader, verbose=0, callbacks=[probe])
     x, y = (
-        paddle.to_tensor(array[[4, 5, 6] if takes_any_size else [4, 5, 6, 0]])
-        for array in data.arrays
+        paddle.to_tensor(array[[4, 5, 6] if is_a_mean else [4, 5, 6, 0]]) for array in data.arrays
     )
     stored = probe.run.metrics("eval")
     assert stored["batch_size"].tolist() == [3]
     assert stored["loss"][0] == pytest.approx(loss(model.network(x), y).item())
-    assert any("repeated to fill it" in note for note in probe.run.notes) != takes_any_size
+    assert any("repeated to fill it" in note for note in probe.run.notes) != is_a_mean

@@ -11,6 +11,7 @@ from paddle.io import DataLoader
 from paddle.nn import functional as F
 
 from hapi_probe import Probe, ProbeError, replay
+from hapi_probe.sandbox import process
 from hapi_probe.session import session
 from hapi_probe.step import StepListener
 from tests.images import described
@@ -134,7 +135,8 @@ def test_an_infinite_gradient_is_traced(both_ways, loop):
 
 
 @pytest.mark.parametrize("draw", [lambda x: F.dropout(x, 0.5), lambda x: x * np.random.rand()])
-def test_the_trace_draws_what_the_step_drew(both_ways, draw):
+def test_the_trace_draws_what_the_step_drew(both_ways, draw, monkeypatch):
+    monkeypatch.setattr(process, "can_fork", lambda: False)  # so that the second call can be seen
     seen = []
 
     def drawn(x):

@@ -52,7 +52,7 @@ def test_each_run_that_is_fed_is_a_step(capsys):
     assert_true_indices(run, "train", "x")
     assert_true_indices(run, "eval", "x")
     assert (run.findings, run.notes) == ([], [])
-    assert "found a static program that trains with adam" in capsys.readouterr().out
+    assert "found a static program that trains with adam" in capsys.readouterr().err
 
 
 def test_a_name_needs_to_be_in_only_one_of_the_programs():

@@ -13,6 +13,7 @@ from paddle.static import InputSpec
 
 import hapi_probe
 from hapi_probe import Probe, tap
+from tests.platforms import FORKS
 from tests.static.graphs import OLD_IR_OF_3, PIR, fresh
 from tests.static.model_parts import (
     LABEL,
@@ -261,8 +262,13 @@ def test_what_cannot_work_is_refused_before_a_folder_is_made():
     with fresh(), pytest.raises(hapi_probe.OptionError, match="prepare"):
         Probe().attach(paddle.Model(Net(), ROWS, LABEL))
     with fresh(), pytest.raises(hapi_probe.UnsupportedError, match="no longer builds"):
-        fit(prepared(Changing))
+        fit(prepared(Changing), "fc.1")
     assert not os.path.exists("runs")
+    with fresh():
+        Changing.calls = 0
+        fit(prepared(Changing), out="bare")
+    assert "no longer builds" in hapi_probe.open_run("bare").notes[0]
+    assert Changing.calls == 3 or not FORKS  # those of `prepare`
 
 
 @pytest.mark.slow

@@ -54,6 +54,38 @@ def test_replace_refuses_a_folder_with_any_file_of_the_users(name):
     assert sorted(Path("run").rglob("*")) == before
 
 
+@pytest.mark.parametrize("name", USERS_FILES)
+def test_rotate_moves_the_run_and_leaves_any_file_of_the_users(name):
+    one_step(1)
+    earlier, own = open_run("run"), {p.relative_to("run") for p in Path("run").rglob("*")}
+    path = Path("run", name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("mine")
+    one_step(2)
+    (aside,) = Path().glob("run_*")
+    assert path.read_text() == "mine" and {p.relative_to(aside) for p in aside.rglob("*")} == own
+    assert [run.series("x").at(0).item() for run in (earlier, open_run("run"))] == [1, 2]
+
+
+def test_rotate_leaves_an_empty_folder_of_the_users_and_the_current_one(monkeypatch):
+    one_step(1)
+    Path("run/checkpoints").mkdir()
+    one_step(2)
+    Path("run/checkpoints").rmdir()
+    monkeypatch.chdir(home := Path("run").resolve())
+    write([record(0, {"x": np.array([3])})], ".")
+    assert Path.cwd() == home and open_run(".").series("x").at(0).item() == 3
+
+
+@pytest.mark.parametrize("if_exists", ["append", "replace"])
+def test_a_file_system_with_real_folders(if_exists):
+    url = f"local://{Path('new/run').resolve().as_posix()}"
+    write([record(0, {"x": np.array([1])})], url)
+    write([record(1, {"x": np.array([2])})], url, if_exists)
+    assert open_run("new/run").series("x").values[:].tolist() == [1, 2][if_exists == "replace" :]
+    assert list(Path("new").rglob("*.partial")) == []
+
+
 def test_replace_deletes_what_a_kill_left_and_not_what_the_system_put_there():
     write([record(0, {"old": np.ones(1)}), Trace("rank0_time_steps_1-2.paddle_trace.json", b"")])
     Path("run/dashboard/eval").mkdir()

@@ -12,6 +12,7 @@ USERS_FILES = (
     *("final.pdparams", "checkpoints/3.pdopt", ".env", ".git/HEAD", "model.partial"),
     *("rank0/model.pdparams", "rank0/train/.notes", "rank1/zarr.json", "rank0.log"),
     *("dashboard/mine/vdlrecords.1.log", "dashboard/train/loss.png", "other/zarr.json"),
+    *("rank0/keep.zarr/zarr.json", "rank0/notes/c.1", "rank0/train/outputs/mine/values/c.0"),
 )
 
 

@@ -57,10 +57,12 @@ def wait_for_batch(iterator: Any, split: str) -> None:
         thread.join(_POLL_SECONDS)
         is_over = iterator._structure_infos or iterator._thread_done_event.is_set()
         if not (thread.is_alive() or is_over):
-            raise DataError(
+            error = DataError(
                 f"The {split} loader's reader died, of the error that it printed, and would have "
                 "left this loop waiting for ever.\n  This pass began before the Probe was "
                 "attached, so the sample is not known.\n  Fix: attach the Probe before "
                 "iter(loader) is called, or use `hapi-probe run`, to have the sample named.",
                 split=split,
             )
+            error.would_hang = True
+            raise error

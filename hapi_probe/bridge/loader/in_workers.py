@@ -121,7 +121,11 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
         if self is None:
             self = cls.__new__(cls)
             self._loader, self._channel = loader, channel
-            _InWorkers.__init__(self, loader)
+            try:
+                _InWorkers.__init__(self, loader)
+            except BaseException:
+                self._abandon()
+                raise
             self._shutdown = False
             if channel.source.persistent:
                 loader._iterator = self
@@ -134,6 +138,13 @@ class WorkerIterator(_InWorkers):  # type: ignore[valid-type,misc]
             else:
                 self._exit_thread_unexpectedly()
         return self
+
+    def _abandon(self) -> None:
+        """End the workers if Paddle refuses to go on, as it does outside the main thread."""
+        self._shutdown = not getattr(self, "_workers", None)
+        core._erase_process_pids(id(self))
+        self._died = 0  # so that nothing waits for an orderly end
+        self._try_shutdown_all()
 
     @property
     def _index_sampler(self) -> Any:

@@ -10,9 +10,10 @@ import pickle
 import random
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from operator import getitem
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import paddle
@@ -32,9 +33,10 @@ _TENSOR_DTYPES = frozenset(
         *("float16", "float32", "float64", "complex64", "complex128"),
     )
 )
+S = TypeVar("S", bound="Source")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Source:
     """The parts of a loader. Any other iterable is a source of ready batches."""
 
@@ -53,7 +55,7 @@ class Source:
     )
 
     @classmethod
-    def of(cls, loader: Any) -> Source:
+    def of(cls: type[S], loader: Any) -> S:
         if not isinstance(loader, DataLoader):
             return cls(loader, stream=not isinstance(loader, (list, tuple)), yields_batches=True)
         default = loader.collate_fn is default_collate_fn
@@ -70,6 +72,11 @@ class Source:
             overrides_iter=type(loader).__iter__ is not DataLoader.__iter__,
         )
 
+    def changed(self, **changes: Any) -> Source:
+        """Return a copy with some other parts, which holds all of its parts."""
+        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return Source(**own | changes)
+
     def collate(self, samples: list[Any]) -> Any:
         """The batch that the loader would deliver; raises where it would fail or hang."""
         if self.yields_batches:
@@ -82,6 +89,37 @@ class Source:
             batch = (self.collate_fn or default_convert_fn)(samples[0])
         _require_deliverable(batch, between_processes=self.workers > 0)
         return batch
+
+
+def weak_reference(value: Any) -> Callable[[], Any]:
+    """Return a function that gives `value` for as long as the script holds it, and then None.
+
+    Python has no weak reference to a list or a tuple, so such a value is held.
+    """
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+def _weakly_held(name: str) -> Any:
+    return property(
+        lambda source: vars(source)[name](),
+        lambda source, value: vars(source).update({name: weak_reference(value)}),
+    )
+
+
+class WeakSource(Source):
+    """The source that stands for a loader between its passes. It keeps no dataset alive."""
+
+    dataset, sampler, collate_fn, worker_init_fn = map(
+        _weakly_held, ("dataset", "sampler", "collate_fn", "worker_init_fn")
+    )
+
+    def let_go(self) -> None:
+        """Drop a dataset that could not be held weakly. Call this once its loader is gone."""
+        if not isinstance(vars(self)["dataset"], weakref.ref):
+            self.dataset = None
 
 
 def _require_deliverable(batch: Any, *, between_processes: bool) -> None:
@@ -134,6 +172,7 @@ class LoaderFault:
     exit_code: int | None = None
     index: int | None = None
     pending: list[Any] = dataclasses.field(default_factory=list)  # asked for, and not come
+    raised: Exception | None = None  # what the loop would get from bare Paddle, unless it hangs
 
 
 @dataclasses.dataclass(slots=True)
@@ -146,6 +185,7 @@ class BatchInfo:
     marks: Any = None
     facts: Any = None  # what the listener made of the batch
     has_nonfinite: bool = False
+    extremes: dict[Any, np.ndarray] | None = None
     seconds: dict[str, float] | None = None  # for a sample, in each part of reading, if timed
     fault: LoaderFault | None = None
 
@@ -172,6 +212,8 @@ class ReaderListener(Protocol):
     def after_batch(self, batch: Any, rows: int, batches_read: int, before: Any) -> Any: ...
 
     def has_nonfinite(self, batch: Any) -> bool: ...
+
+    def extremes(self, batch: Any) -> dict[Any, np.ndarray] | None: ...
 
     def timer(self) -> ReadTimer | None: ...
 
@@ -231,8 +273,8 @@ class BatchReader:
         self._timer = None if seconds else self._timer
         order = row_order(source, self._order, samples, batch)
         position = None if self.stream is None else start
-        nonfinite = self.explainer.has_nonfinite(batch)
-        return batch, BatchInfo(order, position, self.worker or 0, marks, facts, nonfinite, seconds)
+        values = self.explainer.has_nonfinite(batch), self.explainer.extremes(batch)
+        return batch, BatchInfo(order, position, self.worker or 0, marks, facts, *values, seconds)
 
     def _read(self, keys: list[Any], stopped: Callable[[], bool]) -> None:
         dataset, keep, timer = self.source.dataset, self.samples.append, self._timer

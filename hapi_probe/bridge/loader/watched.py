@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 import threading
 import time
 import weakref
@@ -34,6 +35,10 @@ class LoaderListener(ReaderListener, Protocol):
     """Judges one loader. Beyond `ReaderListener`, all of it runs in the user's thread."""
 
     patience: float | None
+
+    @property
+    def source(self) -> Source:
+        """The same object for every pass over the loader."""
 
     def on_stall(self, seconds: float, reader: Whereabouts) -> None:
         """No batch has come for `patience` seconds. This alone runs in the watchdog's thread."""
@@ -91,7 +96,7 @@ class WatchedLoader(LoaderStandIn):
         self._loader, self.mode, self.listener_for = loader, mode, listener_for
         self.clock = Clock()
         self.on_batch: Callable[[LoadedBatch], None] = lambda batch: None
-        self.latest = self.previous = LoadedBatch(None, 0, loader, mode)
+        self.latest = self.previous = LoadedBatch(None, 0, None, mode)
         self.inner = RecentBatches()  # what the loaders inside it have given
         self.readings: list[_Reading] = []
         self.inner_watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
@@ -187,7 +192,9 @@ class _Reading:
             self._end("worker", error)
             raise StopIteration from None
         self.count += 1
-        batch = LoadedBatch(value, tensors.first_length(value) or 0, self.loader, self.watched.mode)
+        batch = LoadedBatch(
+            value, tensors.first_length(value) or 0, self._listener.source, self.watched.mode
+        )
         if self._is_ours:
             self._listener.on_read(batch, self._describe(batch))
         else:
@@ -228,7 +235,7 @@ class _Reading:
         elif found is None and recent and by_value:
             found = recent.by_value(arrays, None)
         if found is None or found.size != batch.size:
-            return dataclasses.replace(batch, loader=unwatched(self.loader))
+            return batch
         return dataclasses.replace(found, value=batch.value, arrays=None, versions=None)
 
     def _describe(self, batch: LoadedBatch) -> BatchInfo | None:
@@ -240,7 +247,7 @@ class _Reading:
         if self._has_several_places:  # several batches at once, in a static program
             channel.infos.clear()
             return None
-        batch.has_nonfinite, order = info.has_nonfinite, info.order
+        batch.has_nonfinite, batch.extremes, order = info.has_nonfinite, info.extremes, info.order
         if source.stream:
             start = info.stream_start
             if source.batched and order is not None and start is not None and source.workers < 2:
@@ -269,6 +276,10 @@ class _Reading:
         if channel.fault is not None:
             if isinstance(channel.fault.error, KeyboardInterrupt):
                 raise channel.fault.error
+            if channel.fault.error is error:
+                channel.fault.raised = error
+            elif channel.source.workers:  # Paddle kills its queue, or its SIGCHLD handler raises
+                channel.fault.raised = SystemError()
             self._listener.on_fault(channel.fault)
         elif not self._is_inner:
             self._listener.on_pass_end(self.count)
@@ -317,6 +328,7 @@ class _WatchedIterator:
         if on_end is not None:
             on_end(batches)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_reading"):  # Ctrl-C may have ended `__init__`
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # Ctrl-C may have ended `__init__`. As Python exits, the modules are gone already.
+        if not is_finalizing() and hasattr(self, "_reading"):
             self.finish()

@@ -14,14 +14,19 @@ from hapi_probe.capture.samples import SampleOutcomes
 from hapi_probe.capture.selection import Selection
 from hapi_probe.capture.static.fetched import FetchCollector, Target, Values, marks_for
 from hapi_probe.capture.tracer import Tracer
-from hapi_probe.errors import UnsupportedError, best_effort
+from hapi_probe.errors import UnsupportedError, best_effort, format_error
 from hapi_probe.options import Options
-from hapi_probe.record import WEIGHT_KINDS
+from hapi_probe.record import WEIGHT_KINDS, Note
+from hapi_probe.sandbox import process
+from hapi_probe.sandbox.writes import guard_model_fork
 from hapi_probe.step import Capture, Reporter, Step, TrainingSetup
 
 # (the user's hooks fire, `training`). A hook may change an output, and the network may have been
 # switched to eval since `prepare`; but most hooks only watch, and should not see the trace.
 _ATTEMPTS = ((False, None), (True, None), (False, True), (True, True))
+# A series of the scratch program, its key in a real program, and why it may have none.
+_Traced = tuple[Target, str | None, str | None]
+_Found = dict[str, list[_Traced]]  # by mode
 
 
 class ModelCapture(Capture):
@@ -38,9 +43,14 @@ class ModelCapture(Capture):
         self._fetchers = {mode: ExtraFetches(built.graph) for mode, built in self._programs.items()}
         self._targets: dict[str, list[Target]] = {mode: [] for mode in self._programs}
         if self._selection.labels:
-            self._targets = self._locate()
+            try:
+                self._targets = self._locate()
+            except UnsupportedError as error:
+                if not selection.innermost:
+                    raise
+                reporter.emit(Note(f"No layer is recorded. {error}"))
             self._selection.confirm_taps()
-        self._outcomes = SampleOutcomes(setup.loss, bool(options.check), reporter)
+        self._outcomes = SampleOutcomes(setup, reporter)
         self._patches = Patches()
         self._values: Values = {}
 
@@ -84,30 +94,51 @@ class ModelCapture(Capture):
         return returned
 
     def _locate(self) -> dict[str, list[Target]]:
-        failure = None
+        """Find the chosen series in hapi's programs. The tracing is done in a fork, if any."""
+
+        def in_a_fork() -> tuple[_Found | str, Any]:
+            guard_model_fork()
+            return self._search(), self._selection.seen
+
+        try:
+            if process.can_fork():
+                found, self._selection.seen = process.call_forked(in_a_fork)
+            else:
+                found = self._search()
+        except process.ChildFailed as failure:
+            found = f"it could not be traced again, because {failure}. Pass layers=[]"
+        if isinstance(found, str):
+            raise UnsupportedError(
+                f"The layers of {type(self._model.network).__name__} cannot be found in its static "
+                f"program: {found} for metrics alone."
+            )
+        return {mode: self._in_program(mode, targets) for mode, targets in found.items()}
+
+    def _search(self) -> _Found | str:
+        """Return what was found, or else the reason and the first words of a fix."""
+        failure = "its `forward` no longer builds what it built in model.prepare()"
         for hooks, training in _ATTEMPTS:
             with best_effort("tracing the network", expected=True) as attempt:
                 traced, targets, before_loss = self._trace(hooks, training)
             if attempt.error is not None:
-                failure = attempt.error
+                failure = f"tracing it again raised {format_error(attempt.error).rstrip('.')}"
                 continue
             keys = {mode: scratch.match(traced, real) for mode, real in self._programs.items()}
             if all(keys.values()):
                 return {
-                    mode: self._in_program(
-                        mode,
-                        traced.graph,
-                        keys[mode],
-                        targets[:before_loss] if mode == "predict" else targets,
-                    )
+                    mode: [
+                        (
+                            target,
+                            keys[mode].get(target.mark.key),
+                            traced.graph.obstacle(target.mark),
+                        )
+                        for target in (targets[:before_loss] if mode == "predict" else targets)
+                    ]
                     for mode in keys
                 }
-        raise UnsupportedError(
-            f"The layers of {type(self._model.network).__name__} cannot be found in its static "
-            "program: its `forward` no longer builds what it built in model.prepare(). Make "
-            "`forward` independent of Python state that changes, or pass layers=[] for metrics "
-            "alone."
-        ) from failure
+        return (
+            f"{failure}. Make `forward` independent of Python state that changes, or pass layers=[]"
+        )
 
     def _trace(self, hooks: bool, training: bool | None) -> tuple[scratch.Built, list[Target], int]:
         """The scratch program, the chosen series in it, and how many come before the loss."""
@@ -129,19 +160,15 @@ class ModelCapture(Capture):
                 tracer.stop()
             return program.built(), targets, before_loss
 
-    def _in_program(
-        self, mode: str, traced: ir.Graph, keys: dict[str, str], targets: Sequence[Target]
-    ) -> list[Target]:
+    def _in_program(self, mode: str, targets: Sequence[_Traced]) -> list[Target]:
         """The targets, by the variables of the mode's real program."""
         graph, found = self._programs[mode].graph, []
         stored = {v.name: key for key, v in graph.variables.items() if v.role is ir.Role.STORED}
-        for target in targets:
-            name, mark = target.name, target.mark
-            if key := keys.get(mark.key) or stored.get(mark.key):
-                found.append(target._replace(mark=mark._replace(key=key)))
+        for target, real_key, obstacle in targets:
+            if key := real_key or stored.get(target.mark.key):
+                found.append(target._replace(mark=target.mark._replace(key=key)))
             else:
-                reason = traced.obstacle(mark) or "model.prepare() did not build it"
-                self._fetched.refuse(name, reason)
+                self._fetched.refuse(target.name, obstacle or "model.prepare() did not build it")
         has_weights = not self._fetched.kinds.isdisjoint(WEIGHT_KINDS)
         weights = []
         for name, parameter in self._selection.parameters().items() if has_weights else ():

@@ -56,7 +56,7 @@ class SamplesMixed(Rule):
         try:
             if self.training.reporter.rank is not None:
                 raise ChildFailed("it may wait for the other ranks")
-            self._mixing = MixingTrial(setup, call).run()
+            self._mixing = MixingTrial(setup, self.training.options, call).run()
         except (ChildFailed, *OUTSIDE_ERRORS) as error:
             self.training.reporter.emit(Note(f"Whether samples mix was not tried: {error}."))
         if self._mixing is not None:

@@ -42,6 +42,29 @@ def where(trial: ModelTrial, result: TrialResult) -> str:
     return f"{part} got the prediction {outputs} and {labels}{later}: {format_error(error)}"
 
 
+def named(network: paddle.nn.Layer, layer: paddle.nn.Layer) -> str:
+    name = next((name for name, each in network.named_sublayers() if each is layer), None)
+    return f"{'the network' if name is None else f'layer {name}'} ({_layer(layer)})"
+
+
+def out_of_range(network: paddle.nn.Layer, size: int, table: Any, found: int) -> tuple[str, str]:
+    """Say what is wrong with a label, or with an id of the embedding whose weight is `table`.
+
+    Returns that sentence and the fix.
+    """
+    if table is None:
+        noun, limit = "label", f"the network gives {text.counted(size, 'class', 'classes')}"
+        other = "give the network more outputs, or pass it to the loss as ignore_index"
+    else:
+        inside = network.named_sublayers()
+        name = next((n for n, layer in inside if getattr(layer, "weight", None) is table), None)
+        owner = "an embedding" if name is None else f"layer {name} (Embedding)"
+        noun, limit = "id", f"{owner} has {size} rows"
+        other = "map it to an id for unknown tokens, or enlarge the embedding"
+    what = f"has the {noun} {found}, but {limit}: {noun}s must be from 0 to {size - 1}."
+    return what, f"Fix: correct the {noun}, {other}."
+
+
 def _kind(value: Any) -> Kind:
     if isinstance(value, paddle.Tensor):
         return Kind("ndarray", tensors.dtype_name(value), tuple(value.shape))

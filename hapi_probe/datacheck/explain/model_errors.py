@@ -112,23 +112,14 @@ class ModelErrorExplainer:
 
     def _range_problems(self, position: int, bad: Any, size: int, table: Any) -> Iterator[Problem]:
         value, path = self.batch.values[position], self.batch.paths[position]
-        if table is None:
-            noun, limit = "label", f"the network gives {text.counted(size, 'class', 'classes')}"
-            other = "give the network more outputs, or pass it to the loss as ignore_index"
-        else:
-            named = self.trial.feed.network.named_sublayers()
-            name = next((n for n, layer in named if getattr(layer, "weight", None) is table), None)
-            owner = "an embedding" if name is None else f"layer {name} (Embedding)"
-            noun, limit = "id", f"{owner} has {size} rows"
-            other = "map it to an id for unknown tokens, or enlarge the embedding"
-        lines = [f"Fix: correct the {noun}, {other}."]
+        noun, lines = "label" if table is None else "id", []
         from_one = value.min() >= 1 and value.max() == size
         if from_one and self._works(self.batch.with_field(position, value - 1)):
-            lines.insert(0, f"If the {noun}s count from 1, subtract 1: this batch then runs.")
+            lines.append(f"If the {noun}s count from 1, subtract 1: this batch then runs.")
         for row in np.flatnonzero(bad.reshape(len(bad), -1).any(1)).tolist():
             found = np.ravel(value[row])[np.ravel(bad[row])][0]
-            what = f"has the {noun} {found}, but {limit}: {noun}s must be from 0 to {size - 1}."
-            yield self._about(row, what, lines=lines, path=path, cause=f"range {path}")
+            what, fix = messages.out_of_range(self.trial.feed.network, size, table, found)
+            yield self._about(row, what, lines=[*lines, fix], path=path, cause=f"range {path}")
 
     def _odd_sample(self) -> list[Problem]:
         """One sample of another dtype changes the whole batch's."""

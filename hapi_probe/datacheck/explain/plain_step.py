@@ -67,7 +67,7 @@ class _Fields:
             or tensor.shape[0] % self.rows
         ):
             return None
-        values = tensor.numpy()
+        values = tensors.as_array(tensor)
         rows = values if len(values) == self.rows else values.reshape(self.rows, -1)  # flattened
         for path, field in self._fields:
             fits = self.rows > 1 or rows.size == field.size

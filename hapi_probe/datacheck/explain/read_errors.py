@@ -6,6 +6,7 @@ import collections
 import copy
 import dataclasses
 import os
+import re
 import traceback
 from typing import Any
 
@@ -23,6 +24,8 @@ from hapi_probe.errors import best_effort, format_error
 from hapi_probe.sandbox import process
 
 _PEERS = 7
+# The modules whose errors are those of a database's connection.
+_DATABASES = re.compile(r"sql|apsw|duckdb|psycopg|odbc|lmdb|django\.db", re.IGNORECASE)
 
 
 class ReadErrorExplainer:
@@ -45,6 +48,13 @@ class ReadErrorExplainer:
         with best_effort("explaining a failed read", expected=True):
             problems = explainers.get(failure.stage, self._worker)(failure)
         return problems or self._worker(failure)
+
+    def plainly(self, failure: ReadFailure) -> list[Problem]:
+        """Name the sample and the error, and run none of the user's code to find a fix."""
+        if failure.stage != "read" or (error := failure.error) is None:
+            return self._worker(failure)
+        key, what = failure.keys[len(failure.samples)], f"could not be read: {format_error(error)}"
+        return [self.about(key, what, lines=_users_line(error), cause=cause_of(error))]
 
     def about(self, key: Any, what: str, **details: Any) -> Problem:
         """A problem with the sample that has this key, or this place in a stream."""
@@ -244,7 +254,7 @@ class ReadErrorExplainer:
 
     def _alike(self, key: Any, sample: Any, usual: Any, path: Path, wanted: Kind) -> list[str]:
         fixes = TransformFixes(self.source, key, self.train, usual)
-        value, plain = value_at(sample, path), dataclasses.replace(self.source, collate_fn=None)
+        value, plain = value_at(sample, path), self.source.changed(collate_fn=None)
         fix = "Fix: repair this sample, or leave it out."
         if kind_of(value).type == wanted.type and kind_of(value).shape != wanted.shape:
             fix = "Fix: give every sample one shape, or pad them in a collate_fn."
@@ -310,10 +320,15 @@ def _users_line(error: BaseException) -> list[str]:
 
 def _hints(source: Source, error: BaseException, key: Any = None) -> list[str]:
     words = str(error).lower()
-    if "thread" in words:
+    if "thread" in words and _DATABASES.search(type(error).__module__):
         return [
             "The loader reads in a thread or process of its own.",
             "Fix: open the connection in __getitem__, on first use, and not in __init__.",
+        ]
+    if "signal only works in main thread" in words and source.workers:
+        return [
+            "Paddle starts a DataLoader's workers only in the main thread.",
+            "Fix: train in the main thread, or pass num_workers=0.",
         ]
     if isinstance(error, NotImplementedError) and "not implement in class" in words:
         return ["Fix: a Dataset needs __getitem__ and __len__, an IterableDataset __iter__."]

@@ -14,6 +14,7 @@ from hapi_probe.datacheck.problem import Problem
 from hapi_probe.datacheck.rules import (
     aliasing,
     augmentation,
+    first_step,
     hidden_failures,
     loss,
     passes,
@@ -36,6 +37,7 @@ RULES: dict[str, tuple[type, Callable[[Any], Iterable[Problem]]]] = {
     "failed-reads-hidden": (hidden_failures.FailedReads, hidden_failures.failed_reads_hidden),
     "loader-blocks": (stalls.Stall, stalls.loader_blocks),
     "nonfinite-data": (loss.TriedBatch, loss.find_nonfinite_samples),
+    "out-of-range": (first_step.Shown, first_step.unfit_samples),
     "repeated-by-workers": (aliasing.WorkerMarks, aliasing.repeated_by_workers),
     "scaled-twice": (scaling.Scales, scaling.scaled_twice),
     "splits-overlap": (splits.BothSplits, splits.splits_overlap),

@@ -8,6 +8,7 @@ from hapi_probe import text
 from hapi_probe.bridge.loader.watchdog import Whereabouts
 from hapi_probe.datacheck.explain.read_errors import ReadErrorExplainer
 from hapi_probe.datacheck.problem import Problem
+from hapi_probe.privacy import relative
 
 _FRAMES_SHOWN = 8
 
@@ -43,7 +44,6 @@ def _calls(reader: Whereabouts) -> list[str]:
     stack = reader.stack
     ours = [n for n, frame in enumerate(stack) if text.is_our_file(frame.filename)]
     inner = stack[ours[-1] + 1 :] if ours else stack
-    return [
-        f"  {frame.filename}, line {frame.lineno}, in {frame.name}: {frame.line}".rstrip(": ")
-        for frame in (inner or stack)[-_FRAMES_SHOWN:]
-    ]
+    shown = (inner or stack)[-_FRAMES_SHOWN:]
+    lines = (f"  {relative(f.filename)}, line {f.lineno}, in {f.name}: {f.line}" for f in shown)
+    return [line.rstrip(": ") for line in lines]

@@ -284,7 +284,7 @@ class DynamicSteps(StepListener):
         outcome = self._pending.new_step(mode, fetched, beginning, is_sure=known is not None)
         if fetched is not None:
             if not fetched.source.steps:
-                recording.found(found.loader(fetched.source))
+                recording.found([fetched.source.feed.description])
             session.hand_over(fetched.batch)
         self._open, self._last = OpenStep(outcome, group, arrival), (outer.site, fetched)
         try:
@@ -323,7 +323,7 @@ class DynamicSteps(StepListener):
         self._loaders.claim(fetched)
         self._loaders.set_mode(fetched, running.step.mode)
         self._loaders.confirm(fetched, running.step.mode)
-        self._recording.found(found.loader(fetched.source))
+        self._recording.found([fetched.source.feed.description])
         if running.outcome.fetched is None:
             running.outcome.fetched = fetched
         self._recording.session.hand_over(fetched.batch)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import sys
 import time
 from collections.abc import Callable
 from typing import NoReturn
@@ -28,7 +27,7 @@ _OF_A_WRONG_CALL = (OptionError, StoreError, UnknownNameError, UnsupportedError)
 
 
 class Failures:
-    """Prints and notes each error once, and ends a script that only retries.
+    """Prints and notes each error once, and ends a script that only retries where it would hang.
 
     `exit_now` is set where the Probe owns the process. It is for a script that catches even
     SystemExit.
@@ -63,6 +62,8 @@ class Failures:
             self._reporter.emit(Note(" ".join(message.split())))
         if self.exit_now and isinstance(error, _OF_A_WRONG_CALL):
             self._stop(_WRONG_CALL)
+        if not getattr(error, "would_hang", False):
+            return  # the script meets an error here without a Probe too, and may well skip it
         # The rest of a message can differ with the batch that the sample fell in.
         index, split = getattr(error, "index", None), getattr(error, "split", None)
         key = message if index is None else f"{split} {index}"
@@ -86,5 +87,4 @@ class Failures:
 
 
 def _say(message: str) -> None:
-    lines = "\n".join(map(text.printable, message.split("\n")))
-    text.SafeStream(sys.stderr).write(f"hapi-probe: {lines}\n")
+    text.say("\n".join(map(text.printable, message.split("\n"))))

@@ -8,7 +8,6 @@ from hapi_probe import text
 from hapi_probe.bridge import layers
 from hapi_probe.bridge.loader.source import length_of
 from hapi_probe.bridge.static import ir, purpose
-from hapi_probe.loops.automatic.loaders import LoaderPass
 from hapi_probe.loops.automatic.networks import Group
 
 
@@ -28,10 +27,10 @@ def optimizers(group: Group) -> list[str]:
     return [f"the optimizer{'s' * (len(names) > 1)} {text.listing(names)}"] if names else []
 
 
-def loader(source: LoaderPass) -> list[str]:
-    size = length_of(source.dataset)
+def loader(dataset: object) -> str:
+    size = length_of(dataset)
     amount = "a stream" if size is None else text.counted(size, "sample")
-    return [f"a DataLoader of {type(source.dataset).__name__} ({amount})"]
+    return f"a DataLoader of {type(dataset).__name__} ({amount})"
 
 
 def program(graph: ir.Graph) -> list[str]:

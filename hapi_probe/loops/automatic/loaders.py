@@ -16,9 +16,11 @@ from paddle.io import DataLoader
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.loader import every
 from hapi_probe.bridge.loader.recent import arrays_of, let_go
+from hapi_probe.bridge.loader.source import Source, WeakSource
 from hapi_probe.bridge.loader.watched import WatchedLoader
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.errors import DataError
+from hapi_probe.loops.automatic import found
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.recording import Recording
 from hapi_probe.record import Note
@@ -38,6 +40,7 @@ _BEGAN_EARLIER = (
 class Feed:
     """What is known of one dataset's use, over all of its loaders and passes."""
 
+    description: str = ""
     split: str | None = None  # once it has fed a step; it stays "train" if it ever trained
     # The mode of its latest step that began in each way; None if that is in doubt.
     modes: dict[tuple[Any, ...], str | None] = field(default_factory=dict)
@@ -48,9 +51,8 @@ class LoaderPass:
     """One iteration of a DataLoader."""
 
     feed: Feed
-    dataset: Any
     split: str  # a guess, until one of its batches has fed a step
-    watched: WatchedLoader | None = None  # None if it began before the Probe was attached
+    stand_in: Source | None = None  # for its loader, if it began before the Probe was attached
     shuffles: bool = False
     is_exhausted: bool = False
     is_dropped: bool = False
@@ -162,12 +164,11 @@ class Loaders:
         source, guard = fetched.source, self._recording.session.guard
         split = "train" if source.feed.split == "train" else mode
         is_new, source.feed.split = source.feed.split != split, split
-        if source.watched is None:
+        if source.stand_in is not None:
             source.split = split
             return self._recording.recorder.emit(Note(_BEGAN_EARLIER)) if is_new else None
-        loader = fetched.batch.loader
         if source.split != split:
-            guard.change_split(loader, source.split, split)
+            guard.change_split(fetched.batch.source, source.split, split)
             source.split = split
         if is_new:
             self._checks += 1
@@ -180,10 +181,10 @@ class Loaders:
     def _new_pass(self, dataset: Any) -> LoaderPass:
         self.passes += 1
         if (feed := self._feeds.get(id(dataset))) is None:
-            feed = self._feeds[id(dataset)] = Feed()
+            feed = self._feeds[id(dataset)] = Feed(description=found.loader(dataset))
             with contextlib.suppress(TypeError):  # a list takes no weak reference
                 weakref.finalize(dataset, self._feeds.pop, id(dataset), None).atexit = False
-        return LoaderPass(feed, dataset, feed.split or self.listener.likely_split())
+        return LoaderPass(feed, feed.split or self.listener.likely_split())
 
     def _iterate(self, iterate: Any, loader: DataLoader) -> Iterator[Any]:
         if not self._is_active() or every.in_reader_thread():
@@ -198,9 +199,9 @@ class Loaders:
             watched.clock = session.clock if self._recording.is_own_thread() else watched.clock
             # Weakly, so that a pass that the script drops is freed at once, with its batches.
             watched.on_batch = functools.partial(self._arrived, weakref.ref(source))
-            source.watched, source.shuffles = watched, every.shuffles(loader)
+            source.shuffles = every.shuffles(loader)
             self._running.add(watched)
-            return _PassIterator(self, source, watched.iterate_as_data_loader(), loader.num_workers)
+            return _PassIterator(self, source, watched.iterate_as_data_loader(), loader)
 
     def fetch(self, source: LoaderPass, next_batch: Callable[[], Any]) -> Any:
         if not (self._is_open and self._is_active()):
@@ -232,6 +233,7 @@ class Loaders:
             return fetch(iterator)
         if (source := self._earlier.get(iterator)) is None or source.is_exhausted:
             source = self._earlier[iterator] = self._new_pass(every.dataset_of(iterator))
+            source.stand_in = WeakSource(every.dataset_of(iterator), stream=True)
 
         def next_batch() -> Any:
             started = time.perf_counter()
@@ -242,7 +244,7 @@ class Loaders:
             for waiting in [w for w in self._waiting if w.source is source][:-1]:
                 let_go(waiting.batch)
             size = tensors.first_length(value) or 0
-            self._arrived(lambda: source, LoadedBatch(value, size, source, source.split))
+            self._arrived(lambda: source, LoadedBatch(value, size, source.stand_in, source.split))
             return value
 
         return self.fetch(source, next_batch)
@@ -265,28 +267,29 @@ class Loaders:
 class _PassIterator:
     """The iterator that the script holds."""
 
-    def __init__(self, loaders: Loaders, source: LoaderPass, iterator: Any, workers: int) -> None:
+    def __init__(
+        self, loaders: Loaders, source: LoaderPass, iterator: Any, loader: DataLoader
+    ) -> None:
         self._loaders, self._source, self._iterator = loaders, source, iterator
-        self._workers = workers
+        self._workers, self._sampler = loader.num_workers, loader.batch_sampler
         self._error: DataError | None = None
 
     def __iter__(self) -> _PassIterator:
         return self
 
     def __len__(self) -> int:
-        if self._source.watched is None or self._source.watched.batch_sampler is None:
+        if self._sampler is None:
             raise TypeError("This DataLoader has no batch sampler to give a length.")
-        return len(self._source.watched.batch_sampler)
+        return len(self._sampler)
 
     def __next__(self) -> Any:
         return self._loaders.fetch(self._source, self._next)
 
     def _next(self) -> Any:
         if self._error is not None:  # StopIteration would pass for the end of a healthy epoch
-            error = self._error
-            raise DataError(
-                error.args[0], index=error.index, field=error.field, split=error.split
-            ) from error.__cause__
+            again = type(self._error)(*self._error.args)
+            vars(again).update(vars(self._error), is_counted=False)
+            raise again from self._error.__cause__
         try:
             return next(self._iterator)
         except DataError as error:

@@ -211,6 +211,6 @@ class PendingSteps:
             if goes_on and leader is not None and leader.feed is not source.feed:
                 return
         self._leaders[mode] = source
-        loader = None if source is None else source.watched or ()
+        loader = None if source is None else ()
         self._epochs[mode] = self._recording.session.begin_pass(mode, loader)
         self._epochs[mode].is_told = source is not None and source.is_told

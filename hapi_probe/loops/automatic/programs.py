@@ -121,7 +121,7 @@ class ProgramSteps:
             loaders.set_mode(fetched, mode)
             loaders.confirm(fetched, mode)
             if not fetched.source.steps:
-                recording.found(found.loader(fetched.source))
+                recording.found([fetched.source.feed.description])
         session = recording.follow(program.setup, program.capture)
         if purpose.prunes(call) and self._recording.recorder.options.layers != []:
             recording.recorder.emit(Note(_PRUNED))

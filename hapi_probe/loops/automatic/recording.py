@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
@@ -127,7 +126,7 @@ class Recording:
 
     def say(self, line: str) -> None:
         if self._verbose and not ranks.rank_and_count()[0]:
-            text.SafeStream(sys.stdout).write(f"hapi-probe: {text.printable(line)}\n")
+            text.say(text.printable(line))
 
     def close(self, failed: bool) -> None:
         if (session := self._session) is not None and session.is_open:

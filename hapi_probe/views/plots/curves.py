@@ -21,9 +21,9 @@ def plot_curves(run: Run, names: Sequence[str] = (), mode: str | None = None) ->
     With `mode`, or where nothing was trained, that mode's batches alone.
     """
     shown = mode or ("train" if len(run.metrics()["step"]) else "eval")
-    table = run.metrics(shown)
+    table, epochs = run.metrics(shown), run.epochs(shown)
     evaluations = run.epochs("eval") if mode is None and shown == "train" else {}
-    columns = [name for name in {**table, **evaluations} if name not in STEP_COLUMNS]
+    columns = [name for name in {**table, **epochs, **evaluations} if name not in STEP_COLUMNS]
     for name in names:
         if name not in columns:
             raise UnknownNameError(f"{run.folder} has no metric '{name}'. {closest(name, columns)}")
@@ -37,7 +37,7 @@ def plot_curves(run: Run, names: Sequence[str] = (), mode: str | None = None) ->
         line = {"label": shown, "color": BLUE, "linewidth": 1}
         points = {"label": "eval", "color": ORANGE, "marker": "o", "markersize": 4}
         drawn = [
-            _curve(axes, table, "step", name, line),
+            _curve(axes, table if name in table else epochs, "step", name, line),
             _curve(axes, evaluations, "train_step", name, points),
         ]
         steps, values = map(np.concatenate, zip(*drawn, strict=True))

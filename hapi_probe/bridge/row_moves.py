@@ -1,0 +1,88 @@
+"""Notice the operations that can change the order of a batch's rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+
+from hapi_probe.bridge import tensors
+from hapi_probe.bridge.watcher import Watcher
+
+# For each operation: where its indices and its axis are among the arguments, if it has them.
+_OPERATIONS: dict[str, tuple[int | None, int | None]] = {
+    **dict.fromkeys(("gather", "index_select", "take_along_axis"), (1, 2)),
+    **dict.fromkeys(("gather_nd", "scatter", "scatter_"), (1, None)),
+    **dict.fromkeys(("put_along_axis", "put_along_axis_"), (1, 3)),
+    **dict.fromkeys(("flip", "argsort", "unbind", "unstack", "slice", "strided_slice"), (None, 1)),
+    **dict.fromkeys(("roll", "topk", "split", "split_with_num"), (None, 2)),
+}
+_AXIS_NAMES = ("axis", "dim", "dims")
+
+
+def watch_row_moves(watcher: Watcher, rows: Callable[[], int], on_move: Callable[[], None]) -> None:
+    """Call `on_move` after each operation that reorders or cuts a first axis of length `rows()`.
+
+    What is cut may be joined in another order. No operation counts while `rows()` is below 2.
+    """
+
+    def around(moves: Any, operation: Any, /, *args: Any, **named: Any) -> Any:
+        result = operation(*args, **named)
+        source, count = args[0] if args else named.get("x", named.get("input")), rows()
+        shape = getattr(source, "shape", []) if type(source) is paddle.Tensor else []  # no weight
+        if count > 1 and shape[:1] == [count] and moves(args, named, count):
+            on_move()
+        return result
+
+    for name, places in _OPERATIONS.items():
+        moves = functools.partial(_operation_moves, *places)
+        watcher.wrap(paddle._C_ops, name, functools.partial(around, moves))
+    for name in ("__getitem__", "__setitem__"):
+        moves = functools.partial(_subscript_moves, name == "__setitem__")
+        watcher.wrap(paddle.Tensor, name, functools.partial(around, moves))
+
+
+def includes_first_axis(args: tuple[Any, ...], named: dict[str, Any], place: int | None) -> bool:
+    """Return True if the axes at `place` include the first. No axis at all stands for every one."""
+    given = next((named[name] for name in _AXIS_NAMES if name in named), None)
+    given = args[place] if place is not None and len(args) > place else given
+    axes = np.ravel(tensors.as_array(() if given is None else given))
+    source = args[0] if args else next(iter(named.values()))
+    return not axes.size or bool(np.isin(axes, (0, -source.ndim)).any())
+
+
+def _operation_moves(
+    indices: int | None, axis: int | None, args: tuple[Any, ...], named: dict[str, Any], rows: int
+) -> bool:
+    if not includes_first_axis(args, named, axis):
+        return False
+    if indices is None or len(args) <= indices:
+        return True
+    values = np.asarray(tensors.as_array(args[indices]))
+    return not _counts_rows(values[..., 0] if axis is None and values.ndim > 1 else values, rows)
+
+
+def _subscript_moves(writes: bool, args: tuple[Any, ...], named: dict[str, Any], rows: int) -> bool:
+    items = [
+        item for item in (args[1] if type(args[1]) is tuple else args[1:2]) if item is not None
+    ]
+    if not items or (items[0] is Ellipsis and len(items) <= args[0].ndim):
+        return False
+    first = items[items[0] is Ellipsis]
+    if isinstance(first, slice):
+        bounds = (first.start, first.stop, first.step)
+        is_plain = all(bound is None or isinstance(bound, int) for bound in bounds)
+        return not (is_plain and range(rows)[first] == range(rows))
+    if tensors.is_tensor(first) and tensors.dtype_name(first) == "bool":
+        return not writes and first.ndim == 1  # a mask keeps the order, but it cuts
+    return not _counts_rows(np.asarray(tensors.as_array(first)), rows)
+
+
+def _counts_rows(indices: np.ndarray, rows: int) -> bool:
+    """Return True for indices such as `arange(rows)`, which leave each row in its place."""
+    if indices.shape[:1] != (rows,) or indices.dtype.kind not in "iu":
+        return False
+    return bool((indices.reshape(rows, -1) == np.arange(rows)[:, None]).all())

@@ -1,0 +1,112 @@
+"""Keeps a run under `max_bytes`, by giving up its largest parts first."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from collections.abc import Callable
+
+from hapi_probe import text
+from hapi_probe.record import FINGERPRINTS, Bundle, Event, Note, PassEnd, StepRecord, Trace
+from hapi_probe.store.folder import Folder, LocalFolder
+
+FREE_DISK_SHARE = 0.5
+# Whatever the limit, a rank may keep this much of everything but tensors.
+LEAST_BYTES = 250_000
+# What each takes at most, in the store and the dashboard together.
+_ENTRY_BYTES, _SAMPLE_BYTES, _METRIC_BYTES = 4000, 48, 100
+_MEASURE_AFTER_BYTES = 4000
+
+TENSORS, SUMMARIES, METRICS = "tensors", "summaries", "metrics"
+# The share of the limit at which each part stops. The rest is for findings and notes.
+_SHARES = {TENSORS: 0.85, SUMMARIES: 0.92, METRICS: 0.97}
+_ADVICE = {
+    TENSORS: "Summaries and metrics go on. Raise `max_bytes`, or keep less with `every`, `reduce` "
+    "or `max_rows`.",
+    SUMMARIES: "Samples and the dashboard stop too, and metrics go on. Raise `max_bytes`, or "
+    "record less with `every` or `layers`.",
+    METRICS: "Findings go on. Raise `max_bytes`.",
+}
+
+
+class Budget:
+    """One rank's share of `max_bytes`. It lasts for the whole run, over all calls of `fit`."""
+
+    def __init__(self, max_bytes: float | None, folder: Folder, ranks: int) -> None:
+        self._max_bytes, self._folder, self._ranks = max_bytes, folder, ranks
+        self._measure: Callable[[], int] = int
+        self._commit: Callable[[], object] = int
+        self._used = self._added = 0
+        self.stopped: set[str] = set()
+        self.drawn_bytes = 0  # of the dashboard, which still count once it has stopped
+
+    def start(self, measure: Callable[[], int], commit: Callable[[], None]) -> None:
+        """Count with `measure` from now on. The default limit is set by the first call."""
+        self._measure, self._used, self._added = measure, measure(), 0
+        self._commit = commit
+        if self._max_bytes is None:
+            self._max_bytes = math.inf
+            if isinstance(self._folder, LocalFolder):
+                free = shutil.disk_usage(self._folder.path).free
+                self._max_bytes = self._used * self._ranks + free * FREE_DISK_SHARE
+
+    def stop(self) -> None:
+        """Let go of the writer, whose buffers `measure` holds."""
+        self._measure = self._commit = int
+
+    def room(self, part: str = SUMMARIES) -> float:
+        """Return how many more bytes may be written for the sake of `part`."""
+        if self._added > _MEASURE_AFTER_BYTES:
+            self._used, self._added = self._measure(), 0
+        limit = (self._max_bytes or 0) / self._ranks
+        limit = limit if part == TENSORS else max(limit, LEAST_BYTES)
+        return _SHARES[part] * limit - self._used - self._added
+
+    def spend(self, size: int) -> bool:
+        """Return True, and count the bytes, if something that is written once still fits."""
+        fits = size <= self.room()
+        self._added += max(size, 0) * fits
+        return fits
+
+    def admit(self, event: Event) -> tuple[Event | None, list[Note]]:
+        """Return what may be stored of the event, and a note for each part that is given up."""
+        if isinstance(event, StepRecord):
+            notes = self._trim(event)
+            return None if METRICS in self.stopped else event, notes
+        if isinstance(event, Bundle | Trace) and not self.spend(event.nbytes):
+            what = "The step to replay" if isinstance(event, Bundle) else "The profiler's trace"
+            return None, [self.note(f"{what} is not kept")]
+        return None if isinstance(event, PassEnd) and METRICS in self.stopped else event, []
+
+    def note(self, what: str, advice: str = "Raise `max_bytes`.") -> Note:
+        limit = text.size(self._max_bytes or 0)
+        return Note(f"{what}: the run would pass max_bytes ({limit}). {advice}", True)
+
+    def _trim(self, record: StepRecord) -> list[Note]:
+        sizes = {METRICS: _METRIC_BYTES * (len(record.metrics) + 1), SUMMARIES: 0, TENSORS: 0}
+        if record.samples is not None:
+            sizes[SUMMARIES] += _SAMPLE_BYTES * len(record.samples.index)
+        for entry in record.entries:
+            active = None if entry.digest is None else entry.digest.active
+            sizes[SUMMARIES] += _ENTRY_BYTES + (0 if active is None else active.nbytes)
+            if entry.kept is not None:
+                sizes[SUMMARIES if entry.kind == FINGERPRINTS else TENSORS] += entry.kept.nbytes
+        notes, total = [], 0
+        for part, size in sizes.items():
+            if part in self.stopped:
+                break
+            if size and total + size > self.room(part) and part != TENSORS:
+                self._commit()  # until then, rows count uncompressed
+                self._used, self._added = self._measure(), 0
+            if size and total + size > self.room(part):
+                self.stopped.update(list(sizes)[list(sizes).index(part) :])
+                what = f"No {part} are kept from {record.mode} step {record.step} on"
+                notes.append(self.note(what, _ADVICE[part]))
+                break
+            total += size
+        self._added += total
+        if SUMMARIES in self.stopped:
+            record.entries, record.samples = [], None
+        for entry in record.entries if TENSORS in self.stopped else ():
+            entry.kept = entry.kept if entry.kind == FINGERPRINTS else None
+        return notes
