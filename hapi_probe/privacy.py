@@ -38,6 +38,7 @@ _FOLDER = r"[^\s/\\'\"`(),:;<>]+"
 _ABSOLUTE_PATH = re.compile(
     rf"(?<![\w/\\.:~…*\])-])(?:/|[A-Za-z]:[/\\]|\\\\)(?:{_FOLDER}(?: {_FOLDER})?[/\\]+)+{_FOLDER}"
 )
+_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 _HOMES = re.compile(r"^(?:[A-Za-z]:)?[/\\](?:home|Users)[/\\][^/\\]+|^/root(?=/)")
 
 
@@ -78,12 +79,16 @@ def _without_secret(match: re.Match[str]) -> str:
     return f"{match[0][:start]}{quote}{MASK}{quote}{match[0][end:]}"
 
 
+def is_installed(path: str) -> bool:
+    """Return True for a file of a package that pip or the system has installed."""
+    return _INSTALLED.search(path) is not None
+
+
 def relative(path: str) -> str:
     """Return a path from the script's folder or the current one, or else its last two parts."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    _, is_installed, inside = path.replace("\\", "/").rpartition("/site-packages/")
-    if is_installed:
-        return inside
+    if is_installed(path):
+        return _INSTALLED.split(path)[-1].replace("\\", "/")
     for folder in (script and os.path.dirname(os.path.abspath(script)), os.path.abspath(".")):
         if folder and os.path.dirname(folder) != folder and path.startswith(folder + os.sep):
             return path[len(folder) + 1 :]

@@ -124,11 +124,19 @@ class Probe(paddle.callbacks.Callback):
 
     @property
     def run(self) -> Run:
-        """The run, opened for reading."""
-        folder, root = self._recorder.folder, self._recorder.root
+        """The run, opened for reading, with every step that has ended so far."""
+        recorder = self._recorder
+        for session in shutdown.open_in_this_thread():
+            if session.recorder is recorder:
+                session.flush()
+        folder, root = recorder.folder, recorder.root
         if folder is None or root is None:
             raise RunNotFoundError("This Probe has recorded nothing yet. Pass it to `fit` first.")
-        return Run(folder, run_id=root["id"])
+        recorder.commit()
+        run = Run(folder, run_id=root["id"])
+        if recorder.is_open and recorder.rank is not None:
+            run.wait_for(recorder.next_step)
+        return run
 
     def set_model(self, model: paddle.Model) -> None:
         if self._attached() is not None:

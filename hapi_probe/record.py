@@ -11,17 +11,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hapi_probe.text import listing
+
 MODES = ("train", "eval", "predict")
 KINDS = ("outputs", "inputs", "gradients", "weights", "weight_gradients")
 # The same on every rank, so only rank 0 records them.
 WEIGHT_KINDS = ("weights", "weight_gradients")
+GRADIENTS = ("gradients", "weight_gradients")
 # A kind of the Probe's own, with the two series "batch" and "weights".
 FINGERPRINTS = "fingerprints"
 TIMES = ("data_seconds", "compute_seconds", "probe_seconds")
 STEP_COLUMNS = ("step", "epoch", "segment", "batch_size", "train_step")
 EPOCH_COLUMNS = ("seconds", "samples_per_second")
+# These are the same for all steps of a pass, and a reader adds them to each table.
+PASS_COLUMNS = ("dataset", "train_epoch")
 # Every column of a table of steps or epochs that is not in here is a metric.
-RESERVED_COLUMNS = frozenset((*STEP_COLUMNS, *TIMES, *EPOCH_COLUMNS))
+RESERVED_COLUMNS = frozenset((*STEP_COLUMNS, *PASS_COLUMNS, *TIMES, *EPOCH_COLUMNS))
 # The sets of previews, beside each mode's `hardest_set`.
 ORDINARY, NAMED = "ordinary", "named"
 NON_FINITE = "non-finite"  # the code of a finding
@@ -47,6 +52,11 @@ def hardest_set(mode: str) -> str:
 def is_learning_rate(metric: str) -> bool:
     """`lr` is the first optimizer's rate, `lr_1` the second's, and so on."""
     return re.fullmatch(r"lr(_\d+)?", metric) is not None
+
+
+def is_mean_over_samples(metric: str) -> bool:
+    """Return True for the losses and accuracies, whose value for a pass is their batches' mean."""
+    return re.fullmatch(r"(loss|acc)(_\w+)?", metric) is not None or is_learning_rate(metric)
 
 
 class Summary(NamedTuple):
@@ -131,20 +141,22 @@ class StepRecord:
     seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)  # as in TIMES
     entries: list[Entry] = field(default_factory=list)
     samples: Samples | None = None
+    dataset: int = -1  # the number of its pass's dataset, once that is known
 
 
 @dataclass(slots=True)
 class PassEnd:
     """An epoch is over; `seconds` passed after its last step, as in TIMES.
 
-    `metrics` are those that have a value only for the whole pass. If a loop asks for them later,
-    they come in another PassEnd of the same epoch.
+    `metrics` are what the metrics' own `accumulate` gave for the whole pass. If a loop asks for
+    them later, they come in another PassEnd of the same epoch.
     """
 
     mode: str
     epoch: int
     seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)
     metrics: dict[str, float] = field(default_factory=dict)
+    dataset: int = -1
 
 
 @dataclass(frozen=True)
@@ -171,6 +183,31 @@ class Note:
 
     text: str
     marks_incomplete: bool = False
+
+
+@dataclass(frozen=True)
+class Lack:
+    """A note on some names that have no series of these `kinds`, in `mode` or else in any mode.
+
+    A later call of `fit` may record them, so a reader lists only those that are still missing, in
+    place of the `{}` in `text`.
+    """
+
+    text: str
+    names: Sequence[str]
+    kinds: Sequence[str] = KINDS
+    mode: str | None = None
+
+    def __str__(self) -> str:
+        return self.text.replace("{}", listing(map(repr, self.names), 50), 1)
+
+
+@dataclass(slots=True)
+class Fact:
+    """A new value for one field of a rank's marker, such as the error that ended the run."""
+
+    name: str
+    value: Any
 
 
 @dataclass(slots=True)
@@ -236,4 +273,4 @@ class Previews:
     classes: dict[int, str] = field(default_factory=dict)
 
 
-Event = StepRecord | PassEnd | Finding | Note | Bundle | Trace | Previews
+Event = StepRecord | PassEnd | Finding | Note | Lack | Fact | Bundle | Trace | Previews

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from hapi_probe.errors import ProbeWarning
-from hapi_probe.record import Entry, Event, Finding, Samples
+from hapi_probe.record import Entry, Event, Finding, Lack, Samples
 
 if TYPE_CHECKING:
     from paddle import Model, Tensor
@@ -54,6 +54,8 @@ class LoadedBatch:
     padding: np.ndarray | None = None  # the rows that only fill up this rank's share
     has_nonfinite: bool = False  # if the reader looked
     extremes: dict[Any, np.ndarray] | None = None  # of each field of ids, if the reader looked
+    has_lost_rows: bool = False  # a reader made it of batches whose indices were known
+    first_sample: bytes | None = None  # a hash of the dataset's sample 0, if it is in this batch
     arrays: list[Any] | None = None  # those in `value`, once somebody has asked for them
     versions: dict[int, int] | None = None  # of its tensors when handed over, if they may change
     remains: Sequence[Callable[[], Any]] = ()  # weak references to its tensors, once let go
@@ -128,6 +130,7 @@ class Step:
     inputs: Sequence[Any] = ()
     labels: Sequence[Any] = ()
     batch_size: int = 0
+    data: Any = None  # stands for the dataset that feeds it
     is_quiet: bool = False  # a training step that is not recorded, and that no listener `wants`
     calls: list[Call] = field(default_factory=list)
     batches: list[LoadedBatch] = field(default_factory=list)  # all that are known to have fed it
@@ -237,7 +240,7 @@ class Capture(StepListener):
         """Whether `layers` has a name that is no layer's, and may yet prove to be a tap's."""
         return False
 
-    def missing_outputs(self) -> list[str]:
+    def missing_outputs(self) -> list[str | Lack]:
         """At the end, a sentence for whatever was chosen and never gave a tensor."""
         return []
 

@@ -43,4 +43,4 @@ def test_schedules_may_be_functions_and_the_root_records_the_options():
     assert probe.run.series("2", mode="eval").steps.tolist() == [1, 5]
     root = json.loads((probe.path / "zarr.json").read_text())["attributes"]
     assert (root["options"]["layers"], root["options"]["every"]) == ("2", "<<lambda>>")
-    assert (root["format_version"], root["device"], root["layers"]["1"]) == (2, "cpu", "ReLU")
+    assert (root["format_version"], root["device"], root["layers"]["1"]) == (3, "cpu", "ReLU")

@@ -7,6 +7,7 @@ import inspect
 import linecache
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from hapi_probe.bridge.patch import Patches, caller_of_wrappers
 from hapi_probe.bridge.training import here
 from hapi_probe.bridge.watcher import compiles
 from hapi_probe.errors import OUTSIDE_ERRORS, OnFault, best_effort
-from hapi_probe.privacy import masked, relative
+from hapi_probe.privacy import is_installed, masked, relative
 
 Target = tuple[Any, str]  # a module or a class, and the name of its function
 _ALIASES = {"dim": "axis", "target": "label", "dropout_p": "p"}
@@ -40,7 +41,7 @@ _OPERATIONS = {
 }
 _OPTIONS = ("weight", "pos_weight", "reduction")
 _DECORATORS = ("paddle.utils.", "paddle.base.wrapped_decorator", "decorator")
-_NOT_USERS = {"paddle", "hapi_probe", "numpy", "decorator", *sys.stdlib_module_names}
+_NOT_USERS = {"paddle", "hapi_probe", "numpy", "PIL", "decorator", *sys.stdlib_module_names}
 
 
 class Line(NamedTuple):
@@ -65,7 +66,7 @@ class FunctionCall(NamedTuple):
 
 
 def is_users(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_USERS
+    return _package_of(frame) not in _NOT_USERS
 
 
 def line_of(frame: FrameType | None, *, direct: bool = False) -> Line | None:
@@ -73,6 +74,21 @@ def line_of(frame: FrameType | None, *, direct: bool = False) -> Line | None:
     while frame is not None and not is_users(frame):
         frame = None if direct else frame.f_back
     return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def line_of_error(error: BaseException) -> Line | None:
+    """Return the innermost line of the user's on the exception's traceback.
+
+    If all of that code is installed, as a suite is, this is the line of the outermost package.
+    """
+    frames = [(f, number) for f, number in traceback.walk_tb(error.__traceback__) if is_users(f)]
+    own = [one for one in frames if not is_installed(one[0].f_code.co_filename)]
+    own = own or [one for one in frames if _package_of(one[0]) == _package_of(frames[0][0])]
+    return Line(own[-1][0].f_code.co_filename, own[-1][1]) if own else None
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def layer_of(frame: FrameType | None) -> Layer | None:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import paddle
@@ -25,82 +24,74 @@ _Measure = Callable[[Any, Any], tuple[Any, Any]]
 _FLOATS = (float, np.floating)
 
 
+class Passes(Protocol):
+    """Who knows the passes. Each has `metrics`, in which None is a value that is out of date."""
+
+    def running_pass(self, mode: str) -> Any: ...
+
+    def set_pass_metrics(self, its_pass: Any, values: dict[str, float]) -> None: ...
+
+
 class BatchMetrics:
     """Reads a model's metrics from the calls that the loop makes, and never calls one itself.
 
-    While `step` is set, an update of one of Paddle's metrics leaves its batch's value in the step.
-    A metric of the user's has a value only for a whole pass: what its own `accumulate` returned
-    after the pass's last update. `running_pass` gives the pass of a mode, and `on_pass_values` is
-    given such a pass and its values, or None for each value that is out of date.
+    A metric's value for a pass is what its own `accumulate` returned after the pass's last update,
+    if it counted just that pass. While `step` is set, an update of one of Paddle's metrics also
+    leaves its batch's value in the step.
     """
 
-    def __init__(
-        self,
-        model: paddle.Model,
-        patches: Patches,
-        running_pass: Callable[[str], Any],
-        on_pass_values: Callable[[Any, dict[str, float | None]], None],
-    ) -> None:
+    def __init__(self, model: paddle.Model, patches: Patches, passes: Passes) -> None:
         self.step: Step | None = None
-        self._running_pass, self._on_pass_values = running_pass, on_pass_values
+        self._passes = passes
+        self.not_averaged: list[str] = []  # whose value for a pass is no mean of its batches'
         used: set[str] = set()
         for metric in hapi.metrics_of(model):
             names = [_unused(_column(str(name), model), used) for name in as_list(metric.name())]
-            if (measure := _paddles_measure(metric)) is not None:
-                patches.wrap(
-                    metric, "update", functools.partial(self._update, metric, names, measure)
-                )
-                continue
-            total = _Total(names)
-            patches.wrap(metric, "update", functools.partial(self._add_to, total))
+            total = _Total(metric, names, _paddles_measure(metric))
+            self.not_averaged += [] if total.measure is _as_returned else names
+            patches.wrap(metric, "update", functools.partial(self._update, total))
             patches.wrap(metric, "accumulate", functools.partial(self._accumulate, total))
             patches.wrap(metric, "reset", functools.partial(self._reset, total))
 
-    def _update(
-        self,
-        metric: Any,
-        names: list[str],
-        measure: _Measure,
-        update: Any,
-        *args: Any,
-        **named: Any,
-    ) -> Any:
-        if (step := self.step) is None:
-            return update(*args, **named)
-        returned, own = measure(metric, functools.partial(update, *args, **named))
-        if isinstance(own, _FLOATS):
-            step.metrics[names[0]] = float(own)
-        else:
-            step.metrics.update(zip(names, map(_as_float, as_list(own)), strict=False))
-        return returned
-
-    def _add_to(self, total: _Total, update: Any, *args: Any, **named: Any) -> Any:
-        this_pass = None if self.step is None else self._running_pass(self.step.mode)
-        if this_pass is None or this_pass is not total.its_pass:
-            total.its_pass, total.is_whole = this_pass, this_pass is not None
+    def _update(self, total: _Total, update: Any, *args: Any, **named: Any) -> Any:
+        step = self.step
+        this_pass = None if step is None else self._passes.running_pass(step.mode)
+        if this_pass is not total.its_pass or this_pass is None:
+            total.is_whole = total.is_empty and this_pass is not None
+        total.its_pass, total.is_empty = this_pass, False
         if this_pass is not None:
-            self._on_pass_values(this_pass, dict.fromkeys(total.names))
-        return update(*args, **named)
+            this_pass.metrics.update(total.unknown)
+        if step is None or total.measure is None:
+            return update(*args, **named)
+        returned, own = total.measure(total.metric, functools.partial(update, *args, **named))
+        step.metrics.update(total.named(own))
+        return returned
 
     def _accumulate(self, total: _Total, accumulate: Any, *args: Any, **named: Any) -> Any:
         running = accumulate(*args, **named)
         if total.is_whole and not (args or named):
-            values = map(_as_float, as_list(running))
-            self._on_pass_values(total.its_pass, dict(zip(total.names, values, strict=False)))
+            self._passes.set_pass_metrics(total.its_pass, total.named(running))
         return running
 
     def _reset(self, total: _Total, reset: Any, *args: Any, **named: Any) -> Any:
-        total.is_whole = False
+        total.is_whole, total.is_empty = False, True
         return reset(*args, **named)
 
 
-@dataclasses.dataclass
 class _Total:
-    """What a metric of the user's has added up."""
+    """What one metric has added up."""
 
-    names: list[str]
-    its_pass: Any = None  # of its latest update
-    is_whole: bool = False  # it has not been reset since that pass began
+    def __init__(self, metric: builtin.Metric, names: list[str], measure: _Measure | None) -> None:
+        self.metric, self.names, self.measure = metric, names, measure
+        self.unknown = dict.fromkeys(names)
+        self.its_pass: Any = None  # of its latest update
+        self.is_empty = True  # it has had no update since it was reset
+        self.is_whole = False  # it holds all updates of that pass, and no other
+
+    def named(self, values: Any) -> dict[str, float]:
+        if isinstance(values, _FLOATS):
+            return {self.names[0]: float(values)}
+        return dict(zip(self.names, map(_as_float, as_list(values)), strict=False))
 
 
 def _paddles_measure(metric: builtin.Metric) -> _Measure | None:

@@ -115,3 +115,19 @@ def _refill(container: Any, saved: Any) -> None:
 def _identities(container: Any) -> list[int]:
     values = container.values() if isinstance(container, dict) else ()
     return [*map(id, container), *map(id, values)]
+
+
+def graph_mode_restorer() -> Callable[[], None]:
+    """Return a function that sets dynamic or static mode, and the device, as they are now.
+
+    The main thread holds Paddle's dynamic mode open, so a fork from another thread closes it.
+    """
+    framework = paddle.base.framework
+    tracer, place = framework._dygraph_tracer(), framework._current_expected_place_()
+
+    def restore() -> None:
+        if framework._dygraph_tracer() is not tracer:
+            framework.global_var._dygraph_tracer_ = tracer
+            framework._set_expected_place(place)
+
+    return restore

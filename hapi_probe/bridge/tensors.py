@@ -167,6 +167,12 @@ def _read(tensor: paddle.Tensor) -> np.ndarray:
         return tensor.detach().contiguous()._copy_to(paddle.CPUPlace(), True).numpy()
 
 
+def as_numbers(value: Any) -> Any:
+    """As `as_array`, but with the values of a bfloat16 tensor in place of its bits."""
+    is_bits = isinstance(value, paddle.Tensor) and dtype_name(value) == "bfloat16"
+    return to_numpy(value) if is_bits else as_array(value)
+
+
 def numpy_dtype(name: str) -> np.dtype:
     return np.dtype("float32" if name.startswith(("bfloat", "float8")) else name)
 
@@ -187,6 +193,8 @@ def _view(tensor: paddle.Tensor) -> np.ndarray | None:
     """Return an array on a host tensor's own memory, if the tensor is large, whole and float32."""
     size = math.prod(tensor.shape)
     if size < LARGE_VALUES or dtype_name(tensor) != "float32" or not tensor.is_contiguous():
+        return None
+    if not tensor.place.is_cpu_place():  # a GPU's first operator moves a pinned tensor in place
         return None
     memory = (ctypes.c_float * size).from_address(tensor.data_ptr())
     return np.frombuffer(memoryview(memory), np.float32).reshape(tensor.shape)

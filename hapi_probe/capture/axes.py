@@ -31,6 +31,7 @@ _STEPS_FOLLOWED = 3
 _MOST_COMPARED = 6  # tensors of one call; on a device each is a transfer
 _WIDE_ROW = 32
 _MOVED = "the network reorders, cuts or mixes the rows of its batch"
+_NOT_FIRST = "the first axis was not shown to be the batch, in its order"
 _AMBIGUOUS = "another axis or a table is as long as the batch, and no trial told them apart"
 
 
@@ -45,6 +46,7 @@ class BatchAxes:
 
     def __init__(self, inside: list[nn.Layer]) -> None:
         self.by_trial: dict[Key, tuple[bool | None, bool | None]] = {}
+        self._without_indices: dict[Key, None] = {}
         self._in_doubt: dict[Key, bool] = {}  # for each, whether rows were seen to move
         self._followed = [layer for layer in inside if _keeps_rows(layer)]
         self._table_lengths = {
@@ -107,10 +109,12 @@ class BatchAxes:
             self._axes[id(copy)] = weakref.ref(copy), axis
 
     def doubts(self) -> str | None:
-        """A note on the series that may have a row for each sample, and got no indices."""
+        """A note on the series that got no sample indices, though their batch had some."""
         names: dict[str, list[str]] = {}
-        for (name, is_input), has_moved in self._in_doubt.items():
-            reason = _MOVED if has_moved or self._reorders else _AMBIGUOUS
+        for key in self._without_indices:
+            reason = _AMBIGUOUS if key in self._in_doubt else _NOT_FIRST
+            reason = _MOVED if self._in_doubt.get(key) or self._reorders else reason
+            name, is_input = key
             names.setdefault(reason, []).append(repr(name) + " (input)" * is_input)
         said = (f"{listing(some, 20)} got no sample indices: {why}." for why, some in names.items())
         return " ".join(said) or None
@@ -118,6 +122,14 @@ class BatchAxes:
     def first_axes(self, entry: Entry, tensor: Any, kept: Any, rows: int) -> tuple[bool, bool]:
         """Whether the first axis of the tensor, and of what is kept of it, is the batch."""
         key = entry.name, entry.kind == "inputs"
+        whole, of_kept = self._first_axes(key, entry, tensor, kept, rows)
+        if self._indices and kept is not None and kept.ndim and not of_kept:
+            self._without_indices[key] = None
+        return whole, of_kept
+
+    def _first_axes(
+        self, key: Key, entry: Entry, tensor: Any, kept: Any, rows: int
+    ) -> tuple[bool, bool]:
         tried = self._tried(key)
         axis = self.axis_of(key, tensor, rows)
         whole = entry.shape[:1] == (rows,) and axis == 0 and tried[0] is not False
@@ -207,7 +219,7 @@ class BatchAxes:
             return
         self._comparisons_left -= 1
         with best_effort("comparing a layer's input with the network's"):
-            values, sources = tensors.as_array(tensor), list(map(tensors.as_array, alike))
+            values, sources = tensors.as_numbers(tensor), list(map(tensors.as_numbers, alike))
             if any(proves_rows(values, source) for source in sources):
                 self._axes[id(tensor)] = weakref.ref(tensor), 0
             elif not self._reorders and any(_are_reordered(values, source) for source in sources):

@@ -17,7 +17,7 @@ from hapi_probe.capture import device
 from hapi_probe.capture.sample_rows import fill_samples
 from hapi_probe.errors import OUTSIDE_ERRORS, StoreError, best_effort
 from hapi_probe.options import Options, Reducer
-from hapi_probe.record import FINGERPRINTS, MAX_DIMENSIONS, WEIGHT_KINDS, Entry
+from hapi_probe.record import FINGERPRINTS, MAX_DIMENSIONS, WEIGHT_KINDS, Entry, Lack
 from hapi_probe.stats.fingerprint import fingerprint
 from hapi_probe.stats.summary import digest
 from hapi_probe.step import Call, LoadedBatch, Reporter, Step
@@ -44,10 +44,10 @@ def reduced(reducer: Reducer, tensor: Any) -> Any:
     return result
 
 
-def unused_reducers(options: Options, recorded: Iterable[str]) -> list[str]:
+def unused_reducers(options: Options, recorded: Iterable[str]) -> list[Lack]:
     names = list(recorded)
     return [
-        f"{pattern!r} in `reduce` matches nothing that was recorded."
+        Lack("{} in `reduce` matches nothing that was recorded.", [pattern])
         for pattern in (options.reduce if isinstance(options.reduce, Mapping) else ())
         if not any(globs.matches_series(pattern, name) for name in names)
     ]

@@ -18,10 +18,9 @@ from hapi_probe.capture.tracer import Tracer
 from hapi_probe.capture.trial import NetworkTrial, may_try
 from hapi_probe.errors import OUTSIDE_ERRORS
 from hapi_probe.options import Options
-from hapi_probe.record import WEIGHT_KINDS, Note
+from hapi_probe.record import GRADIENTS, WEIGHT_KINDS, Lack, Note
 from hapi_probe.sandbox.process import ChildFailed
 from hapi_probe.step import STEP_EVENTS, Call, Capture, Reporter, Step, TrainingSetup
-from hapi_probe.text import listing
 
 
 class DynamicCapture(Capture):
@@ -78,7 +77,7 @@ class DynamicCapture(Capture):
                 collector.add(name, "weights", parameter).trainable = not parameter.stop_gradient
         collector.add_fingerprints("labels", (t for _, t in tensors.parts(step.labels)))
         self._collector = collector
-        if not self._kinds.isdisjoint(("gradients", "weight_gradients")):
+        if not self._kinds.isdisjoint(GRADIENTS):
             parameters = self._parameters if "weight_gradients" in self._kinds else {}
             self._gradients = Gradients(collector, parameters, self._reporter)
         if self.chosen:
@@ -131,11 +130,13 @@ class DynamicCapture(Capture):
             self._gradients.stop()
         self._collector = self._gradients = None
 
-    def missing_outputs(self) -> list[str]:
+    def missing_outputs(self) -> list[str | Lack]:
         for mode, names in self._had_gradient.items():
-            missed = [repr(name) for name, had in names.items() if not had]
+            missed = [name for name, had in names.items() if not had]
             if missed and (reason := self._why_no_gradient(mode)):
-                self._reporter.emit(Note(f"No gradient reached {listing(missed, 50)}{reason}."))
+                self._reporter.emit(
+                    Lack(f"No gradient reached {{}}{reason}.", missed, GRADIENTS, mode)
+                )
         if self._options.tensors and (doubts := self._axes.doubts()):
             self._reporter.emit(Note(doubts))
         return [*self._selection.missing_outputs(), *unused_reducers(self._options, self._recorded)]

@@ -62,7 +62,7 @@ def layer_gradients(
         # The input's name is also offered for a misspelt one.
         selection.confirm_taps([*selection.tapped, _INPUT_NAMES[0]])
         found = graph.gradients(number, names)
-    lines = selection.missing_outputs()
+    lines = list(map(str, selection.missing_outputs()))
     if missed := [repr(name) for key, name in names.items() if key not in found]:
         reason = (
             "they are integers, or the target does not depend on them in a way that has a "

@@ -35,7 +35,7 @@ def layer_outputs(
     with traced_in_eval_mode(selection, Tracer(selection, keep)), paddle.no_grad():
         selection.network(*map(as_tensor, inputs), **{k: as_tensor(v) for k, v in keywords.items()})
     selection.confirm_taps()
-    for line in selection.missing_outputs():
+    for line in map(str, selection.missing_outputs()):
         warn(RecordingWarning(line))
     return found
 

@@ -142,14 +142,18 @@ class SampleOutcomes:
         if math.prod(output.shape) == size:
             found["prediction"] = output
         elif scores and "label" in found:
-            found["prediction"] = _highest(output)
+            found["prediction"] = highest(output)
         return found
 
 
-def _highest(scores: Any) -> Any:
+def highest(scores: Any) -> Any:
+    """Return the class with the highest score in each row, or NaN where a score is NaN."""
     if tensors.on_host(scores):
-        return tensors.peek(scores).argmax(1)
-    return scores.astype("float32").argmax(1)
+        values = tensors.peek(scores).reshape(scores.shape[0], -1)
+        return np.where(np.isnan(values).any(1), np.nan, values.argmax(1))
+    scores = scores.reshape([scores.shape[0], -1]).astype("float32")
+    classes = scores.argmax(1).astype("float32")
+    return paddle.where(scores.isnan().any(1), paddle.full_like(classes, math.nan), classes)
 
 
 def row_means(values: Any) -> Any:

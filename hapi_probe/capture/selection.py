@@ -14,10 +14,15 @@ from hapi_probe.bridge import layers as bridge
 from hapi_probe.bridge.attention import has_attention
 from hapi_probe.errors import OptionError, UnknownNameError
 from hapi_probe.options import as_tuple
+from hapi_probe.record import Lack
 from hapi_probe.text import closest, listing
 
 # The part of a `MultiHeadAttention` that it does not return.
 ATTENTION = ":attention"
+_NEVER_RAN = (
+    "Chosen, and never ran on a recorded step: {}. Hooks fire on `layer(x)`, not on "
+    "`layer.forward(x)`; for an LSTM's or GRU's cell, choose the LSTM or GRU itself."
+)
 
 
 @dataclass
@@ -129,7 +134,7 @@ class Selection:
         if self.unknown and refuse:
             raise self._no_match(self.unknown[0], names)
 
-    def missing_outputs(self) -> list[str]:
+    def missing_outputs(self) -> list[Lack]:
         idle: dict[str, None] = {}
         empty: dict[str, None] = {}
         lines = []
@@ -139,21 +144,19 @@ class Selection:
                 # A glob also sweeps up lists of layers, which cannot run.
                 silent = [n for n in silent if type(self.named[n]).forward is not Layer.forward]
             if not choice.layers and not choice.gave:
-                lines.append(f"The tap {choice.label!r} never ran on a recorded step.")
+                lines.append(Lack("The tap {} never ran on a recorded step.", [choice.label]))
             elif choice.narrows and not choice.gave and self._ran.intersection(silent):
                 hint = self._attention_hint(choice) or closest(choice.label, self._offered)
-                lines.append(f"No output has a part or a call named {choice.label!r}. {hint}")
+                lines.append(
+                    Lack(f"No output has a part or a call named {{}}. {hint}", [choice.label])
+                )
             elif not (choice.narrows and choice.gave):
                 for name in silent:
-                    (empty if name in self._ran else idle)[repr(name)] = None
+                    (empty if name in self._ran else idle)[name] = None
         if idle:
-            lines.append(
-                f"Chosen, and never ran on a recorded step: {listing(idle, 20)}. Hooks fire on "
-                "`layer(x)`, not on `layer.forward(x)`; for an LSTM's or GRU's cell, choose the "
-                "LSTM or GRU itself."
-            )
+            lines.append(Lack(_NEVER_RAN, [*idle]))
         if empty:
-            lines.append(f"Chosen, and returned no tensor: {listing(empty, 20)}.")
+            lines.append(Lack("Chosen, and returned no tensor: {}.", [*empty]))
         return lines
 
     def _attention_hint(self, choice: _Choice) -> str | None:

@@ -216,6 +216,13 @@ class NetworkTrial(CallTrial):
             after = self._row_sums(self.changed)
         shared = before.keys() & after.keys() if self.has_changed_a_row else ()
         found = {key: list(map(self._follows, before[key], after[key])) for key in shared}
+        if any(False in verdicts for verdicts in found.values()):
+            # A kernel that sums in no fixed order changes rows by itself, which proves nothing.
+            rewind(generators)
+            again = self._row_sums(tensors.snapshot)
+            found = {
+                key: verdicts for key, verdicts in found.items() if again.get(key) == before[key]
+            }
         return {key: (whole, kept) for key, (whole, kept) in found.items()}
 
     def _rows_to_watch(self) -> int:

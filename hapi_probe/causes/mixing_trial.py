@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from paddle import nn
 
-from hapi_probe.bridge import layers, tensors
+from hapi_probe.bridge import amp, layers, tensors
 from hapi_probe.bridge.rng import RngState
 from hapi_probe.bridge.state import rewind
 from hapi_probe.capture.trial import CallTrial
 from hapi_probe.errors import best_effort
+
+# A few steps of the narrowest float in use, as a share of the largest output.
+_ROUNDING = {"float16": 5e-3, "bfloat16": 4e-2}
 
 
 class Mixing(NamedTuple):
@@ -43,6 +46,8 @@ class MixingTrial(CallTrial):
         return self.apart(lambda forked: self._find())
 
     def _find(self) -> Mixing | None:
+        self._dtypes = set(map(tensors.dtype_name, self.setup.network.parameters()))
+        self._dtypes.add((amp.current() or {}).get("dtype", ""))
         generators = RngState.now()
         plain = self._output(tensors.snapshot)
         rewind(generators)
@@ -51,10 +56,10 @@ class MixingTrial(CallTrial):
         if plain is None or changed is None or plain.shape != changed.shape:
             return None
         others = sorted(set(range(len(plain))) - self.rows)
-        if not self.has_changed_a_row or _are_close(plain[others], changed[others]):
+        if not self.has_changed_a_row or self._are_close(plain[others], changed[others]):
             return None
         again = self._output(tensors.snapshot)
-        if again is None or not _are_close(plain, again):  # it draws numbers, or keeps a state
+        if again is None or not self._are_close(plain, again):  # it draws numbers, or keeps a state
             return None
         mixing = self._locate(plain.shape)
         layer = layers.named_layers(self.setup.network).get(mixing.inside)  # type: ignore[arg-type]
@@ -73,8 +78,18 @@ class MixingTrial(CallTrial):
         with best_effort("trying the network", expected=True):
             for output in tensors.arrays_in([self.forward(change)]):
                 if output.shape[0] == self.call.size and "float" in tensors.dtype_name(output):
+                    self._dtypes.add(tensors.dtype_name(output))
                     return tensors.to_numpy(tensors.dense(output))
         return None
+
+    def _are_close(self, one: np.ndarray, other: np.ndarray) -> bool:
+        """Return True if they differ only by rounding. Values that are not finite prove nothing."""
+        if one.shape != other.shape:
+            return False
+        finite = np.isfinite(one) & np.isfinite(other)
+        size = float(np.abs(one[finite]).max(initial=0))
+        rounding = max(_ROUNDING.get(dtype, 1e-4) for dtype in self._dtypes)
+        return bool((np.abs(one[finite] - other[finite]) <= rounding * size).all())
 
     def _locate(self, shape: tuple[int, ...]) -> Mixing:
         plain = self._passed(tensors.snapshot)
@@ -131,12 +146,3 @@ def _shifted(tensor: Any) -> Any:
     if not tensor.ndim:
         return tensors.snapshot(tensor)
     return tensors.like(tensor, np.roll(tensors.to_numpy(tensor), 1, 0))
-
-
-def _are_close(one: np.ndarray, other: np.ndarray) -> bool:
-    """Apart from rounding. Values that are not finite prove nothing."""
-    if one.shape != other.shape:
-        return False
-    finite = np.isfinite(one) & np.isfinite(other)
-    size = float(np.abs(one[finite]).max(initial=0))
-    return bool((np.abs(one[finite] - other[finite]) <= 1e-4 * size).all())

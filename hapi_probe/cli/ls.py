@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import textwrap
 from datetime import datetime, timezone
 from typing import Any
 
 from hapi_probe import text
 from hapi_probe.cli import choose, output
 from hapi_probe.errors import StoreError
-from hapi_probe.record import is_learning_rate
 from hapi_probe.store.run import open_run
-from hapi_probe.views.overview import describe_run
+from hapi_probe.views.overview import describe_run, figures
 
 _HEADER = ("run", "status", "created (UTC)", "steps", "last epoch", "series", "size", "findings")
+_LONGEST_ERROR = 70
 
 
 def run(options: argparse.Namespace) -> int:
     runs = [_described(path) for path in choose.runs_under(options.runs, may_be_empty=True)]
     nothing = [f"No runs in {text.listing(options.runs)}."]
     output.report(options.json, runs, output.table(_HEADER, map(_cells, runs)) if runs else nothing)
-    errors = [facts["error"] for facts in runs if "error" in facts]
+    errors = [facts["error"] for facts in runs if facts["status"] == "unreadable"]
     for error in errors:
         output.complain(error)
     # One damaged run must not fail the listing of the others.
@@ -38,13 +39,18 @@ def _described(path: str) -> dict[str, Any]:
 
 
 def _cells(facts: dict[str, Any]) -> list[str]:
-    if "error" in facts:
+    if facts["status"] == "unreadable":
         return [facts["path"], facts["status"], *[""] * (len(_HEADER) - 2)]
     modes = facts["modes"]
     judged = next((mode for mode in ("eval", "train") if modes.get(mode, {}).get("metrics")), None)
-    metrics = modes[judged]["metrics"] if judged else {}
-    names = [name for name in metrics if not is_learning_rate(name)]
-    last = ", ".join(f"{name} {metrics[name]:.4g}" for name in names[:3])
+    last = (
+        ", ".join(figures(modes[judged]["metrics"], modes[judged]["batch_means"])[:3])
+        if judged
+        else ""
+    )
+    found = [finding["code"] for finding in facts["findings"]]
+    if facts["ended_by"]:
+        found.insert(0, textwrap.shorten(facts["ended_by"].partition("\n")[0], _LONGEST_ERROR))
     return [
         facts["path"],
         facts["status"],
@@ -53,5 +59,5 @@ def _cells(facts: dict[str, Any]) -> list[str]:
         f"{judged} {last}" if last else "",
         str(facts["series"]),
         text.size(facts["bytes"]),
-        text.listing(dict.fromkeys(finding["code"] for finding in facts["findings"]), 3),
+        text.listing(dict.fromkeys(found), 3),
     ]

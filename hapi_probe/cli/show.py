@@ -14,7 +14,7 @@ from hapi_probe.cli import choose, output
 from hapi_probe.record import TIMES
 from hapi_probe.store.run import Run
 from hapi_probe.views.description import describe, seen_words
-from hapi_probe.views.overview import describe_series
+from hapi_probe.views.overview import BATCH_MEAN, dataset_words, describe_series
 from hapi_probe.views.samples import answer
 
 _MOST_EPOCHS, _HARDEST, _BARS = 10, 5, 16
@@ -70,7 +70,8 @@ def _opening(facts: dict[str, Any]) -> list[str]:
     if facts["missing_ranks"]:
         details.append(f"rank {text.listing(facts['missing_ranks'])} missing")
     notes = [f"Note: {note}" for note in facts["other_notes"]]
-    return [output.Heading(f"{facts['path']}: {facts['status']}"), ", ".join(details), *notes]
+    heading = output.Heading(f"{facts['path']}: {facts['status']}")
+    return [heading, *facts["ending"], ", ".join(details), *notes]
 
 
 def _mode_lines(name: str, mode: dict[str, Any]) -> list[str]:
@@ -81,23 +82,31 @@ def _mode_lines(name: str, mode: dict[str, Any]) -> list[str]:
         f"{text.duration(seconds)} ({', '.join(shares)})"
     )
     names = list(dict.fromkeys(metric for epoch in epochs for metric in epoch["metrics"]))
-    rows = [
-        [
-            str(epoch["epoch"]),
-            *(_number(epoch["metrics"].get(metric)) for metric in names),
-            f"{epoch['samples']:,}",
-            text.duration(epoch["seconds"]),
-        ]
-        for epoch in epochs
-    ]
-    if len(rows) > _MOST_EPOCHS:
-        rows[2 : 3 - _MOST_EPOCHS] = [["..."] + [""] * (len(names) + 2)]
-    return [output.Heading(heading), *output.table(["epoch", *names, "samples", "time"], rows)]
+    rows = [_epoch_cells(epoch, mode, names) for epoch in epochs]
+    header = [title.removesuffix(" ") for title in rows[0]]
+    cells = [list(row.values()) for row in rows]
+    if len(cells) > _MOST_EPOCHS:
+        cells[2 : 3 - _MOST_EPOCHS] = [["..."] + [""] * (len(header) - 1)]
+    remarks = [dataset_words(dataset) for dataset in mode["datasets"][:_MOST_EPOCHS]]
+    remarks += [f"{metric}: {BATCH_MEAN}" for metric in mode["batch_means"]]
+    return [output.Heading(heading), *output.table(header, cells), *remarks]
+
+
+def _epoch_cells(epoch: dict[str, Any], mode: dict[str, Any], names: list[str]) -> dict[str, str]:
+    """An evaluation goes by the training epoch before it, as checkpoints do."""
+    cells = {"epoch": str(epoch["epoch"])}
+    if mode["epochs"][-1].get("train_epoch", -1) >= 0:
+        cells = {"after epoch": str(epoch["train_epoch"]) if epoch["train_epoch"] >= 0 else "none"}
+    if mode["dataset"] is not None:
+        cells["dataset"] = str(epoch["dataset"])
+    # With a space, no metric's name can take the place of one of ours.
+    cells |= {f"{name} ": _number(epoch["metrics"].get(name)) for name in names}
+    return cells | {"samples": f"{epoch['samples']:,}", "time": text.duration(epoch["seconds"])}
 
 
 def _finding_lines(facts: dict[str, Any]) -> list[str]:
     if not facts["findings"]:
-        return ["No findings."]
+        return [] if facts["ending"] else ["No findings."]
     lines: list[str] = [output.Heading(text.counted(len(facts["findings"]), "finding"))]
     for finding in facts["findings"]:
         step = None if finding["step"] is None else f"{finding['mode']} step {finding['step']}"
@@ -154,7 +163,7 @@ def _hardest_lines(facts: dict[str, Any]) -> list[str]:
     if not any(sample["index"] >= 0 for sample in facts["hardest"]):
         return []
     heading = output.Heading(f"hardest of the {seen_words(facts['hardest_of'])}")
-    return [heading, *_sample_table(facts["hardest"])]
+    return [heading, *_sample_table(facts["hardest"]), *filter(None, [facts["renumbered"]])]
 
 
 def _sample_table(samples: list[dict[str, Any]]) -> list[str]:

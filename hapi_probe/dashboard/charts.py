@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,16 @@ from hapi_probe.dashboard import images, wire
 from hapi_probe.dashboard.log import LogFile
 from hapi_probe.dashboard.tags import Sections, tag
 from hapi_probe.privacy import masked
-from hapi_probe.record import BINS, Event, Finding, PassEnd, StepRecord, Summary
+from hapi_probe.record import (
+    BINS,
+    Event,
+    Fact,
+    Finding,
+    PassEnd,
+    StepRecord,
+    Summary,
+    is_mean_over_samples,
+)
 from hapi_probe.stats.summary import bin_edges, joint_summary
 
 _CURVES = ("mean", "std", "zero_share", "nonfinite")
@@ -30,11 +39,13 @@ class _PassTotals:
     epoch: int
     train_step: int = 0
     recorded: int = 0
+    dataset: int = -1
     totals: dict[str, tuple[float, float]] = field(default_factory=dict)
     summaries: dict[tuple[str, str], list[Summary]] = field(default_factory=dict)
 
     def gather(self, record: StepRecord) -> None:
         self.train_step, weight = record.train_step, record.batch_size or 1
+        self.dataset = record.dataset
         for name, value in record.metrics.items():
             total, weights = self.totals.get(name, (0.0, 0.0))
             self.totals[name] = total + value * weight, weights + weight
@@ -47,22 +58,29 @@ class _PassTotals:
 
 
 class Dashboard:
-    """Writes events to a VisualDL log for each mode. `layers` names the model's layers."""
+    """Writes events to a VisualDL log for each mode. `layers` names the model's layers.
 
-    def __init__(self, logs: Mapping[str, LogFile], layers: Iterable[str]) -> None:
+    With `marks_means`, for a run of an older format, a metric's chart says that it shows means.
+    """
+
+    def __init__(
+        self, logs: Mapping[str, LogFile], layers: Iterable[str], marks_means: bool = False
+    ) -> None:
         self.logs = logs
         self._sections = Sections(layers)
         self._passes: dict[str, _PassTotals] = {}
-        self._train_step = 0  # of the latest step
+        self._latest: dict[str, tuple[int, Container[str]]] = {}  # a mode's last step and metrics
+        self._not_averaged: Container[str] = ()
+        self._drawn: dict[str, set[str]] = {}  # the metrics of each mode's latest pass
+        self._marks_means = marks_means
 
     def add(self, event: Event) -> None:
         if isinstance(event, StepRecord):
             self._add_step(event)
         elif isinstance(event, PassEnd):
-            self._end_pass(event.mode)
-            stamp = wire.stamp(self._train_step)
-            for name, value in event.metrics.items():
-                self.logs[event.mode].add(wire.scalar(_scalar_head("metrics", name), value, stamp))
+            self._end_pass(event.mode, event)
+        elif isinstance(event, Fact) and event.name == "not_averaged":
+            self._not_averaged = event.value
         elif isinstance(event, Finding):
             stamp = wire.stamp(event.step or 0)
             message = masked(event.message)  # a run of an earlier release was stored without this
@@ -78,11 +96,13 @@ class Dashboard:
         self.flush()
 
     def _add_step(self, record: StepRecord) -> None:
-        mode, self._train_step = record.mode, record.train_step
+        mode = record.mode
         this_pass = self._passes.get(mode)
         if this_pass is None or this_pass.epoch != record.epoch:
             self._end_pass(mode)
             this_pass = self._passes[mode] = _PassTotals(record.epoch)
+            self._drawn[mode] = set()
+        self._latest[mode] = record.train_step, record.metrics
         training = mode == "train"
         if not training:
             this_pass.gather(record)
@@ -125,13 +145,30 @@ class Dashboard:
                 group = self._sections.group("feature maps", entry.name)
                 log.add(wire.image(tag(group, entry.name), png, stamp))
 
-    def _end_pass(self, mode: str) -> None:
-        if ended := self._passes.pop(mode, None):
-            log, stamp = self.logs[mode], wire.stamp(ended.train_step)
-            for name, (total, weights) in ended.totals.items():
-                log.add(wire.scalar(_scalar_head("metrics", name), total / weights, stamp))
-            for (kind, name), held in ended.summaries.items():
-                self._add_curves(log, f"stats {kind}", name, joint_summary(held), stamp)
+    def _end_pass(self, mode: str, end: PassEnd | None = None) -> None:
+        """Draw a point for each of the pass's figures. Each further dataset has its own charts."""
+        ended = self._passes.pop(mode, None) or _PassTotals(-1)
+        if mode not in self._latest:
+            return
+        (train_step, of_steps), drawn = self._latest[mode], self._drawn[mode]
+        dataset = 0 if mode == "train" else max(ended.dataset, -1 if end is None else end.dataset)
+        which = f" of dataset {dataset}" * (dataset > 0)
+        log, stamp, own = (
+            self.logs[mode],
+            wire.stamp(train_step),
+            {} if end is None else end.metrics,
+        )
+        means = {n: t / w for n, (t, w) in ended.totals.items() if n not in self._not_averaged}
+        for name, value in (means | own).items():
+            has_curve = mode == "train" and name in of_steps
+            if name not in drawn and (name in self._not_averaged or not has_curve):
+                drawn.add(name)
+                group = "metrics by epoch" if has_curve else f"metrics{which}"
+                if self._marks_means and not (name in own or is_mean_over_samples(name)):
+                    name += " (mean of batches)"
+                log.add(wire.scalar(_scalar_head(group, name), value, stamp))
+        for (kind, name), held in ended.summaries.items():
+            self._add_curves(log, f"stats {kind}{which}", name, joint_summary(held), stamp)
 
 
 def _edges(summary: Summary) -> np.ndarray:

@@ -30,9 +30,13 @@ def write_previews(run: Run, folder: Path) -> LogFile | None:
         code = re.sub(r"[^\w-]", "_", finding.code)
         groups.setdefault(f"{finding.mode} samples of {code}", []).extend(samples.named_by(finding))
     if hardest := samples.hardest():
-        groups[f"hardest {hardest['mode']} samples of epoch {hardest['epoch']}"] = hardest[
-            "samples"
-        ]
+        epochs = run.epochs(hardest["mode"])
+        followed = epochs.get("train_epoch", epochs["epoch"])[epochs["epoch"] == hardest["epoch"]]
+        epoch = max(followed.tolist(), default=-1)  # checkpoints are named by that
+        title = (
+            f"hardest {hardest['mode']} samples of epoch {hardest['epoch'] if epoch < 0 else epoch}"
+        )
+        groups[title] = hardest["samples"]
     content = b"".join(record for group in groups.items() for record in _records(*group))
     earlier = sorted((folder / FOLDER).glob(f"vdlrecords.{'[0-9]' * 12}.log"))
     if not (content or earlier):

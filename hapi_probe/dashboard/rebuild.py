@@ -40,7 +40,7 @@ def rebuild(run: Run, folder: str | os.PathLike[str], room: float = math.inf) ->
     try:
         for draft in drafts:
             draft.unlink(missing_ok=True)
-        dashboard = Dashboard(logs, root.get("layers", ()))
+        dashboard = Dashboard(logs, root.get("layers", ()), root["format_version"] < 3)
         for event in stored_events(run, with_maps=images.is_due):
             dashboard.add(event)
         dashboard.finish()

@@ -86,6 +86,7 @@ class TrialRead:
     marks: list[bytes] | None = None
     failed: list[Any] = dataclasses.field(default_factory=list)  # where the dataset hid an error
     drawn: set[str] = dataclasses.field(default_factory=set)  # the generators that it drew from
+    proofs: dict[str, bool] = dataclasses.field(default_factory=dict)  # as in `Source`
     problems: list[Problem] = dataclasses.field(default_factory=list)
     rules_off: dict[str, BaseException] = dataclasses.field(default_factory=dict)
 

@@ -12,7 +12,7 @@ from hapi_probe.bridge.hapi import ModelInputs
 from hapi_probe.bridge.loader.source import Source
 from hapi_probe.bridge.loader.watchdog import TrialWatch
 from hapi_probe.bridge.ranges import OutOfRange
-from hapi_probe.datacheck import plan, without_fork
+from hapi_probe.datacheck import names, plan, without_fork
 from hapi_probe.datacheck.access import objects_of, reason_not_to_read
 from hapi_probe.datacheck.batch import Batch, TrialRead
 from hapi_probe.datacheck.checker import CheckResult, SplitChecker, not_tried
@@ -80,6 +80,7 @@ def check_split(
         result.notes += without_fork.notes(request.is_optional, feed is not None and feed.runs)
     request.rules.off |= result.rules_off
     request.drawn_in_trial |= result.drawn
+    names.merge(request.source.proofs, result.proofs)
     first = result.problems.first_error()
     if first is not None and first.error is not None and result.checked and not result.readable:
         if request.source.workers:

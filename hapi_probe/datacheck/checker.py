@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterator
 from hapi_probe import text
 from hapi_probe.bridge.hapi import ModelInputs
 from hapi_probe.bridge.loader.source import portable
-from hapi_probe.datacheck import plan
+from hapi_probe.datacheck import names, plan
 from hapi_probe.datacheck.access import can_read_in_a_fork, objects_of
 from hapi_probe.datacheck.batch import Batch, SeenBatches, TrialRead
 from hapi_probe.datacheck.explain.model_errors import ModelErrorExplainer
@@ -58,6 +58,7 @@ class CheckResult:
     remarks: list[str] = dataclasses.field(default_factory=list)  # for a report, not for a run
     drawn: set[str] = dataclasses.field(default_factory=set)  # generators that reading drew from
     rules_off: dict[str, BaseException] = dataclasses.field(default_factory=dict)
+    proofs: dict[str, bool] = dataclasses.field(default_factory=dict)  # as in `Source`
 
 
 class SplitChecker:
@@ -93,6 +94,7 @@ class SplitChecker:
                     self.feed, self.request.split, self.heartbeat.beat, forked=forked
                 )
                 self.trial = stack.enter_context(trial.running())
+                self.request = dataclasses.replace(self.request, network_takes=trial.network_takes)
             elif self.feed is not None and self.feed.specs is None and not self.feed.runs:
                 outcome.notes.append("The model was not tried: it would wait for the other ranks.")
             began = clock()
@@ -118,7 +120,8 @@ class SplitChecker:
         self._failed.reads = outcome.checked
         if self.request.only is None:
             outcome.problems.extend(self.request.rules.judge(self._failed))
-        outcome.rules_off = self.request.rules.off
+        outcome.rules_off, outcome.proofs = self.request.rules.off, self.request.source.proofs
+        outcome.problems.looked_at = outcome.checked
         yield outcome
 
     def _enough(self, now: float, last_batch_seconds: float) -> bool:
@@ -237,6 +240,7 @@ class SplitChecker:
         outcome.readable += read.readable
         outcome.problems.extend(read.problems)
         outcome.drawn |= read.drawn
+        names.merge(source.proofs, read.proofs)
         self._failed.failed += read.failed
         if read.batch is None:
             outcome.checked += read.count

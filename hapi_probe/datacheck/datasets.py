@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import copy
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -52,22 +51,6 @@ def stored(dataset: Any, index: Any) -> Iterator[Any]:
 
 def _is_table(value: Any) -> bool:
     return isinstance(value, (list, tuple, np.ndarray)) or hasattr(value, "stop_gradient")
-
-
-def file_of(dataset: Any, index: Any) -> str | None:
-    """The sample's file, if the dataset keeps a name with an extension for each sample."""
-    for entry in stored(dataset, index):
-        parts = entry.values() if isinstance(entry, dict) else entry
-        for part in parts if isinstance(entry, (dict, list, tuple)) else [entry]:
-            if isinstance(part, os.PathLike) or (isinstance(part, str) and _is_file_name(part)):
-                return str(part)
-    return None
-
-
-def _is_file_name(name: str) -> bool:
-    suffix = os.path.splitext(name)[1][1:]
-    spelt_so = suffix.isalnum() and len(suffix) < 6 and not suffix.isdigit()
-    return spelt_so and len(name) < 300 and (" " not in name or os.sep in name)
 
 
 def transform_slot(dataset: Any) -> str | None:

@@ -107,7 +107,8 @@ class FirstStep(StepListener):
             shown = first_step.Shown(
                 request.explainer(), batches, self._setup.network, uses, is_fit
             )
-            guard.tell(Problems(request.rules.judge(shown)), request.split)
+            looked_at = sum(len(batch.keys) for batch in batches)
+            guard.tell(Problems(request.rules.judge(shown), looked_at), request.split)
 
 
 def _extremes(batch: LoadedBatch) -> dict[Path, np.ndarray]:

@@ -32,6 +32,7 @@ from hapi_probe.errors import (
     ProbeError,
     also_caught_as,
     best_effort,
+    format_error,
     warn,
 )
 from hapi_probe.options import PATIENCE
@@ -120,9 +121,7 @@ class DataGuard(StepListener):
             result.problems.extend(
                 self._rules.judge(passes.EndedPass(request.source, request.split, 0))
             )
-        self.tell(
-            result.problems, request.split, "\n".join(result.notes + result.remarks), result.checked
-        )
+        self.tell(result.problems, request.split, "\n".join(result.notes + result.remarks))
         return result
 
     def check_in_use(self, batch: LoadedBatch, split: str, *, reads: bool) -> None:
@@ -186,9 +185,9 @@ class DataGuard(StepListener):
             known[key] = _KnownLoader(reference, WeakSource.of(loader))
         return known[key].source
 
-    def tell(self, problems: Problems, split: str, footer: str = "", tried: int = 0) -> None:
+    def tell(self, problems: Problems, split: str, footer: str = "") -> None:
         """Raise the error among the problems, or else give the warnings."""
-        if (error := problems.error(split, self._rank, footer, tried)) is not None:
+        if (error := problems.error(split, self._rank, footer)) is not None:
             raise error
         self._warn(problems, split)
 
@@ -261,7 +260,7 @@ class DataGuard(StepListener):
                     self._has_run_again |= runs_here
                     found = check.blame(request, feed, error, *failed[1:])
                     problems = plain_step.about_samples(found)
-        if (blamed := Problems(problems).error(step.mode, self._rank)) is not None:
+        if (blamed := Problems(problems, step.rows).error(step.mode, self._rank)) is not None:
             raise also_caught_as(blamed, error) from error
 
     def blame_feed(
@@ -317,7 +316,9 @@ class DataGuard(StepListener):
             result = check.check_split(request, feed, good, deadline, progress)
             progress(result.checked)
         if attempt.error is not None:
-            result.remarks.append(checker.not_tried(split, f"the check failed ({attempt.error})"))
+            result.remarks.append(
+                checker.not_tried(split, f"the check failed ({format_error(attempt.error)})")
+            )
         if split == "train":
             self._trained = result
         else:

@@ -15,7 +15,7 @@ from hapi_probe.bridge.hapi import ModelInputs
 from hapi_probe.bridge.metrics import twin_of
 from hapi_probe.bridge.nested import as_list
 from hapi_probe.bridge.state import isolated_run
-from hapi_probe.datacheck.batch import Batch
+from hapi_probe.datacheck.batch import Batch, plain
 from hapi_probe.errors import best_effort
 
 
@@ -79,6 +79,11 @@ class ModelTrial:
 
     def _passed(self, layer: paddle.nn.Layer, inputs: Any, outputs: Any) -> None:
         self._result.past_a_weight = True
+
+    def network_takes(self, collated: Any) -> bool:
+        """Return False if the network itself raises on this batch, whatever the loss does."""
+        result = self.run(Batch.of(plain(collated), self.feed.inputs))
+        return result.error is None or result.stage != "network"
 
     def run(self, batch: Batch, *, check_gradients: bool = False) -> TrialResult:
         """With `check_gradients`, these too must be finite for the result to be."""

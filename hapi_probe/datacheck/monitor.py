@@ -17,8 +17,9 @@ from hapi_probe import text
 from hapi_probe.bridge import nested, tensors
 from hapi_probe.bridge.loader.source import BatchInfo, LoaderFault, ReadFailure
 from hapi_probe.bridge.loader.watchdog import Whereabouts
-from hapi_probe.datacheck import check
+from hapi_probe.datacheck import check, draws
 from hapi_probe.datacheck.explain.read_errors import death
+from hapi_probe.datacheck.fields import fingerprint
 from hapi_probe.datacheck.problem import Problem, Problems
 from hapi_probe.datacheck.read_ahead import ReadAhead, id_extremes
 from hapi_probe.datacheck.reader import CheckRequest
@@ -97,7 +98,7 @@ class LoaderMonitor:
             return None
         if self._guard.checks and request.source.workers:
             with best_effort("reading the random generators"):
-                return augmentation.generator_states(request.source)
+                return draws.generator_states(request.source)
         return None
 
     def after_batch(
@@ -106,7 +107,7 @@ class LoaderMonitor:
         if self._passes > 1 or not self._guard.checks or self.request.split == "predict":
             return None
         with best_effort("describing a batch"):
-            drawn = augmentation.drawn_since(self.request.source, before or {})
+            drawn = draws.drawn_since(self.request.source, before or {})
             wanted = self.samples.wants_hashes(batch, rows, batches_read)
             return BatchFacts(splits.row_hashes(batch, rows) if wanted else None, drawn)
         return None
@@ -125,6 +126,11 @@ class LoaderMonitor:
 
     def extremes(self, batch: Any) -> dict[Any, np.ndarray] | None:
         return id_extremes(batch) if self._guard.wants_extremes else None
+
+    def fingerprint(self, sample: Any) -> bytes | None:
+        with best_effort("hashing a dataset's first sample", expected=True):
+            return fingerprint(sample)
+        return None
 
     def timer(self) -> TransformTimer | None:
         if self._guard.times_reading and self.request.split not in self._guard.slowest_parts:

@@ -55,7 +55,7 @@ class _Group:
     count: int = 0
     indices: set[int] = dataclasses.field(default_factory=set)
 
-    def message(self, split: str, tried: int = 0) -> str:
+    def message(self, split: str, tried: int) -> str:
         message = self.first.message(split)
         if self.count < 2 or not self.indices:
             return message
@@ -64,15 +64,20 @@ class _Group:
         shown = ", ".join(map(str, sorted(self.indices)[:100]))
         rest = self.count - min(len(self.indices), 100)
         more = f" and {rest:,} more" if rest else ""
-        return f"{message}\n  Found in {self.count:,} samples: {shown}{more}."
+        among = (
+            f"of the {tried:,} samples that were looked at"
+            if tried > self.count
+            else "samples so far"
+        )
+        return f"{message}\n  Found in {self.count:,} {among}: {shown}{more}."
 
 
 class Problems:
     """The problems of one split, grouped by cause, in bounded memory."""
 
-    def __init__(self, problems: Iterable[Problem] = ()) -> None:
+    def __init__(self, problems: Iterable[Problem] = (), looked_at: int = 0) -> None:
         self._groups: dict[tuple[str | None, str], _Group] = {}
-        self.bad = 0
+        self.bad, self.looked_at = 0, looked_at  # both count samples
         self.extend(problems)
 
     def extend(self, problems: Iterable[Problem]) -> None:
@@ -94,15 +99,15 @@ class Problems:
         errors = (group.first for (code, _), group in self._groups.items() if code is None)
         return min(errors, key=_rank, default=None)
 
-    def error(
-        self, split: str, rank: int | None, footer: str = "", tried: int = 0
-    ) -> DataError | None:
+    def error(self, split: str, rank: int | None, footer: str = "") -> DataError | None:
         groups = [group for (code, _), group in self._groups.items() if code is None]
         if not groups:
             return None
         groups.sort(key=lambda group: _rank(group.first))
         first = groups[0].first
-        message = "\n".join([*(group.message(split, tried) for group in groups), footer]).rstrip()
+        message = "\n".join(
+            [*(group.message(split, self.looked_at) for group in groups), footer]
+        ).rstrip()
         error = DataError(message, index=first.index, field=first.field, split=split, rank=rank)
         error.__cause__ = first.error
         if sys.version_info < (3, 11) and first.error is not None:  # it prints no notes
@@ -114,7 +119,7 @@ class Problems:
     def warnings(self, split: str) -> list[tuple[DataWarning, list[int]]]:
         """Each with the indices of its samples."""
         return [
-            (DataWarning(group.message(split), code=code), sorted(group.indices))
+            (DataWarning(group.message(split, self.looked_at), code=code), sorted(group.indices))
             for (code, _), group in self._groups.items()
             if code
         ]

@@ -20,12 +20,12 @@ from hapi_probe.bridge.loader.source import (
 )
 from hapi_probe.bridge.loader.watchdog import TrialWatch, Whereabouts
 from hapi_probe.bridge.state import generator_restorer, isolated_run
-from hapi_probe.datacheck import access, plan, without_fork
+from hapi_probe.datacheck import access, draws, names, plan, without_fork
 from hapi_probe.datacheck.batch import TrialRead, plain
 from hapi_probe.datacheck.explain.read_errors import ReadErrorExplainer
 from hapi_probe.datacheck.fields import Layout, layout_of
 from hapi_probe.datacheck.problem import index_of
-from hapi_probe.datacheck.rules import Rules, aliasing, augmentation, hidden_failures
+from hapi_probe.datacheck.rules import Rules, aliasing, hidden_failures, scaling
 from hapi_probe.errors import best_effort
 from hapi_probe.sandbox import writes
 from hapi_probe.sandbox.process import CannotIsolate, ForkedGenerator, Heartbeat
@@ -46,6 +46,7 @@ class CheckRequest:
     only: list[list[Any]] | None = None
     is_optional: bool = False  # nobody asked for it, so it takes no risk with the data
     waits_for_step: bool = False  # the model cannot be forked, so the first step stands in for it
+    network_takes: Callable[[Any], bool] = lambda batch: True
     patience: float | None = None
     on_stall: Callable[[float, Whereabouts], None] = lambda seconds, reader: None
     drawn_in_trial: set[str] = dataclasses.field(default_factory=set)  # generators, by their names
@@ -58,7 +59,10 @@ class CheckRequest:
         return is_asked and not (self.quick and self.source.stream)
 
     def explainer(self) -> ReadErrorExplainer:
-        return ReadErrorExplainer(self.source, self.split, self.train)
+        return ReadErrorExplainer(self.source, self.split, self.train, self._accepts)
+
+    def _accepts(self, batch: Any, images: Any, steps: list[Any]) -> bool:
+        return not scaling.spoils(images, steps) and (batch is None or self.network_takes(batch))
 
 
 @contextlib.contextmanager
@@ -108,6 +112,7 @@ class Reader:
         self._opening = TrialRead()
         self._reads_few = request.is_optional and not forked
         self._number, self._tracer = number, hidden_failures.ReadTracer(self.source.dataset)
+        self._prover = names.NameProver(self.source)
         self._claim()
         if forked:
             writes.guard_fork(may_write=request.may_write)
@@ -174,10 +179,11 @@ class Reader:
                 return
             # Only a fork has the generators to itself.
             is_first = self.forked and not number and self.request.split == "train"
-            before = augmentation.generator_states(self.source) if is_first else {}
-            with on_the_cpu() if self.forked else guarded():
+            before = draws.generator_states(self.source) if is_first else {}
+            with on_the_cpu() if self.forked else guarded(), self._prover.watching():
                 self._read(read, keys, number)
-            read.drawn = set(augmentation.drawn_since(self.source, before))
+            read.proofs = self.source.proofs
+            read.drawn = set(draws.drawn_since(self.source, before))
             self.heartbeat.beat()
             if self._stream is not None and not read.count:
                 return
@@ -191,6 +197,7 @@ class Reader:
             if self.heartbeat.is_stopped:
                 return
             self._begin(index_of(key))
+            self._prover.before_read()
             try:
                 if self._stream is None:
                     sample = self._tracer.read(key, read.failed.append)
@@ -202,11 +209,13 @@ class Reader:
                     if isinstance(error, StopIteration):
                         break
                 read.count += 1
+                self._prover.after_read(key)
                 self._fail(read, ReadFailure("read", error, [key]))
                 if self._stream is not None:
                     break
             else:
                 read.count += 1
+                self._prover.after_read(key, sample)
                 good.append((key, sample))
                 if number < _BATCHES_WATCHED_FOR_ALIASING:
                     first.add(key, sample)

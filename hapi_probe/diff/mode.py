@@ -11,8 +11,9 @@ from hapi_probe.diff.compare import ROUNDING, Tolerance, distances
 from hapi_probe.diff.report import METRIC, Difference, Divergence
 from hapi_probe.diff.series import SeriesPair
 from hapi_probe.globs import split_series
-from hapi_probe.record import KINDS, RESERVED_COLUMNS, is_absent, is_learning_rate
+from hapi_probe.record import ABSENT, KINDS, RESERVED_COLUMNS, is_absent, is_learning_rate
 from hapi_probe.store.run import Run
+from hapi_probe.store.tables import pass_metrics
 
 
 class ModeComparison:
@@ -23,7 +24,7 @@ class ModeComparison:
             tolerance = tolerance._replace(of_sums=ROUNDING)
         self.mode, self._tolerance = mode, tolerance
         self.counts: collections.Counter[str] = collections.Counter()
-        tables = a.metrics(mode), b.metrics(mode)
+        tables = _figures(a, mode), _figures(b, mode)
         self.lengths = [len(table["step"]) for table in tables]
         self.logged = [[n for n in t if n not in RESERVED_COLUMNS] for t in tables]
         self.metrics = [name for name in self.logged[0] if name in self.logged[1]]
@@ -116,6 +117,16 @@ class ModeComparison:
                 step, sizes = int(self.steps[row]), (float(absolute[row]), float(relative[row]))
                 found.append(Difference(self.mode, step, METRIC, name, detail, "values", *sizes))
         return sorted(found, key=lambda difference: difference.step)
+
+
+def _figures(run: Run, mode: str) -> dict[str, np.ndarray]:
+    """Return the table of steps. A metric that only a pass has is put on the pass's last step."""
+    table = run.metrics(mode)
+    is_last = np.diff(table["epoch"], append=-1) != 0
+    of_passes = pass_metrics(run.snapshot(), mode, table["epoch"])
+    return table | {
+        n: np.where(is_last, own, ABSENT) for n, own in of_passes.items() if n not in table
+    }
 
 
 def _way_of_summing(run: Run) -> tuple[str, bool]:

@@ -24,6 +24,7 @@ class Symptom(NamedTuple):
     step: int  # the first at which it showed
     evidence: str  # a sentence
     explains: tuple[str, ...] = ()  # codes that would only repeat this fault
+    may_be_harmless: bool = False  # it is a finding only if the run then does not learn
 
 
 class StepSummaries:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from hapi_probe.errors import OnFault, best_effort
 from hapi_probe.health import scales
 from hapi_probe.health.base import StepSummaries, Symptom
 from hapi_probe.health.hidden_nan import hidden_nan
+from hapi_probe.health.progress import Progress
 from hapi_probe.health.units import DeadUnits, SaturatedUnits
 from hapi_probe.health.weights import StuckWeights
 from hapi_probe.record import NON_FINITE, Finding, StepRecord
@@ -59,6 +61,7 @@ RULES = {
     ),
 }
 HEALTH_CODES = tuple(RULES)
+_STEPS_TO_LEARN = 200
 _EXPLODING = ("exploding-activations", "exploding-gradients", "saturated-units")
 _STILL = ("stuck-weights", "vanishing-gradients")
 # For a cause that is found elsewhere, the rules here that would only tell of its symptoms.
@@ -84,12 +87,15 @@ class HealthMonitor:
     ) -> None:
         self._ignore, self._found_codes = ignore, found_codes
         self._hidden: Finding | None = None
+        self.progress = Progress()
+        self._doubtful: dict[str, Symptom] = {}  # as first seen, while they may yet prove harmless
         self.reported: tuple[str, ...] = ()  # also those that are ignored
         self._rules = {code: check.make() for code, check in RULES.items()}
 
     def on_cause(self, finding: Finding) -> None:
         for code in _SYMPTOMS.get(finding.code, ()):
             self._rules.pop(code, None)
+            self._doubtful.pop(code, None)
 
     def observe(self, record: StepRecord, on_fault: OnFault | None = None) -> list[Finding]:
         """A rule that raises is switched off, and `on_fault` is told."""
@@ -107,13 +113,29 @@ class HealthMonitor:
                 symptom = self._rules[code](summaries) if code in self._rules else None
             if attempt.error is not None:
                 del self._rules[code]
-            if symptom is not None:
-                self.reported += (code,)
-                for done in (code, *symptom.explains):
-                    self._rules.pop(done, None)
-                if code not in self._ignore:
-                    findings.append(_finding(code, symptom))
+            findings += self._judge(code, symptom, record.step)
         return findings
+
+    def finish(self) -> list[Finding]:
+        """Return the findings that were waiting for the end of a call."""
+        doubtful = list(self._doubtful.items())
+        return self.held_back() + [f for one in doubtful for f in self._judge(*one, math.inf)]
+
+    def _judge(self, code: str, symptom: Symptom | None, step: float) -> list[Finding]:
+        first = self._doubtful.pop(code, None)
+        if symptom is None or code not in self._rules:
+            return []
+        if symptom.may_be_harmless:
+            symptom = first or symptom
+            if self.progress.has_learnt:
+                return []
+            if step < symptom.step + _STEPS_TO_LEARN:
+                self._doubtful[code] = symptom
+                return []
+        self.reported += (code,)
+        for done in (code, *symptom.explains):
+            self._rules.pop(done, None)
+        return [] if code in self._ignore else [_finding(code, symptom)]
 
     def held_back(self) -> list[Finding]:
         """A hidden NaN waits for the next recorded step or the end, as it may be traced by then."""

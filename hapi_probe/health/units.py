@@ -49,13 +49,16 @@ class _IdleUnits:
             window = _Window(active * samples, summaries.step, samples, is_first=earlier is None)
             count = self._count(window)
             if earlier is not None and earlier.can_grow and earlier.active.shape == active.shape:
+                earlier.is_first &= earlier.samples < _WINDOW_SAMPLES
                 earlier.active += window.active
                 earlier.samples += samples
                 if 2 * (joint := self._count(earlier)) > len(active):
                     window, count = earlier, joint
-            window.can_grow = 2 * count > len(active) and window.samples < _WINDOW_SAMPLES
+            is_idle = count > _idle_limit(window.samples, len(active))
+            is_young = 2 * count > len(active) and window.samples < _WINDOW_SAMPLES
+            window.can_grow = is_idle or is_young
             self._windows[entry.name] = window
-            if count > _idle_limit(window.samples, len(active)):
+            if is_idle:
                 found.append((place, window, count))
         return found
 
@@ -86,7 +89,13 @@ class DeadUnits(_IdleUnits):
         )
         blocks = any(n >= _NEARLY_ALL * len(each.active) for _, each, n in found)
         explains = ("collapsed-activations", "vanishing-gradients", "stuck-weights")
-        return Symptom(entry.name, window.since, evidence, explains if blocks else ())
+        return Symptom(
+            entry.name,
+            window.since,
+            evidence,
+            explains if blocks else (),
+            may_be_harmless=not blocks,
+        )
 
 
 class SaturatedUnits(_IdleUnits):

@@ -40,7 +40,8 @@ class StuckWeights:
         moving = set()
         for seen in summaries.of["weights"]:
             name = seen.entry.name
-            if not seen.entry.trainable:
+            # A weight in half precision rounds away the small steps of its float32 master copy.
+            if not seen.entry.trainable or seen.entry.dtype in ("float16", "bfloat16"):
                 self._starts.pop(name, None)
                 continue
             start = self._starts.setdefault(name, _Start(seen.summary, summaries.step))

@@ -38,9 +38,8 @@ class BatchSteps:
 
     def __init__(self, session: Session, suspended: bool = False) -> None:
         self._session, self._model, self.suspended = session, session.setup.model, suspended
-        self._metrics = BatchMetrics(
-            self._model, session.patches, session.running_pass, session.set_pass_metrics
-        )
+        self._metrics = BatchMetrics(self._model, session.patches, session)
+        session.recorder.add_not_averaged(self._metrics.not_averaged)
         self._is_stock = hapi.has_stock_steps(self._model)
         for mode in MODES:
             session.patches.wrap(self._model, f"{mode}_batch", functools.partial(self._run, mode))

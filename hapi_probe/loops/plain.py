@@ -11,10 +11,10 @@ import paddle
 
 from hapi_probe.bridge import tensors
 from hapi_probe.capture.dynamic import DynamicCapture
-from hapi_probe.capture.samples import row_means
+from hapi_probe.capture.samples import highest, row_means
 from hapi_probe.errors import OptionError, UnsupportedError
 from hapi_probe.loops.attached import Attachment
-from hapi_probe.record import RESERVED_COLUMNS
+from hapi_probe.record import PASS_COLUMNS, RESERVED_COLUMNS
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.session.session import Session
 from hapi_probe.step import LoadedBatch, Step, TrainingSetup
@@ -77,7 +77,7 @@ class PlainStep:
             for name, value in values.items():
                 if name == "batch_size":
                     step.batch_size = int(value)
-                elif name in RESERVED_COLUMNS:
+                elif name in RESERVED_COLUMNS and name not in PASS_COLUMNS:  # a reader renames it
                     raise OptionError(
                         f"{name!r} is a column of the Probe's own. Log it by another name."
                     )
@@ -108,7 +108,7 @@ class PlainStep:
                 if name == "loss":
                     values = row_means(values)
                 elif math.prod(values.shape[1:]) > 1:
-                    values = values.reshape([values.shape[0], -1]).argmax(1)
+                    values = highest(values)
                 for batch, rows in shares:
                     own = values if len(shares) == 1 else values[rows]
                     step.per_sample.setdefault(batch, {})[name] = tensors.snapshot(own)

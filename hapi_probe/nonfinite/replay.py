@@ -94,7 +94,7 @@ def replay(
             tensors.put(weights)
             for name, layer in layers.named_layers(network).items():
                 layer.training = name not in bundle.attributes["in_eval_mode"]
-            return _replayed(saved, bundle, labels is not None)
+            return _replayed(saved, bundle, labels is not None, run.info.get("device", "cpu"))
     finally:
         tensors.put(own)
 
@@ -109,7 +109,7 @@ def _first_bundle(run: Run) -> Bundle:
     return min(found, key=lambda b: (b.attributes["mode"] != "train", b.attributes["step"]))
 
 
-def _replayed(saved: SavedStep, bundle: Bundle, labels_given: bool) -> Replay:
+def _replayed(saved: SavedStep, bundle: Bundle, labels_given: bool, device: str) -> Replay:
     facts, remarks = bundle.attributes, list(bundle.attributes["remarks"])
     labels_known = facts["labels_known"] or labels_given
     if saved.loss is not None and not labels_known and attempt(saved) is None:
@@ -130,6 +130,11 @@ def _replayed(saved: SavedStep, bundle: Bundle, labels_given: bool) -> Replay:
     if found is None:
         subject = "outputs are" if first.loss is None else f"loss ({first.loss:.4g}) is"
         lines = [f"Not reproduced: at {mode} step {step} the {subject} finite now."]
+        if device.partition(":")[0] != paddle.get_device().partition(":")[0]:
+            remarks.append(
+                f"The step ran on {device}, whose kernels may differ from these: a GPU's ReLU can "
+                "pass on a NaN that a CPU's turns into 0. Replay it there."
+            )
     elif first.loss is None and not facts["of_gradient"]:
         lines = [f"The outputs became non-finite at {mode} step {step}."]
     else:

@@ -26,6 +26,7 @@ from typing import Any, NoReturn, TypeVar
 import paddle
 
 from hapi_probe.bridge.loader.channel import readers_paused
+from hapi_probe.bridge.state import graph_mode_restorer
 from hapi_probe.errors import format_error
 from hapi_probe.interrupts import finish_all, signals_held
 from hapi_probe.sandbox.progress import Progress
@@ -232,11 +233,12 @@ class ForkedGenerator:
             # Python would drop a KeyboardInterrupt that fell in one of the fork's callbacks.
             with readers_paused(), signals_held(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # of threads
-                state = random.getstate()
+                state, restore_mode = random.getstate(), graph_mode_restorer()
                 self._pid = os.fork()
             if not self._pid:
                 _threads_left_behind = self._had_threads
                 random.setstate(state)  # Python reseeds in a child
+                restore_mode()
                 before_exit.clear()
                 detach_from_parent(keep=pipe.fileno())
                 _serve(start, pipe, threaded)

@@ -81,7 +81,8 @@ class BatchTracker(StepListener):
         if step.batch is not None and not step.batches:  # no call was seen
             step.batches = [step.batch]
         step.batch_size = step.batch_size or _size(step, arrived, step.mode in self._reads_ahead)
-        if step.recorded and not step.batches and any(b.indices is not None for b in arrived):
+        is_untraced = not step.batches and any(b.indices is not None for b in arrived)
+        if step.recorded and (is_untraced or any(b.has_lost_rows for b in arrived)):
             self._reporter.emit(Note(_UNTRACED))
         if step.recorded and any(b.indices is not None and -1 in b.indices for b in step.batches):
             self._reporter.emit(Note(_UNCOLLATED))
@@ -133,7 +134,7 @@ class BatchTracker(StepListener):
             # One network may feed another, as an encoder feeds a head.
             outputs = tensors.arrays_in(earlier.output) if earlier.batch is not None else []
             if any(one is output for one in given for output in outputs) or (
-                outputs and made_from(list(map(tensors.as_array, given)), outputs, earlier.size)
+                outputs and made_from(list(map(tensors.as_numbers, given)), outputs, earlier.size)
             ):
                 batch = earlier.batch
         call.batch = batch = batch or (

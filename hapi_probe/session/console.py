@@ -7,20 +7,17 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from hapi_probe import text
 from hapi_probe.errors import StoreError
 from hapi_probe.record import (
     FINGERPRINTS,
-    RESERVED_COLUMNS,
     TIMES,
     Finding,
     StepRecord,
-    is_learning_rate,
 )
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.store.run import Run
+from hapi_probe.views.overview import describe_mode, epoch_name, figures
 
 # Above this share of an epoch spent waiting for batches, the slowest transform is named.
 WAITING_SHARE = 0.2
@@ -103,19 +100,17 @@ class Console:
         return total
 
     def _epoch_lines(self, run: Run, mode: str) -> list[str]:
-        table, lines = run.epochs(mode), []
-        for row in np.flatnonzero(table["epoch"] >= self._first_epochs[mode]):
-            values = {name: column[row] for name, column in table.items()}
-            facts = [
-                f"{text.printable(name)} {value:.4g}"
-                for name, value in values.items()
-                if name not in RESERVED_COLUMNS and not is_learning_rate(name)
-            ]
-            if values["batch_size"]:
-                facts.append(f"{values['samples_per_second']:,.0f} samples/s")
-            shares = [f"{n.partition('_')[0]} {values[n] / values['seconds']:.0%}" for n in TIMES]
-            facts.append(f"{text.duration(values['seconds'])} ({', '.join(shares)})")
-            lines.append(f"{mode} epoch {values['epoch']}: {', '.join(facts)}")
+        described, lines = describe_mode(run, mode) or {"epochs": []}, []
+        for epoch in described["epochs"]:
+            if epoch["epoch"] < self._first_epochs[mode]:
+                continue
+            facts, seconds = figures(epoch["metrics"], described["batch_means"]), epoch["seconds"]
+            if epoch["samples"] and seconds:
+                facts.append(f"{epoch['samples'] / seconds:,.0f} samples/s")
+            shares = [f"{n.partition('_')[0]} {epoch[n] / (seconds or 1):.0%}" for n in TIMES]
+            facts.append(f"{text.duration(seconds)} ({', '.join(shares)})")
+            name = epoch_name(mode, epoch, has_datasets=described["dataset"] is not None)
+            lines.append(text.printable(f"{name}: {', '.join(facts)}"))
         if slowest := self._slowest.get(mode):
             lines.append(
                 f"{mode} steps waited on data; the slowest part of reading is "

@@ -56,7 +56,9 @@ class PreviewTaker(StepListener):
         self._ordinary: list[Preview] = []
         self._wants_ordinary = not reporter.rank
         self._passes: dict[str, _Pass] = {}
-        self._facts_of = functools.lru_cache(_SOURCES_KEPT)(DatasetFacts)
+        self._facts_of = functools.lru_cache(_SOURCES_KEPT)(
+            functools.partial(DatasetFacts, reporter)
+        )
         self._latest: dict[str, tuple[Any, object]] = {}  # each mode's last indices, and source
         self._versions: dict[int, int] = {}
         self._step: Step | None = None

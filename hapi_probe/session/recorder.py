@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import errno
 import platform
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import paddle
 
 from hapi_probe._version import __version__
 from hapi_probe.bridge import ranks
+from hapi_probe.bridge.functions import line_of_error
 from hapi_probe.errors import (
     ProbeWarning,
     RecordingError,
@@ -23,14 +25,16 @@ from hapi_probe.errors import (
 from hapi_probe.health.monitor import HealthMonitor
 from hapi_probe.options import Options
 from hapi_probe.privacy import map_texts, masked
-from hapi_probe.record import MODES, Event, Finding, Note
+from hapi_probe.record import MODES, Event, Fact, Finding, Note
 from hapi_probe.session import writer_thread
 from hapi_probe.session.budget import Budget
+from hapi_probe.session.dataset_numbers import DatasetNumbers
 from hapi_probe.session.writer_thread import WriterThread
 from hapi_probe.step import Capture, Step, StepListener
 from hapi_probe.store import claim
 from hapi_probe.store.folder import Folder
 from hapi_probe.store.location import folder_at
+from hapi_probe.store.marker import read_marker
 
 DEFAULT_PARENT = "runs"
 _MOST_FAULTS = 100
@@ -53,7 +57,9 @@ class Recorder:
         self.next_step = dict.fromkeys(MODES, 0)
         self.next_epoch = dict.fromkeys(MODES, 0)
         self.findings: list[Finding] = []
-        self.is_waiting = self._is_claiming = False
+        self.datasets = DatasetNumbers(self)
+        self.not_averaged: dict[str, int] = {}  # as in the marker
+        self.is_waiting = self._is_claiming = self._has_failed = False
         self._early: list[Event] = []  # emitted while there was no writer yet
         self._layer_classes: dict[str, str] = {}
         self._monitor: HealthMonitor | None = None
@@ -107,6 +113,8 @@ class Recorder:
             check, self.root, self._faults, self._warned = lambda: None, None, set(), set()
             self.findings = [event for event in self._early if isinstance(event, Finding)]
         self.next_step, self.next_epoch = dict.fromkeys(MODES, 0), dict.fromkeys(MODES, 0)
+        self.datasets.start({})
+        self.not_averaged = {}
         waits = waits or capture.has_unknown_names
         self._begin(check, wait=waits and self.options.if_exists != "append")
 
@@ -131,6 +139,28 @@ class Recorder:
             self.emit(finding)
         if warning is not None:
             warn(warning)
+
+    def add_not_averaged(self, names: Sequence[str]) -> None:
+        """Tell readers that the value of these metrics for a pass is no mean of its batches'."""
+        if names:
+            segment = 0 if self.root is None else len(self.root["segments"]) - 1
+            self.not_averaged = dict.fromkeys(names, segment) | self.not_averaged
+            self.emit(Fact("not_averaged", self.not_averaged))
+
+    def commit(self) -> None:
+        """Wait until all that was emitted can be read."""
+        if (writer := self._writer) is not None:
+            writer.commit()
+
+    def end_now(self, failed: bool) -> None:
+        """Write what is queued and close the run, from any thread: the process is ending."""
+        if (writer := self._writer) is not None:
+            writer.close("failed" if failed else "finished")
+
+    def fail_afterwards(self) -> None:
+        """Mark a run that is closed as failed: the script that it is of has died since."""
+        if self.root is not None and not self.is_open and not self._has_failed and self._resume():
+            self.close(None, failed=True)
 
     def wake_writer(self) -> None:
         if self._writer is not None:
@@ -168,8 +198,10 @@ class Recorder:
             self.findings = [finding for finding in self.findings if finding not in self._early]
             self.is_waiting, self._is_claiming, self._early = False, False, []
             self._faults.clear()
-        if self._writer is not None:
-            self._writer.close("failed" if failed else "finished")
+        self._has_failed = failed
+        if failed and (error := _ending_error()):
+            self.emit(Fact("error", error))
+        self.end_now(failed)
         try:
             self.deliver()
         except RecordingError:
@@ -253,6 +285,9 @@ class Recorder:
             return self.fault("joining the run", TimeoutError(f"rank 0 began without rank {rank}"))
         if rank:
             claim.open_rank(self.folder, root, rank)
+        if len(root["segments"]) > 1 and (marker := read_marker(self.folder, root["id"], rank)):
+            self.datasets.start(marker.datasets)
+            self.not_averaged = marker.not_averaged
         self._start_writer()
 
     def _resume(self) -> bool:
@@ -284,6 +319,17 @@ class Recorder:
         early, self._early, self.is_waiting = self._early, [], False
         for event in early:
             self._writer.submit(event)
+
+
+def _ending_error() -> dict[str, str]:
+    """Describe the exception that is being handled, or that has just ended the script."""
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    if isinstance(error, SystemExit) and isinstance(error.__context__, Exception):
+        error = error.__context__  # the script has caught it, and exits with a status of its own
+    if error is None:
+        return {}
+    line = line_of_error(error)
+    return {"what": format_error(error), "line": "" if line is None else str(line)}
 
 
 class WriterWaker(StepListener):

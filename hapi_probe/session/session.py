@@ -3,66 +3,46 @@
 from __future__ import annotations
 
 import functools
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
 
 from hapi_probe.bridge import compat, hapi, ranks
+from hapi_probe.bridge.functions import line_of
 from hapi_probe.bridge.gradients import learning_rates
 from hapi_probe.bridge.loader.watched import WatchedLoader
 from hapi_probe.bridge.patch import Patches
-from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.capture.sample_rows import EvalSamples
 from hapi_probe.causes.finder import CauseFinder
 from hapi_probe.datacheck.first_step import FirstStep
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.errors import (
-    OUTSIDE_ERRORS,
     HealthError,
     OptionError,
     ProbeError,
     RecordingWarning,
-    best_effort,
     warn,
 )
 from hapi_probe.interrupts import finish_all
 from hapi_probe.nonfinite.detector import NonFiniteDetector
-from hapi_probe.options import Schedule, check_choice, is_due
-from hapi_probe.record import MODES, NON_FINITE, Note, PassEnd, StepRecord
+from hapi_probe.options import check_choice, is_due
+from hapi_probe.record import MODES, NON_FINITE, Lack, Note, StepRecord
 from hapi_probe.sandbox.process import can_fork_with, end_lost_children
 from hapi_probe.session import shutdown
 from hapi_probe.session.batches import BatchTracker
 from hapi_probe.session.console import Console, Plan
+from hapi_probe.session.dataset_numbers import Identity
 from hapi_probe.session.dispatch import Dispatcher
+from hapi_probe.session.held_steps import HeldSteps
+from hapi_probe.session.passes import Pass, Unaccumulated
 from hapi_probe.session.previews import PreviewTaker
 from hapi_probe.session.profiling import Profiling
 from hapi_probe.session.recorder import Recorder, WriterWaker
 from hapi_probe.step import Call, Capture, Clock, LoadedBatch, Step, StepListener, TrainingSetup
-
-# Steps whose metrics are still on a device wait for the next recorded step, but no more than this.
-_MOST_HELD_STEPS = 1000
-_FLOAT = frozenset([float])
-
-
-@dataclass
-class Pass:
-    """An epoch of one mode."""
-
-    mode: str
-    schedule: Schedule
-    loader: Iterable[Any] | None
-    epoch: int | None = None  # given with its first step
-    steps: int = 0
-    batches: int | None = None  # once its loader has ended
-    recorded: bool = False  # one of its steps has been
-    is_told: bool = False  # the listeners have heard of its end
-    waited: float = 0.0
-    seconds: float = 0.0
-    metrics: dict[str, float] = field(default_factory=dict)  # that no single step has a value of
 
 
 class Session:
@@ -125,7 +105,8 @@ class Session:
         # Weakly: a pass holds its own, and the script may drop a loader after it.
         self._watched: weakref.WeakSet[WatchedLoader] = weakref.WeakSet()
         self._sources: dict[str, set[object]] = {}  # up to two for each mode
-        self._held: list[StepRecord] = []
+        self._data: dict[str, Identity] = {}  # of each mode's latest batch
+        self._held, self._unaccumulated = HeldSteps(recorder), Unaccumulated()
         self._last_mode = ""
         self._have_recorded: set[Capture] = set()
         self.is_closed = False
@@ -172,7 +153,8 @@ class Session:
             self._tracker.remember(batch)
 
     def hand_over(self, batch: LoadedBatch) -> None:
-        """Such a batch is about to."""
+        """Notify the listeners that `batch` will feed the next step."""
+        self._data[batch.mode] = self.recorder.datasets.of_batch(batch)
         self._events.between("on_batch", batch)
 
     def on_call(self, step: Step, call: Call) -> None:
@@ -189,7 +171,7 @@ class Session:
             self.guard.check_before({mode: loader})
         self._watched.add(watched := self.guard.watch(loader, mode))
         watched.clock = self.clock
-        watched.on_batch = functools.partial(self._events.between, "on_batch")
+        watched.on_batch = self.hand_over
         if len(sources := self._sources.setdefault(mode, set())) < 2:
             sources.add(weakref.ref(self.guard.monitor_of(loader, mode).source))
         self.clock.lap_start += time.perf_counter() - started  # it belongs to no step
@@ -219,11 +201,14 @@ class Session:
     def end_pass(self, mode: str) -> None:
         if (ended := self._passes.pop(mode, None)) is None or ended.epoch is None:
             return
-        self._release_held()
+        self._held.release()
         has_loader, ended.loader = ended.loader is not None, None
         # The time after the last step is the epoch's only while its loader was running.
         seconds = self.clock.lap() if has_loader else (0.0, 0.0, 0.0)
-        self.recorder.emit(PassEnd(mode, ended.epoch, seconds, dict(ended.metrics)))
+        if ended.dataset < 0 and ended.data is not None:
+            ended.dataset = self.recorder.datasets.number(mode, ended.data, is_last_chance=True)
+        self.recorder.emit(ended.end(seconds))
+        self._unaccumulated.add(ended)
         if not ended.is_told:
             self.tell_pass_end(mode)
         if self._console is not None and has_loader and ended.seconds:
@@ -233,15 +218,18 @@ class Session:
     def running_pass(self, mode: str) -> Pass | None:
         return self._passes.get(mode)
 
-    def set_pass_metrics(self, its_pass: Pass, values: dict[str, float | None]) -> None:
-        """Set metrics of a whole pass, which may have ended. None takes a value back."""
-        earlier = its_pass.metrics
-        its_pass.metrics = {n: v for n, v in (earlier | values).items() if v is not None}
-        has_ended = self._passes.get(its_pass.mode) is not its_pass and its_pass.epoch is not None
-        if has_ended and its_pass.metrics != earlier and self.is_open:
-            self.recorder.emit(
-                PassEnd(its_pass.mode, its_pass.epoch or 0, metrics=its_pass.metrics)
-            )
+    def set_pass_metrics(self, its_pass: Pass, values: dict[str, float]) -> None:
+        """Set metrics of a whole pass, which may have ended."""
+        is_late = self._passes.get(its_pass.mode) is not its_pass and its_pass.epoch is not None
+        is_news = is_late and any(its_pass.metrics.get(name) is None for name in values)
+        its_pass.metrics.update(values)
+        if is_news and self.is_open:
+            self.recorder.emit(its_pass.end())
+
+    def flush(self) -> None:
+        """Hand every finished step to the writer, also those whose values are still on a device."""
+        with self.clock:
+            self._held.release()
 
     def tell_pass_end(self, mode: str) -> None:
         """By itself, for a pass whose last steps cannot be stored yet."""
@@ -262,7 +250,9 @@ class Session:
             check_choice("mode", mode, MODES)
         if self._events.step is not None:
             raise OptionError("A step cannot begin inside another. Close the first one before.")
-        this_pass = self._pass_for(mode)
+        running = self._passes.get(mode)
+        data = self._data_of(mode, running is not None and running.loader is not None, inputs)
+        this_pass = self._pass_for(mode, data)
         if this_pass.loader is None:  # between the steps of an unwatched loop, data is fetched
             clock.data = time.perf_counter() - clock.lap_start - clock.probe
         with clock:
@@ -270,23 +260,25 @@ class Session:
             count = number if mode == "train" else this_pass.steps
             recorded = is_due(schedule, count) and self.recorder.is_writing
             is_first = not this_pass.recorded
-            step = Step(mode, number, recorded, is_first, clock, inputs, labels, batch_size)
+            step = Step(mode, number, recorded, is_first, clock, inputs, labels, batch_size, data)
             step.is_quiet = may_be_quiet and mode == "train" and not recorded
             this_pass.recorded |= recorded
             self._start(step)
         return step
 
-    def start_step(self, step: Step) -> None:
+    def start_step(self, step: Step, batch: LoadedBatch | None) -> None:
         """For a loop that makes its steps itself, in place of `begin_step`."""
         with self.clock:
+            datasets = self.recorder.datasets
+            step.data = self._data_of("eval", False) if batch is None else datasets.of_batch(batch)
             self._start(step)
 
     def _start(self, step: Step) -> None:
         if step.mode == "train":
             step.metrics = learning_rates(self.setup.optimizers)
         if step.recorded:
-            step.held_metrics = [held.metrics for held in self._held]
-            step.held_samples = [held.samples for held in self._held]
+            step.held_metrics = [held.metrics for held in self._held.records]
+            step.held_samples = [held.samples for held in self._held.records]
         try:
             self._events.begin_step(step)
         except BaseException as error:
@@ -367,27 +359,39 @@ class Session:
             listeners.append(NonFiniteDetector(setup, stops, recorder))
         return [*listeners, *self._last]
 
-    def _pass_for(self, mode: str) -> Pass:
-        """The running pass. Without a watched loader, training in between begins a new one."""
+    def _data_of(self, mode: str, is_fed: bool, inputs: Sequence[Any] = ()) -> Identity | None:
+        """Without a loader, the user's line stands for the dataset. Training needs no line."""
+        if is_fed:
+            return self._data.get(mode)
+        line = None if mode == "train" else line_of(sys._getframe())
+        return self.recorder.datasets.of_line(line, inputs[0] if inputs and line else None)
+
+    def _pass_for(self, mode: str, data: Identity | None) -> Pass:
+        """Return the running pass. Without a loader, training or other data begins a new one."""
         current = self._passes.get(mode)
-        interrupted = mode != "train" and self._last_mode == "train"
-        self._last_mode = mode
-        if current is None or (current.loader is None and interrupted):
+        was_training, self._last_mode = self._last_mode == "train", mode
+        if current is None:
+            return self.begin_pass(mode)
+        is_unmarked = current.loader is None and mode != "train"
+        if is_unmarked and (was_training or current.data not in (None, data)):
             return self.begin_pass(mode)
         return current
 
     def store(self, step: Step, seconds: tuple[float, float, float] | None = None) -> None:
         """Add a step that has ended to its pass. `seconds` are its own, if it has waited."""
-        recorder, mode, this_pass = self.recorder, step.mode, self._pass_for(step.mode)
+        recorder, mode, this_pass = self.recorder, step.mode, self._pass_for(step.mode, step.data)
         if this_pass.epoch is None:
             this_pass.epoch = recorder.next_epoch[mode]
             recorder.next_epoch[mode] += 1
+        if this_pass.dataset < 0 and (data := this_pass.data or step.data) is not None:
+            this_pass.data, this_pass.dataset = data, recorder.datasets.number(mode, data)
         size, seconds = step.batch_size, seconds or self.clock.lap()
         for batch in step.batches:
             if (rows := batch.real_rows) is not None:
                 size -= batch.size - len(rows)
         counters = step.number, this_pass.epoch, recorder.next_step["train"], size
         record = StepRecord(mode, *counters, step.metrics, seconds, step.entries, step.samples)
+        record.dataset = this_pass.dataset
         recorder.next_step[mode] += 1
         this_pass.steps += 1
         this_pass.waited += record.seconds[0]
@@ -397,13 +401,7 @@ class Session:
             recorder.take_folder(together=step.recorded)
         if self._console is not None and not recorder.is_waiting:
             self._console.step_ended(record, self.capture.chosen)
-        on_device = not _FLOAT.issuperset(map(type, record.metrics.values()))
-        on_device |= bool(step.samples and step.samples.unread)
-        if not (on_device or self._held):
-            return recorder.emit(record)
-        self._held.append(record)
-        if step.recorded or len(self._held) >= _MOST_HELD_STEPS:
-            self._release_held()
+        self._held.add(record, step.recorded)
 
     @staticmethod
     def forget_calls(step: Step) -> None:
@@ -412,19 +410,6 @@ class Session:
             call.args, call.kwargs, call.output, call.frame = (), {}, None, None
         step.calls, step.trace_calls = [], lambda: None
 
-    def _release_held(self) -> None:
-        held, self._held = self._held, []
-        with best_effort("reading the logged values", self.recorder.fault, expected=OUTSIDE_ERRORS):
-            transfer = Transfer()
-            for record in held:
-                transfer.add_metrics(record.metrics)
-                if record.samples is not None:
-                    record.samples.read_with(transfer.add)
-            transfer.run()
-        for record in held:
-            record.metrics = {n: v for n, v in record.metrics.items() if type(v) is float}
-            self.recorder.emit(record)
-
     def _note_missing(self, failed: bool) -> list[str]:
         # What one network or program lacks, another may have given.
         each = [own.missing_outputs() for own in self._followed if own in self._have_recorded]
@@ -432,7 +417,9 @@ class Session:
         if not (self._last_mode or failed) and self.if_no_steps is not None:
             lines.append(f"Nothing was recorded, because the loop had no steps. {self.if_no_steps}")
         for line in lines:
-            self.recorder.emit(Note(line))
+            self.recorder.emit(line if isinstance(line, Lack) else Note(line))
+        for note in self._unaccumulated.notes(self.recorder.not_averaged):
+            self.recorder.emit(note)
         if self.recorder.is_waiting and not failed:
             self.recorder.take_folder(together=True)
-        return lines
+        return list(map(str, lines))

@@ -8,8 +8,9 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Protocol
+from typing import NoReturn, Protocol
 
+from hapi_probe.bridge.patch import Patches
 from hapi_probe.session.recorder import Recorder
 
 
@@ -18,19 +19,28 @@ class OpenSession(Protocol):
 
     is_abandoned: Callable[[Recorder], bool]
     if_no_steps: str | None  # set for an attached loop
+    recorder: Recorder
+
+    def flush(self) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 
 
 _owners: dict[OpenSession, tuple[int, threading.Thread | None]] = {}
+_patches = Patches()
+# Scripts call `os._exit` to get past a hang, so closing may take only so long. Then writing too.
+_CLOSING_SECONDS, _WRITING_SECONDS = 5, 60
 
 
 def register(session: OpenSession, *, is_of_this_thread: bool = True) -> None:
     _owners[session] = os.getpid(), threading.current_thread() if is_of_this_thread else None
+    _patches.wrap(os, "_exit", _exit)
 
 
 def unregister(session: OpenSession) -> None:
     _owners.pop(session, None)
+    if not _owners:
+        _patches.remove()
 
 
 def latest() -> OpenSession | None:
@@ -49,6 +59,27 @@ def close_abandoned(successor: Recorder) -> None:
     for session in open_in_this_thread():
         if session.is_abandoned(successor):
             session.close(failed=session.if_no_steps is None)
+
+
+def _exit(exit_now: Callable[[int], NoReturn], status: int) -> NoReturn:
+    """Close the runs, as `os._exit` runs no handler. A fork has no runs of its own."""
+    sessions = [session for session, (pid, _) in list(_owners.items()) if pid == os.getpid()]
+
+    def write_and_exit() -> NoReturn:
+        try:
+            for session in sessions:
+                session.recorder.end_now(failed=status != 0)
+        finally:
+            exit_now(status)
+
+    try:
+        if sessions:
+            threading.Timer(_CLOSING_SECONDS, write_and_exit).start()
+            threading.Timer(_WRITING_SECONDS, exit_now, [status]).start()
+            for session in open_in_this_thread():
+                session.close(failed=status != 0)
+    finally:
+        write_and_exit()
 
 
 def _close_all(only_of_main_thread: bool) -> None:

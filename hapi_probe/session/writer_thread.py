@@ -84,6 +84,8 @@ class WriterThread:
             with best_effort(_DRAWING, self._drop_dashboard, expected=OUTSIDE_ERRORS):
                 self._dashboard = LiveDashboard(folder, root)
         budget.start(self._used_bytes, self._store.commit)
+        self._committed_bytes = 0  # as `_bytes_in` counts them, at the last commit on request
+        self._commits_asked: collections.deque[threading.Event] = collections.deque()
         self._previews: dict[str, Previews] = {}  # only the latest at each commit is encoded
         self._queue: collections.deque[tuple[Event, int, int, float]] = collections.deque()
         # Each counter has one thread that writes it, so an ordinary step takes no lock.
@@ -134,6 +136,16 @@ class WriterThread:
             self._awaits_backward = False
             self._wake.set()
 
+    def commit(self) -> None:
+        """Wait until all that has been submitted is committed."""
+        submitted = self._bytes_in
+        if submitted > self._committed_bytes and threading.current_thread() is not self._thread:
+            self._commits_asked.append(done := threading.Event())
+            self._wake.set()
+            while not (done.wait(0.05) or self._done.is_set()):
+                pass
+            self._committed_bytes = submitted
+
     def close(self, state: str) -> None:
         """Write all that is queued, and mark how the training ended."""
         self._final_state = self._final_state or state
@@ -173,7 +185,7 @@ class WriterThread:
         committed = time.monotonic()
         due = committed + COMMIT_SECONDS
         while True:
-            state = self._final_state
+            state, asked = self._final_state, len(self._commits_asked)
             if self._queue:
                 started = time.monotonic()
                 made = self._handle_next()
@@ -182,6 +194,10 @@ class WriterThread:
                 due = min(due, max(deadline, committed + COMMIT_SECONDS / 3))
             elif state is not None:
                 break
+            elif asked:
+                self._commit("running")
+                for _ in range(asked):
+                    self._commits_asked.popleft().set()
             else:
                 self._wake.wait(_NAP_SECONDS)
                 self._wake.clear()
@@ -190,7 +206,7 @@ class WriterThread:
                 self._commit("running")
                 self._draw(lambda dashboard: dashboard.flush())
                 committed = time.monotonic()
-        if self._monitor is not None and (findings := self._monitor.held_back()):
+        if self._monitor is not None and (findings := self._monitor.finish()):
             self._write([], findings)
         self._commit(state)
         self._draw(lambda dashboard: dashboard.close(state == "finished", self._budget.room()))
@@ -220,6 +236,8 @@ class WriterThread:
             self._previews[event.name] = event
         if isinstance(event, Finding) and self._monitor is not None:
             self._monitor.on_cause(event)
+        if isinstance(event, StepRecord) and event.mode == "train" and self._monitor is not None:
+            self._monitor.progress.add(event.metrics.get("loss"))
         if isinstance(event, StepRecord) and event.entries:
             self._summarise(event)
             if self._monitor is not None:

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import json
 import math
+import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,9 @@ TABLE_CHUNK_BYTES, LARGE_CHUNK_BYTES = 128 * 1024, 2 * 1024 * 1024
 _CODEC = Zstd(level=1, checksum=True)
 # Twice as fast and a fifth larger on ReLU outputs. Every level decodes alike.
 _FAST_CODEC = Zstd(level=-5, checksum=True)
+# A part-filled chunk ends with a frame that zstd skips, which holds the number of its rows.
+_ROWS_FRAME = struct.pack("<II", 0x184D2A5B, 16) + b"hapirows"
+_FILLS = {"f": math.nan, "c": complex(math.nan, math.nan), "b": False, "i": -1, "u": 0}
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class ArraySpec:
 
     def metadata(self, rows: int, dimensions: Sequence[str], attributes: dict[str, Any]) -> bytes:
         # A lost chunk reads as NaN in plain zarr, not as plausible zeros.
-        fills = {"f": "NaN", "c": ["NaN", "NaN"], "b": False, "i": -1, "u": 0}
+        fills = _FILLS | {"f": "NaN", "c": ["NaN", "NaN"]}
         chunk_shape = [self.chunk_rows, *self.row_shape]
         document = {
             "zarr_format": 3,
@@ -83,11 +87,15 @@ class ChunkCache:
         return self._chunks.get(key)
 
     def put(self, key: Hashable, chunk: np.ndarray) -> None:
-        self._bytes += chunk.nbytes
+        self._bytes += _held_bytes(chunk)
         with contextlib.suppress(KeyError):  # it is empty
             while self._bytes > self.most_bytes:
-                self._bytes -= self._chunks.popitem(last=False)[1].nbytes
+                self._bytes -= _held_bytes(self._chunks.popitem(last=False)[1])
         self._chunks[key] = chunk
+
+
+def _held_bytes(chunk: np.ndarray) -> int:
+    return (chunk if chunk.base is None else chunk.base).nbytes
 
 
 class ArrayReader:
@@ -110,13 +118,14 @@ class ArrayReader:
         self._check_bounds(start, stop)
         size = self.spec.chunk_rows
         # The last chunk is read first: memory is taken only for rows that are known to exist.
-        last = self._chunk((stop - 1) // size) if start < stop else None
+        last = self._chunk((stop - 1) // size, stop) if start < stop else None
         rows = np.empty((stop - start, *self.spec.row_shape), self.spec.dtype)
         position = start
         while position < stop:
             number, first = divmod(position, size)
             count = min(size - first, stop - position)
-            chunk = self._chunk(number) if last is None or position + count < stop else last
+            end = position + count
+            chunk = self._chunk(number, end) if last is None or end < stop else last
             rows[position - start :][:count] = chunk[first : first + count]
             position += count
         return rows
@@ -126,10 +135,11 @@ class ArrayReader:
         numbers, within = np.divmod(positions, self.spec.chunk_rows)
         if len(positions):
             self._check_bounds(int(positions.min()), int(positions.max()) + 1)
-            self._chunk(int(numbers.min()))  # proves the size of a row
+            self._chunk(int(numbers.min()), int(positions.min()) + 1)  # proves the size of a row
         rows = np.empty((len(positions), *self.spec.row_shape), self.spec.dtype)
         for group in groups_of(numbers):
-            rows[group] = self._chunk(int(numbers[group[0]]))[within[group]]
+            stop = int(positions[group].max()) + 1
+            rows[group] = self._chunk(int(numbers[group[0]]), stop)[within[group]]
         return rows
 
     def _check_bounds(self, start: int, stop: int) -> None:
@@ -137,7 +147,19 @@ class ArrayReader:
             problem = f"rows {start} to {stop} are listed, and it has {self.rows}"
             raise damaged(f"{self.folder}/{self.spec.path}", problem)
 
-    def _chunk(self, number: int) -> np.ndarray:
+    def _chunk(self, number: int, stop: int) -> np.ndarray:
+        """Return a chunk that has the rows up to `stop`, counted in the whole array."""
+        chunk, first = self._decoded(number), number * self.spec.chunk_rows
+        if first + len(chunk) < stop:
+            last = min(self.rows, first + self.spec.chunk_rows) - 1
+            raise StoreError(
+                f"Rows {first + len(chunk):,} to {last:,} of {self.folder}/{self.spec.path} are "
+                "missing: the run was copied while it was being written. Copy it again, with the "
+                "files rank*/zarr.json first, or once it has ended."
+            )
+        return chunk
+
+    def _decoded(self, number: int) -> np.ndarray:
         # The last chunk of a live run changes as rows are added.
         version = self.spec.path, number, min(self.rows, (number + 1) * self.spec.chunk_rows)
         if (cached := self._cache.get(version)) is not None:
@@ -149,6 +171,10 @@ class ArrayReader:
         advice = "Restore it from a copy of the run; rows in other chunks can still be read."
         if content is None:
             raise StoreError(f"The chunk {self.folder}/{key} is missing. {advice}")
+        filled = self.spec.chunk_rows
+        if content.endswith(_ROWS_FRAME, 0, len(content) - 8):
+            filled = int.from_bytes(content[-8:], "little")
+            content = content[: -8 - len(_ROWS_FRAME)]
         try:
             if _decoded_size(content) != size or size > len(content) * MAX_COMPRESSION:
                 raise ValueError(f"it does not hold the {size:,} bytes that the marker lists")
@@ -158,8 +184,8 @@ class ArrayReader:
             raise StoreError(
                 f"The chunk {self.folder}/{key} is damaged: {error}. {advice}"
             ) from error
-        self._cache.put(version, chunk)
-        return chunk
+        self._cache.put(version, chunk[:filled])
+        return chunk[:filled]
 
 
 def _decoded_size(content: bytes) -> int | None:
@@ -192,10 +218,10 @@ class ArrayWriter:
         write: Callable[[dict[str, bytes]], None] | None = None,
     ) -> None:
         self.spec, self.rows, self._write_files = spec, rows, write or folder.write
-        self.full_chunk_bytes = 0
+        self.full_chunk_bytes, self._padded = 0, -1
         self._dimensions, self._attributes = dimensions, attributes
         earlier = ArrayReader(folder, spec, rows).read(rows - rows % spec.chunk_rows)
-        self._tail = np.zeros((spec.chunk_rows, *spec.row_shape), spec.dtype)
+        self._tail = np.empty((spec.chunk_rows, *spec.row_shape), spec.dtype)
         self._tail[: len(earlier)] = earlier
 
     @property
@@ -219,11 +245,12 @@ class ArrayWriter:
         number, filled = divmod(self.rows, self.spec.chunk_rows)
         if not filled:
             return {}
-        if number:
-            self._tail[filled:] = 0  # left from the chunk before
+        if self._padded != number:
+            self._tail[filled:], self._padded = _FILLS[self.spec.dtype.kind], number
         # A large tail is written again at every commit, and the script waits for the last commit.
         codec = _FAST_CODEC if self.tail_bytes > 2 * TABLE_CHUNK_BYTES else _CODEC
-        return {self.spec.chunk_key(number): codec.encode(self._tail)}
+        ending = _ROWS_FRAME + filled.to_bytes(8, "little")
+        return {self.spec.chunk_key(number): codec.encode(self._tail) + ending}
 
     def metadata(self) -> dict[str, bytes]:
         content = self.spec.metadata(self.rows, self._dimensions, self._attributes)

@@ -105,11 +105,15 @@ class Blocks:
                 corner = (chosen, *map(slice, rows.shape[1:]))
                 into[corner] = rows
 
+    @property
+    def is_batch_first(self) -> bool:
+        return all(series["batch_first"] for _, series in self._parts.values())
+
     def samples(self) -> np.ndarray:
         """The dataset index of every row, or -1."""
         counts = self.row_counts
         samples = np.full(counts.sum(), -1, np.int64)
-        if not all(series["batch_first"] for _, series in self._parts.values()):
+        if not self.is_batch_first:
             return samples
         block = np.repeat(np.arange(len(self)), counts)
         offset = self.index[block, layout.SAMPLE_OFFSET]

@@ -88,7 +88,7 @@ def open_rank(folder: Folder, root: dict[str, Any], rank: int) -> None:
     with _as_store_error(folder):
         marker = read_marker(folder, root["id"], rank) or Marker()
         marker.state, marker.segment = "running", len(root["segments"]) - 1
-        marker.writer, marker.heartbeat = this_writer(), time.time()
+        marker.writer, marker.heartbeat, marker.error = this_writer(), time.time(), {}
         folder.write({marker_key(rank): marker.encode()})
         if marker.incomplete:
             folder.remove(flag_key(rank))

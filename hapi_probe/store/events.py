@@ -15,12 +15,14 @@ from hapi_probe.record import (
     RESERVED_COLUMNS,
     Entry,
     Event,
+    Fact,
     PassEnd,
     StepRecord,
     is_absent,
 )
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
+from hapi_probe.store.tables import pass_metrics
 
 # Takes a recorded step, and the number of recorded steps before it in its pass.
 StepFilter = Callable[[StepRecord, int], bool]
@@ -34,14 +36,16 @@ def stored_events(
     Records carry no samples. The only tensors are the first row of each output with four axes,
     on the steps that `with_maps` chooses.
     """
+    marker = next(iter(run.snapshot().viewed.values()), None)
+    yield Fact("not_averaged", {} if marker is None else marker.not_averaged)
     for mode in MODES:
         yield from _steps(run, mode, with_maps)
     yield from run.findings
 
 
 def _steps(run: Run, mode: str, with_maps: StepFilter) -> Iterator[Event]:
-    table, epochs = run.metrics(mode), run.epochs(mode)
-    of_passes = [name for name in epochs if name not in table and name not in RESERVED_COLUMNS]
+    table = run.metrics(mode)
+    of_passes = pass_metrics(run.snapshot(), mode, table["epoch"])
     logged = {n: ~is_absent(c) for n, c in table.items() if n not in RESERVED_COLUMNS}
     all_series = [series for kind in KINDS for series in run.all_series(kind, mode)]
     digests = [series.digests() for series in all_series]
@@ -57,6 +61,7 @@ def _steps(run: Run, mode: str, with_maps: StepFilter) -> Iterator[Event]:
             int(table.get("train_step", table["step"])[row]),
             int(table["batch_size"][row]),
             {name: float(table[name][row]) for name, present in logged.items() if present[row]},
+            dataset=int(table["dataset"][row]),
         )
         for n, (series, found) in enumerate(zip(all_series, upcoming, strict=True)):
             if found is not None and found[0] == step:
@@ -72,9 +77,8 @@ def _steps(run: Run, mode: str, with_maps: StepFilter) -> Iterator[Event]:
             recorded[record.epoch] += 1
         yield record
         if ends[row]:
-            own = epochs["epoch"] == record.epoch
-            values = {n: epochs[n][own].item() for n in of_passes if not is_absent(epochs[n][own])}
-            yield PassEnd(mode, record.epoch, metrics=values)
+            values = {n: float(own[row]) for n, own in of_passes.items() if not is_absent(own[row])}
+            yield PassEnd(mode, record.epoch, metrics=values, dataset=record.dataset)
 
 
 def _first_maps(series: Series, step: int) -> np.ndarray | None:

@@ -49,7 +49,9 @@ def hardest_rows(table: tables.Table, n: int) -> np.ndarray:
 
 
 def are_whole(column: np.ndarray) -> bool:
-    return bool((np.abs(column) < 2**53).all() and not (column % 1).any())
+    """Return True if the column holds classes, among which NaN stands for none."""
+    known = column[~np.isnan(column)]
+    return bool(len(known) and (np.abs(known) < 2**53).all() and not (known % 1).any())
 
 
 def as_records(table: tables.Table, n: int) -> Hardest:
@@ -57,7 +59,7 @@ def as_records(table: tables.Table, n: int) -> Hardest:
     columns = {name: table[name][rows] for name in ("index", "loss", "label", "prediction")}
     for name in ("label", "prediction"):
         if are_whole(table[name]):
-            columns[name] = columns[name].astype(np.int64)
+            columns[name] = np.nan_to_num(columns[name], nan=-1).astype(np.int64)
     fields = [(name, column.dtype) for name, column in columns.items()]
     hardest = np.rec.fromarrays(list(columns.values()), dtype=fields).view(Hardest)
     hardest.seen = len(table["loss"])

@@ -17,7 +17,7 @@ from hapi_probe.store.folder import Folder
 T = TypeVar("T")
 
 FORMAT = "hapi-probe"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA = "zarr.json"
 DASHBOARD = "dashboard"
 PREVIEWS = "previews"

@@ -12,6 +12,8 @@ from typing import Any
 
 import psutil
 
+from hapi_probe import globs
+from hapi_probe.record import Lack
 from hapi_probe.store import layout
 from hapi_probe.store.arrays import ArrayReader, ArraySpec, ChunkCache
 from hapi_probe.store.folder import Folder, LocalFolder
@@ -45,6 +47,11 @@ class Marker:
     findings: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     previews: dict[str, int] = field(default_factory=dict)  # the bytes of each set
+    lacks: list[dict[str, Any]] = field(default_factory=list)
+    error: dict[str, str] = field(default_factory=dict)  # the exception that ended the run
+    datasets: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of each mode
+    # The metrics whose value for a pass is no mean of its batches', and from which segment on.
+    not_averaged: dict[str, int] = field(default_factory=dict)
 
     def encode(self) -> bytes:
         return layout.group_metadata(vars(self))
@@ -64,6 +71,19 @@ class Marker:
         if self.state == "running":
             return "running" if self.is_live else "failed"
         return "incomplete" if self.incomplete and self.state == "finished" else self.state
+
+    def true_notes(self) -> list[str]:
+        """Return the notes, and each lack with the names that have no series even now."""
+        notes = list(self.notes)
+        for lack in (layout.from_fields(Lack, stored) for stored in self.lacks):
+            series = (s for s in self.series if s["kind"] in lack.kinds)
+            names = {s["name"] for s in series if lack.mode in (None, s["mode"])}
+            names |= {globs.split_series(name)[0] for name in names}
+            patterns = [name for name in lack.names if not set(name).isdisjoint("*?[")]
+            names |= {p for p in patterns if any(globs.matches_series(p, n) for n in names)}
+            if left := [name for name in lack.names if name not in names]:
+                notes.append(str(dataclasses.replace(lack, names=left)))
+        return notes
 
     def reader(self, folder: Folder, path: str, cache: ChunkCache | None = None) -> ArrayReader:
         if path not in self.arrays:

@@ -38,6 +38,7 @@ _FINDING = {
     "mode?": layout.MODE,
 }
 _BUNDLE = {"arrays": Named(TEXT, {"path": _PATH, "shape": Items(COUNT, most=32)}), "attributes": {}}
+_DATASET = {"name": TEXT, "length": schema.or_null(COUNT), "first": schema.or_null(TEXT)}
 _WRITER = {"machine": TEXT, "pid": schema.integer(0, 2**31 - 1), "started": TIME}
 _MARKER = {
     "state": schema.one_of("running", "finished", "failed"),
@@ -55,10 +56,18 @@ _MARKER = {
     "findings?": Items(_FINDING),
     "notes?": Items(TEXT),
     "previews?": Named(TEXT, schema.BYTES),
+    "lacks?": Items(
+        {"text": TEXT, "names": Items(TEXT), "kinds": Items(TEXT), "mode?": schema.or_null(TEXT)}
+    ),
+    "error?": Named(TEXT, TEXT),
+    "datasets?": Named(layout.MODE, Items(_DATASET)),
+    "not_averaged?": Named(TEXT, schema.integer(0, schema.MAX_SEGMENTS - 1)),
 }
+_INDEX = "samples", "index"
 # Each table's own columns. Any other column of `steps` is a metric.
 _TABLES = {
     "steps": ("step", "epoch", "segment", "batch_size", *TIMES),
+    "passes": ("epoch", "dataset"),
     "pass_ends": ("epoch", *TIMES),
     "samples": ("step", "epoch", "index", "loss", "label", "prediction"),
 }
@@ -127,7 +136,7 @@ class _Arrays:
             raise damaged(self._where, f"the table {path} has no column {missing[0]!r}")
         lengths = set()
         for name in columns or ():
-            counts = name in STEP_COLUMNS or (table, name) == ("samples", "index")
+            counts = name in STEP_COLUMNS or table == "passes" or (table, name) == _INDEX
             dtype = "int64" if counts else "float64" if name in own or table != "samples" else None
             lengths.add(self.rows(f"{path}/{layout.key_for(name)}", dtype, []))
         if len(lengths) > 1:

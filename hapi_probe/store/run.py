@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from hapi_probe.store.gaps import missing_parts
 from hapi_probe.store.hardest import Hardest, as_records, last_with_losses
 from hapi_probe.store.layout import from_fields
 from hapi_probe.store.location import folder_at
+from hapi_probe.store.marker import COMMIT_SECONDS
 from hapi_probe.store.records import make_room_for
 from hapi_probe.store.series import Series
 from hapi_probe.store.snapshot import RunSource, Snapshot
@@ -70,6 +72,15 @@ class Run:
         """What is committed now, for a view that reads several parts of one moment."""
         return self._source.snapshot()
 
+    def wait_for(self, steps: Mapping[str, int]) -> None:
+        """Wait until every running rank has committed so many steps, for two commits at most."""
+        deadline = time.monotonic() + 2 * COMMIT_SECONDS
+        while time.monotonic() < deadline:
+            now = self._source.snapshot()
+            if all(now.horizon(mode) >= count for mode, count in steps.items()):
+                return
+            time.sleep(0.02)
+
     @property
     def folder(self) -> Folder:
         self._source.root()
@@ -107,6 +118,14 @@ class Run:
         return next(s for s in ("failed", "running", "incomplete", "finished") if s in statuses)
 
     @property
+    def error(self) -> str | None:
+        """The exception that ended a failed run, with its line; None if none was seen."""
+        for marker in self._source.snapshot().viewed.values():
+            if what := marker.error.get("what"):
+                return f"{what}\n  At {line}" if (line := marker.error.get("line")) else what
+        return None
+
+    @property
     def missing_ranks(self) -> list[int]:
         """The ranks of a run with several whose part has a gap, stops early, or is not there."""
         return sorted({rank for rank, _ in missing_parts(self._source.snapshot())})
@@ -115,7 +134,7 @@ class Run:
     def notes(self) -> list[str]:
         """What was asked for and is not in the run, and why."""
         snapshot = self._source.snapshot()
-        notes = [note for marker in snapshot.viewed.values() for note in marker.notes]
+        notes = [note for marker in snapshot.viewed.values() for note in marker.true_notes()]
         return list(dict.fromkeys([*notes, *(note for _, note in missing_parts(snapshot))]))
 
     @property
@@ -159,12 +178,12 @@ class Run:
         return tables.step_table(self._source.snapshot(), mode)
 
     def epochs(self, mode: str = "train") -> dict[str, np.ndarray]:
-        """A row per epoch, with metrics weighted by batch size; `batch_size` is their total."""
+        """A row per epoch, with each metric's own `accumulate()`, or else its batches' mean."""
         check_choice("mode", mode, MODES)
         return tables.epoch_table(self._source.snapshot(), mode)
 
     def samples(self, mode: str = "eval", *, last_epoch: bool = False) -> dict[str, np.ndarray]:
-        """A row per sample: step, epoch, index, loss, label, prediction.
+        """A row per sample: step, epoch, index, loss, label, prediction, dataset.
 
         It has every evaluation sample, and in the other modes those of the recorded batches.
         """
@@ -221,7 +240,7 @@ def _unknown_series(snapshot: Snapshot, name: str, kind: str, mode: str) -> Unkn
     hints = [closest(name, _catalog(snapshot, kind, mode))]
     if elsewhere:
         hints.append(f"It was recorded with {' and with '.join(dict.fromkeys(elsewhere))}.")
-    hints += [note for marker in markers for note in marker.notes if repr(name) in note][:1]
+    hints += [note for one in markers for note in one.true_notes() if repr(name) in note][:1]
     return UnknownNameError(
         f"{snapshot.folder} has no {mode} {kind} named '{printable(name)}'. {' '.join(hints)}"
     )

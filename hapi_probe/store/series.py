@@ -254,6 +254,12 @@ class Series:
             "Fill them up to one shape with series.padded(0), export them to .npz with each row's "
             "shape, or read a step at a time, with series.at(step)."
         )
+        if not blocks.is_batch_first:
+            advice = (
+                "Its first axis is not the batch, so padding could invent samples. Read a step at "
+                "a time, with series.at(step), and join them along the batch's axis; or record "
+                "with a `reduce` that moves the batch to the front."
+            )
         if (with_other_axes := _first_with_other_axes(blocks)) is not None:
             other = with_other_axes
             advice = (

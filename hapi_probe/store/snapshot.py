@@ -6,6 +6,7 @@ import bisect
 import glob
 import math
 import time
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,12 +68,19 @@ class Snapshot:
         return min(reached, default=math.inf)
 
     def table(
-        self, marker: Marker, rank: int, mode: str, name: str, last_epoch: bool = False
+        self,
+        marker: Marker,
+        rank: int,
+        mode: str,
+        name: str,
+        last_epoch: bool = False,
+        only: Container[str] | None = None,
     ) -> dict[str, np.ndarray]:
         path = f"{layout.rank_key(rank)}/{mode}/{name}"
         readers = {
             column: marker.reader(self.folder, f"{path}/{layout.key_for(column)}")
             for column in marker.tables.get(f"{mode}/{name}", [])
+            if only is None or column in only
         }
         start = _last_epoch_start(readers["epoch"]) if last_epoch and readers else 0
         table = {column: reader.read(start) for column, reader in readers.items()}

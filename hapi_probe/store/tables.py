@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from hapi_probe.record import ABSENT, RESERVED_COLUMNS, STEP_COLUMNS, TIMES, is_absent
+from hapi_probe.record import (
+    ABSENT,
+    PASS_COLUMNS,
+    RESERVED_COLUMNS,
+    STEP_COLUMNS,
+    TIMES,
+    is_absent,
+    is_mean_over_samples,
+)
 from hapi_probe.store.snapshot import Snapshot
 
 Table = dict[str, np.ndarray]
@@ -15,26 +24,34 @@ Table = dict[str, np.ndarray]
 def step_table(snapshot: Snapshot, mode: str) -> Table:
     parts = []
     for rank, marker in snapshot.viewed.items():
-        if steps := snapshot.table(marker, rank, mode, "steps"):
+        if steps := _renamed(snapshot.table(marker, rank, mode, "steps")):
             _add_pass_ends(steps, snapshot.table(marker, rank, mode, "pass_ends"))
             parts.append(steps)
     if not parts:
         counters = [name for name in STEP_COLUMNS if name != "train_step" or mode != "train"]
-        return {n: np.empty(0, np.int64) for n in counters} | {n: np.empty(0) for n in TIMES}
+        parts = [{n: np.empty(0, np.int64) for n in counters} | {n: np.empty(0) for n in TIMES}]
     table = parts[0] if len(parts) == 1 else _grouped(_joined(parts), "step")
     visible = table["step"] < snapshot.horizon(mode)
-    return {name: table[name][visible] for name in sorted(table, key=lambda name: name in TIMES)}
+    table = {name: column[visible] for name, column in table.items()}
+    table["dataset"] = _datasets(snapshot, mode, table["epoch"])
+    if mode != "train":
+        table["train_epoch"] = _train_epochs(snapshot, table["train_step"])
+    return _in_order(table)
 
 
 def epoch_table(snapshot: Snapshot, mode: str) -> Table:
     """A row per epoch: `step` is its last, and `batch_size` the number of samples in it."""
     table = _grouped(step_table(snapshot, mode), "epoch")
-    table |= _pass_metrics(snapshot, mode, table["epoch"])
-    table = {name: table[name] for name in sorted(table, key=lambda name: name in TIMES)}
+    for marker in snapshot.viewed.values():
+        for name in table.keys() & marker.not_averaged.keys():
+            is_mean = table["segment"] < marker.not_averaged[name]  # as an older release stored it
+            table[name] = np.where(is_mean, table[name], ABSENT)
+    for name, own in pass_metrics(snapshot, mode, table["epoch"]).items():
+        table[name] = np.where(is_absent(own), table.get(name, ABSENT), own)
     seconds = sum(table[name] for name in TIMES)
     with np.errstate(all="ignore"):
         speed = table["batch_size"] / seconds
-    return {"epoch": table["epoch"], **table} | {
+    return {"epoch": table["epoch"], **_in_order(table)} | {
         "seconds": np.asarray(seconds),
         "samples_per_second": speed,
     }
@@ -48,22 +65,80 @@ def sample_table(snapshot: Snapshot, mode: str, last_epoch: bool = False) -> Tab
     rows = table["step"] < snapshot.horizon(mode)
     if last_epoch:
         rows &= table["epoch"] == table["epoch"][rows].max(initial=0)
-    return {name: column[rows] for name, column in table.items()}
+    table = {name: column[rows] for name, column in table.items()}
+    return table | {"dataset": _datasets(snapshot, mode, table["epoch"])}
 
 
-def _pass_metrics(snapshot: Snapshot, mode: str, epochs: np.ndarray) -> Table:
-    """Return the metrics that have a value only for a whole pass, averaged over the ranks."""
-    found: dict[str, dict[int, dict[int, float]]] = {}
-    for rank, marker in snapshot.viewed.items():
+def pass_metrics(snapshot: Snapshot, mode: str, epochs: np.ndarray) -> Table:
+    """Return what each metric's `accumulate` gave for these epochs, in the first rank in view.
+
+    That is what a script prints. In training each rank counts only its own batches, so with several
+    ranks an accuracy is left out here: the mean of all ranks' batches is the job's.
+    """
+    found: Table = {}
+    for rank, marker in list(snapshot.viewed.items())[:1]:
         ends = snapshot.table(marker, rank, mode, "pass_ends")
+        is_partial = mode == "train" and len(snapshot.ranks) > 1
         for name in (name for name in ends if name not in RESERVED_COLUMNS):
-            known = ~is_absent(ends[name])
-            for epoch, value in zip(ends["epoch"][known].tolist(), ends[name][known], strict=True):
-                found.setdefault(name, {}).setdefault(epoch, {})[rank] = value
-    return {
-        name: np.array([np.mean([*by[e].values()]) if e in by else ABSENT for e in epochs.tolist()])
-        for name, by in found.items()
-    }
+            if name in marker.not_averaged or not is_partial:
+                known = ~is_absent(ends[name])
+                found[name] = _looked_up(epochs, ends["epoch"][known], ends[name][known], ABSENT)
+    return found
+
+
+def batch_means(snapshot: Snapshot, mode: str, epochs: Table) -> list[str]:
+    """Return the figures in `epochs` that are means of batches, and may not be the epoch's own."""
+    own = pass_metrics(snapshot, mode, epochs["epoch"])
+    return [
+        name
+        for name, column in epochs.items()
+        if name not in RESERVED_COLUMNS and not is_mean_over_samples(name)
+        if (~is_absent(column) & is_absent(own.get(name, np.array(ABSENT)))).any()
+    ]
+
+
+def main_dataset(epochs: Table) -> int:
+    """Return the dataset that had the most passes: of evaluations, the validation set."""
+    numbers, counts = np.unique(epochs["dataset"], return_counts=True)
+    counts[(numbers < 0) & (counts == 1)] = 0  # a running pass whose dataset is still in doubt
+    return int(numbers[counts.argmax()]) if len(numbers) else -1
+
+
+def _in_order(table: Table) -> Table:
+    """Return the table with its counters first, then its metrics, and its times last."""
+    order = sorted(table, key=lambda name: (name in TIMES, name not in RESERVED_COLUMNS))
+    return {name: table[name] for name in order}
+
+
+def _renamed(steps: Table) -> Table:
+    """An older release let a metric have the name of a column that is now the Probe's own."""
+    return {f"{name}_metric" if name in PASS_COLUMNS else name: steps[name] for name in steps}
+
+
+def _looked_up(keys: np.ndarray, stored: np.ndarray, values: np.ndarray, absent: Any) -> np.ndarray:
+    """Return the value of each key's last row in `stored`, or `absent`."""
+    order = np.argsort(stored, kind="stable")
+    rows = np.searchsorted(stored[order], keys, side="right") - 1
+    is_found = np.append(stored[order], -2)[rows] == keys
+    return np.where(is_found, np.append(values[order], absent)[rows], absent)
+
+
+def _datasets(snapshot: Snapshot, mode: str, epochs: np.ndarray) -> np.ndarray:
+    """Rank 0 numbers them for all, since only one rank is given a dataset's sample 0."""
+    marker = snapshot.markers.get(0)
+    if marker is None or not (passes := snapshot.table(marker, 0, mode, "passes")):
+        return np.full(len(epochs), -1, np.int64)
+    return _looked_up(epochs, passes["epoch"], passes["dataset"], -1)
+
+
+def _train_epochs(snapshot: Snapshot, train_steps: np.ndarray) -> np.ndarray:
+    """Return the epoch of the last training step before each, or -1."""
+    epochs = np.full(len(train_steps), -1, np.int64)
+    for rank, marker in snapshot.viewed.items() if train_steps.any() else ():
+        if steps := snapshot.table(marker, rank, "train", "steps", only=("step", "epoch")):
+            own = _looked_up(train_steps - 1, steps["step"], steps["epoch"], -1)
+            epochs = np.maximum(epochs, own)
+    return epochs
 
 
 def _add_pass_ends(steps: Table, ends: Table) -> None:
@@ -106,7 +181,7 @@ def _grouped(table: Table, by: str) -> Table:
             merged[name] = np.add.reduceat(column, starts)
             if name in TIMES and by == "step":
                 merged[name] /= lengths
-        elif name in STEP_COLUMNS:
+        elif name in STEP_COLUMNS or name in PASS_COLUMNS:
             merged[name] = np.maximum.reduceat(column, starts)
         else:
             counts = (weights > 0) & ~is_absent(column)

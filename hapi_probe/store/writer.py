@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ from hapi_probe.record import (
     TIMES,
     Bundle,
     Event,
+    Fact,
     Finding,
+    Lack,
     Note,
     PassEnd,
     Samples,
@@ -37,6 +40,7 @@ class RunWriter:
         self._marker = self.tree.marker
         self._series, self._trace_bytes = SeriesWriter(self.tree), 0
         self._steps: dict[str, list[_StepRow]] = {}
+        self._last_passes: dict[str, tuple[int, int]] = {}
         # Those of steps without entries are appended many at a time, which is far cheaper.
         self._waiting_samples: dict[str, list[tuple[int, int, Samples]]] = {}
 
@@ -56,6 +60,12 @@ class RunWriter:
             row = {"epoch": event.epoch, **dict(zip(TIMES, event.seconds, strict=True))}
             columns = {name: np.array([value]) for name, value in (row | event.metrics).items()}
             self._add_rows(event.mode, "pass_ends", columns)
+            self._add_dataset(event)
+        elif isinstance(event, Fact):
+            setattr(self._marker, event.name, event.value)
+        elif isinstance(event, Lack):
+            if (lack := json.loads(json.dumps(vars(event)))) not in self._marker.lacks:
+                self._marker.lacks.append(lack)
         elif isinstance(event, Finding):
             self._marker.findings.append(dataclasses.asdict(event))
         elif isinstance(event, Note):
@@ -82,6 +92,7 @@ class RunWriter:
         self._steps.setdefault(mode, []).append((counters, record.seconds, record.metrics))
         self._marker.next_step[mode] = record.step + 1
         self._marker.next_epoch[mode] = record.epoch + 1
+        self._add_dataset(record)
         sample_offset = -1
         if (samples := record.samples) is not None:
             self._waiting_samples.setdefault(mode, []).append((record.step, record.epoch, samples))
@@ -89,6 +100,14 @@ class RunWriter:
                 sample_offset = self._add_samples(mode) - len(samples.index)
         if record.entries:
             self._series.add(record, sample_offset)
+
+    def _add_dataset(self, event: StepRecord | PassEnd) -> None:
+        """Add a row to `passes` when an epoch's dataset becomes known."""
+        row = event.epoch, event.dataset
+        if event.dataset >= 0 and row > self._last_passes.get(event.mode, (-1, -1)):
+            self._last_passes[event.mode] = row
+            epoch, dataset = np.array(row, np.int64)[:, None]
+            self._add_rows(event.mode, "passes", {"epoch": epoch, "dataset": dataset})
 
     def _step_columns(self, mode: str, steps: Sequence[_StepRow]) -> dict[str, np.ndarray]:
         counters, seconds, metrics = zip(*steps, strict=True)

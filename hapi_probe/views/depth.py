@@ -10,7 +10,7 @@ import numpy as np
 
 from hapi_probe.globs import split_series
 from hapi_probe.health.units import DEAD_BELOW, SATURATED_BELOW
-from hapi_probe.record import MODES
+from hapi_probe.record import MODES, NON_FINITE, Finding
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
 
@@ -52,15 +52,13 @@ def describe_depth(run: Run) -> dict[str, Any] | None:
     median = float(np.median(scales)) if scales else math.nan
     largest = max((layer["gradient"] for layer in layers if layer["gradient"] > 0), default=0)
     first = min(((x["nonfinite_from"], x["position"]) for x in layers if x["nonfinite"]), default=0)
+    traced = next((finding for finding in run.findings if finding.code == NON_FINITE), None)
     ranked, earlier = [], collections.Counter[float]()
     for layer in layers:
         reasons = [_Reason(0, f"named by {code}") for code in named.get(layer["name"], ())]
         if layer["nonfinite"]:
-            step = layer["nonfinite_from"]
-            if (step, layer["position"]) == first:
-                reasons.append(_Reason(1, f"the first with NaN or Inf, recorded at step {step}"))
-            else:
-                reasons.append(_Reason(6, f"NaN or Inf, recorded from step {step}"))
+            is_first = (layer["nonfinite_from"], layer["position"]) == first
+            reasons.append(_nonfinite_reason(layer, is_first, traced))
         reasons = sorted(reasons + _oddities(layer, median, largest))
         layer["reasons"] = [reason.words for reason in reasons]
         layer["odd_in"] = [reason.column for reason in reasons if reason.column]
@@ -76,6 +74,18 @@ def describe_depth(run: Run) -> dict[str, Any] | None:
         "layers": layers,
         "odd": [position for _, position in sorted(ranked)],
     }
+
+
+def _nonfinite_reason(layer: _Layer, is_first: bool, traced: Finding | None) -> _Reason:
+    """Only recorded steps are seen here, so where a finding has traced the NaN, that knows best."""
+    step = layer["nonfinite_from"]
+    figures = f"; its figures are of step {layer['step']}" * (layer["step"] != step)
+    if traced is None and is_first:
+        return _Reason(1, f"the first with NaN or Inf, recorded at step {step}{figures}")
+    if traced is None or traced.step is None or traced.layer == layer["name"]:
+        return _Reason(6, f"NaN or Inf, recorded from step {step}{figures}")
+    origin = f"{traced.mode} step {traced.step}" + (f", in {traced.layer}" if traced.layer else "")
+    return _Reason(6, f"NaN or Inf, recorded from step {step} (first found at {origin}){figures}")
 
 
 def _last_finite(summary: dict[str, np.ndarray]) -> int:

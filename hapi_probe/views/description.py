@@ -12,7 +12,7 @@ from hapi_probe.privacy import map_texts, masked
 from hapi_probe.record import MODES, RESERVED_COLUMNS, Finding, is_absent, is_learning_rate
 from hapi_probe.store.run import Run
 from hapi_probe.views.depth import describe_depth
-from hapi_probe.views.overview import describe_run
+from hapi_probe.views.overview import by_dataset, describe_run, epoch_name
 from hapi_probe.views.samples import RunSamples
 
 
@@ -25,7 +25,8 @@ def describe(run: Run, *, charts: bool = False) -> dict[str, Any]:
     facts["other_notes"] = [note for note in facts["notes"] if note not in told]
     hardest = samples.hardest()
     facts["hardest"] = hardest.pop("samples") if hardest else []
-    facts["hardest_of"] = hardest and hardest | {"total": _epoch_size(facts, hardest)}
+    facts["hardest_of"] = hardest and hardest | _of_its_epoch(facts, hardest)
+    facts["ending"], facts["renumbered"] = _ending(facts), samples.renumbered()
     facts["confusion"], facts["ordinary"] = samples.confusion(), samples.ordinary()
     options = run.info.get("options", {})
     facts["checks_health"] = bool(options.get("health", True))
@@ -42,13 +43,27 @@ def seen_words(hardest_of: dict[str, Any]) -> str:
     seen, total = hardest_of["seen"], hardest_of["total"]
     count = f"{seen:,} recorded of the {total:,}" if seen < total else f"{seen:,}"
     noun = "sample" if max(seen, total) == 1 else "samples"
-    return f"{count} {hardest_of['mode']} {noun} of epoch {hardest_of['epoch']}"
+    return f"{count} {hardest_of['mode']} {noun} {hardest_of['when']}"
 
 
-def _epoch_size(facts: dict[str, Any], hardest: dict[str, Any]) -> int:
-    epochs = facts["modes"].get(hardest["mode"], {}).get("epochs", ())
-    sizes = (epoch["samples"] for epoch in epochs if epoch["epoch"] == hardest["epoch"])
-    return max(next(sizes, 0), hardest["seen"])
+def _of_its_epoch(facts: dict[str, Any], hardest: dict[str, Any]) -> dict[str, Any]:
+    mode = facts["modes"].get(hardest["mode"], {})
+    own = (epoch for epoch in mode.get("epochs", ()) if epoch["epoch"] == hardest["epoch"])
+    epoch = next(own, {"epoch": hardest["epoch"], "samples": 0, "dataset": -1})
+    when = epoch_name("", epoch, has_datasets=mode.get("dataset") is not None).strip()
+    return {
+        "total": max(epoch["samples"], hardest["seen"]),
+        "when": f"of {when}" if when.startswith("epoch") else when,
+    }
+
+
+def _ending(facts: dict[str, Any]) -> list[str]:
+    """Say what ended a run that failed."""
+    if facts["status"] != "failed":
+        return []
+    if not facts["ended_by"]:
+        return ["The run ended early. No exception was stored, as when a process was killed."]
+    return f"The run was ended by {facts['ended_by']}".split("\n")
 
 
 def _finding(finding: Finding, samples: RunSamples) -> dict[str, Any]:
@@ -65,11 +80,14 @@ def _curves(run: Run) -> list[dict[str, Any]]:
     """Each metric by step, with a point for each evaluation that followed training."""
     steps = {mode: run.metrics(mode) for mode in MODES}
     mode = next((mode for mode in MODES if len(steps[mode]["step"])), "train")
-    epochs = run.epochs(mode)
-    of_passes = {name: epochs[name] for name in epochs if name == "step" or name not in steps[mode]}
-    sources = [(mode, steps[mode], "step"), (mode, of_passes, "step")]
+    sources = [
+        (label, table, "step")
+        for whole in (run.epochs(mode), steps[mode])  # where both have a metric, the later wins
+        for label, table in by_dataset(mode, whole).items()
+    ]
     if mode == "train":
-        sources.append(("eval", run.epochs("eval"), "train_step"))
+        evaluations = by_dataset("eval", run.epochs("eval"))
+        sources += [(label, table, "train_step") for label, table in evaluations.items()]
     curves: dict[str, dict[str, Any]] = {}
     for label, table, along in sources:
         for name in (name for name in table if name not in RESERVED_COLUMNS):

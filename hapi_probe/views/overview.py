@@ -3,12 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Container, Mapping
 from typing import Any
 
+import numpy as np
+
 from hapi_probe.privacy import map_texts, masked
-from hapi_probe.record import MODES, RESERVED_COLUMNS, TIMES, is_absent
+from hapi_probe.record import (
+    MODES,
+    PASS_COLUMNS,
+    RESERVED_COLUMNS,
+    TIMES,
+    is_absent,
+    is_learning_rate,
+)
+from hapi_probe.store import tables
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
+
+BATCH_MEAN, OTHER_DATASETS = "mean of batches", "others"
+_MOST_LINES = 4
 
 
 def describe_run(run: Run) -> dict[str, Any]:
@@ -16,6 +30,7 @@ def describe_run(run: Run) -> dict[str, Any]:
     return {
         "path": str(run.folder),
         "status": run.status,
+        "ended_by": run.error and masked(run.error),
         "created": info.get("created"),
         "device": info.get("device"),
         "versions": info.get("versions", {}),
@@ -23,7 +38,7 @@ def describe_run(run: Run) -> dict[str, Any]:
         "missing_ranks": run.missing_ranks,
         "bytes": run.stored_bytes,
         "series": run.series_count,
-        "modes": {mode: facts for mode in MODES if (facts := _describe_mode(run, mode))},
+        "modes": {mode: facts for mode in MODES if (facts := describe_mode(run, mode))},
         # A run of an earlier release was stored without masking.
         "findings": map_texts(masked, list(map(dataclasses.asdict, run.findings))),
         "notes": list(map(masked, run.notes)),
@@ -51,24 +66,71 @@ def describe_series(series: Series, step: int) -> dict[str, Any]:
     }
 
 
-def _describe_mode(run: Run, mode: str) -> dict[str, Any] | None:
-    steps = run.metrics(mode)
-    if not len(steps["step"]):
+def epoch_name(mode: str, epoch: Mapping[str, Any], *, has_datasets: bool) -> str:
+    """Name a pass. An evaluation goes by the training epoch before it, as checkpoints do."""
+    after = epoch.get("train_epoch", -1)
+    name = f"{mode} after epoch {after}" if after >= 0 else f"{mode} epoch {epoch['epoch']}"
+    return f"{name} on dataset {epoch['dataset']}" if has_datasets else name
+
+
+def describe_mode(run: Run, mode: str) -> dict[str, Any] | None:
+    """Describe a mode's epochs. Its `metrics` are the last of the dataset that it used most."""
+    table, snapshot = run.epochs(mode), run.snapshot()
+    if not len(table["epoch"]):
         return None
-    table = run.epochs(mode)
     logged = {name: ~is_absent(table[name]) for name in table if name not in RESERVED_COLUMNS}
     epochs = [
         {
-            "epoch": int(epoch),
+            **{name: int(table[name][row]) for name in ("epoch", *PASS_COLUMNS) if name in table},
             "samples": int(table["batch_size"][row]),
-            "seconds": float(table["seconds"][row]),
+            **{name: float(table[name][row]) for name in ("seconds", *TIMES)},
             "metrics": {name: float(table[name][row]) for name in logged if logged[name][row]},
         }
-        for row, epoch in enumerate(table["epoch"])
+        for row in range(len(table["epoch"]))
     ]
+    # Training goes on from one dataset to the next, so there they are not told apart.
+    numbers = [] if mode == "train" else np.unique(table["dataset"]).tolist()
+    main = tables.main_dataset(table) if len(numbers) > 1 else None
+    stored = snapshot.markers[0].datasets.get(mode, []) if 0 in snapshot.markers else []
     return {
-        "steps": len(steps["step"]),
+        "steps": len(run.metrics(mode)["step"]),
         **{name: float(table[name].sum()) for name in ("seconds", *TIMES)},
-        "metrics": epochs[-1]["metrics"],
+        "metrics": [epoch for epoch in epochs if main in (None, epoch["dataset"])][-1]["metrics"],
+        "dataset": main,
+        "datasets": [
+            {"number": n, "name": stored[n]["name"], "length": stored[n]["length"]}
+            for n in (numbers if main is not None else ())
+            if 0 <= n < len(stored)
+        ],
+        "batch_means": tables.batch_means(snapshot, mode, table),
         "epochs": epochs,
     }
+
+
+def dataset_words(dataset: Mapping[str, Any]) -> str:
+    length = dataset["length"]
+    size = "" if length is None else f" of length {length:,}"
+    return f"dataset {dataset['number']}: {dataset['name']}{size}"
+
+
+def figures(metrics: Mapping[str, float], batch_means: Container[str]) -> list[str]:
+    """Return each metric but the learning rates as a few words."""
+    return [
+        f"{name} {value:.4g}" + f" ({BATCH_MEAN})" * (name in batch_means)
+        for name, value in metrics.items()
+        if not is_learning_rate(name)
+    ]
+
+
+def by_dataset(mode: str, table: tables.Table) -> dict[str, tables.Table]:
+    """Split a table into the lines of a chart, by label. The most used dataset's comes first."""
+    numbers = dict.fromkeys(table["dataset"].tolist())
+    if mode == "train" or len(numbers) < 2:
+        return {mode: table}
+    _, first_rows = np.unique(table["epoch"], return_index=True)
+    main = tables.main_dataset({"dataset": table["dataset"][first_rows]})
+    named = list(dict.fromkeys([main, *numbers]))[:_MOST_LINES]
+    rows = {f"dataset {n}" if n != main else mode: table["dataset"] == n for n in named}
+    if len(numbers) > _MOST_LINES:
+        rows[OTHER_DATASETS] = ~np.isin(table["dataset"], named)
+    return {label: {name: table[name][own] for name in table} for label, own in rows.items()}

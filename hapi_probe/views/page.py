@@ -14,6 +14,7 @@ from hapi_probe.record import TIMES
 from hapi_probe.store.run import Run
 from hapi_probe.views.description import describe, seen_words
 from hapi_probe.views.html import Base64, render
+from hapi_probe.views.overview import dataset_words
 from hapi_probe.views.plots.small import curve_chart, depth_chart
 from hapi_probe.views.samples import answer
 
@@ -40,7 +41,7 @@ _COMPACT = _Limits(5, 12, 6, 3, 5, 0, 5, 500_000)
 def page_of(run: Run, *, compact: bool = False) -> str:
     """Under 5 MB, with no script and no link out. `compact` gives a fragment, for a notebook."""
     facts = describe(run, charts=True)
-    for name in ("path", "findings", "other_notes", "hardest", "ordinary"):
+    for name in ("path", "ending", "findings", "other_notes", "hardest", "ordinary"):
         facts[name] = map_texts(with_relative_paths, facts[name])
     limits = _COMPACT if compact else _PAGE
     curves = [_curve(curve, facts) for curve in facts["curves"][: limits.curves]]
@@ -52,6 +53,7 @@ def page_of(run: Run, *, compact: bool = False) -> str:
         "bar": {key: _bar_of(depth, key) for key in ("scale", "gradient")} if depth else {},
         "seen": facts["hardest_of"] and seen_words(facts["hardest_of"]),
         "answer": answer,
+        "dataset_words": dataset_words,
         "times": TIMES,
         "version": __version__,
     }
@@ -84,14 +86,18 @@ def _picture_giver(room: int) -> Callable[[dict[str, Any]], Base64 | None]:
 def _curve(curve: dict[str, Any], facts: dict[str, Any]) -> dict[str, Any]:
     findings = facts["findings"]
     steps = {f["step"] for f in findings if f["mode"] == curve["along"] and f["step"] is not None}
-    averages = {mode: described["metrics"] for mode, described in facts["modes"].items()}
+    name, modes = curve["name"], facts["modes"]
     last = {
-        m: averages[m][curve["name"]]
-        for m in curve["lines"]
-        if curve["name"] in averages.get(m, ())
+        label: modes[label]["metrics"][name]
+        for label in curve["lines"]
+        if name in modes.get(label, {}).get("metrics", ())
     }
+    for label, (_, values) in curve["lines"].items():
+        if label.startswith("dataset ") and curve["along"] == "train":
+            last[label] = float(values[-1])
+    is_mean = any(name in mode["batch_means"] for mode in modes.values())
     chart = Base64(curve_chart(curve, sorted(steps)[:20]))
-    return {"name": curve["name"], "last": last, "png": chart}
+    return {"name": name, "last": last, "is_mean": is_mean, "png": chart}
 
 
 def _depth_charts(depth: dict[str, Any]) -> list[dict[str, Any]]:

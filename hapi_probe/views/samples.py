@@ -56,7 +56,7 @@ class RunSamples:
         table = tables.sample_table(self._snapshot, "eval", last_epoch=True)
         if not table:
             return None
-        rows = ~(is_absent(table["label"]) | is_absent(table["prediction"]) | (table["label"] < 0))
+        rows = (table["label"] >= 0) & ~np.isnan(table["prediction"])
         rows &= ~np.isnan(table["loss"]) | is_absent(table["loss"])  # NaN scores have no highest
         pairs = np.stack([table["label"][rows], table["prediction"][rows]], axis=1)
         if not len(pairs) or not hardest.are_whole(pairs):
@@ -76,6 +76,7 @@ class RunSamples:
                     "prediction": prediction,
                     "label_name": labels.get(str(label)),
                     "prediction_name": predictions.get(str(prediction)),
+                    "has_two_numberings": labels != predictions,
                     "count": int(count),
                     "share": float(count / totals[label]),
                 }
@@ -84,6 +85,19 @@ class RunSamples:
                 )
             ],
         }
+
+    def renumbered(self) -> str | None:
+        """Return a remark if the last evaluation's data numbers its classes unlike training's."""
+        labels = _classes(read_set(self._snapshot, hardest_set("eval")))
+        trained = {name: number for number, name in _classes(self._ordinary).items()}
+        for number, name in labels.items():
+            if trained.get(name, number) != number:
+                return (
+                    f"The two datasets number their classes differently: {name} is {number} in the "
+                    f"evaluation data and {trained[name]} in training. Where the names agree and "
+                    "the numbers differ, the network was right and is scored as wrong."
+                )
+        return None
 
     def _previews_of(
         self, table: tables.Table, mode: str
@@ -109,9 +123,11 @@ class RunSamples:
             index, loss = int(table["index"][row]), float(table["loss"][row])
             own = waiting[int(table["step"][row]), index, loss if math.isfinite(loss) else None]
             sample = _sample(own.pop(0) if own else {"index": index, "file": None, "fields": []})
-            sample["loss"] = loss
+            sample["loss"], sample["has_two_numberings"] = loss, labels != predictions
             for name, classes in (("label", labels), ("prediction", predictions)):
-                if not is_absent(table[name][row : row + 1])[0]:
+                # NaN scores have no highest, though earlier releases stored one.
+                has_no_class = name == "prediction" and whole[name] and math.isnan(loss)
+                if not (np.isnan(table[name][row]) or has_no_class):
                     value = (int if whole[name] else float)(table[name][row])
                     sample[name], sample[f"{name}_name"] = value, classes.get(str(value))
             samples.append(sample)
@@ -152,4 +168,6 @@ def answer(sample: Mapping[str, Any], which: str) -> str:
     value = sample[which]
     if value is None:
         return ""
-    return sample[f"{which}_name"] or (str(value) if isinstance(value, int) else f"{value:.4g}")
+    if (name := sample[f"{which}_name"]) and sample.get("has_two_numberings"):
+        return f"{name} ({value})"
+    return name or (str(value) if isinstance(value, int) else f"{value:.4g}")

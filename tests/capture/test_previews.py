@@ -149,7 +149,7 @@ def test_the_sample_that_a_finding_names_is_kept(health, mode):
         call(data, batch_size=8, verbose=0, callbacks=[probe])
     finding = next(f for f in images.described(probe.run)["findings"] if f["code"] == "non-finite")
     (sample,) = finding["previews"]
-    assert (sample["index"], sample["file"]) == (33, "scans/33.dcm")
+    assert (sample["index"], sample["file"]) == (33, None)  # no read has opened that file
     is_magenta = (images.pixels(sample["fields"][0]["png"]) == (255, 0, 255)).all(axis=2)
     assert np.argwhere(is_magenta).tolist() == [[2, 3]]
 

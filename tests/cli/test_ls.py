@@ -26,4 +26,4 @@ def test_the_time_of_creation_is_shown_in_utc(cli):
 
 def test_only_learning_rates_are_left_out_of_the_last_epoch(cli):
     write([record(0, {}, lr=0.1, lr_1=0.2, lr_auc=0.75, loss=2)])
-    assert "train lr_auc 0.75, loss 2 " in cli("ls", "run").out
+    assert "train lr_auc 0.75 (mean of batches), loss 2 " in cli("ls", "run").out

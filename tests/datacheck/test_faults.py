@@ -265,8 +265,8 @@ def test_a_full_check_lists_every_bad_sample_by_cause(workers):
     data = Computed(300, lambda i: PLANTS[kinds[i]](*row(i)) if i in kinds else row(i))
     error = fit(data, check="full", num_workers=workers).error
     assert error.index == 3
-    assert "Found in 2 samples: 3, 250." in str(error)
-    assert "Found in 3 samples: 77, 78, 299." in str(error)
+    assert "Found in 2 of the 300 samples that were looked at: 3, 250." in str(error)
+    assert "Found in 3 of the 300 samples that were looked at: 77, 78, 299." in str(error)
     assert "train sample 140 could not be read: KeyError" in str(error)
 
 

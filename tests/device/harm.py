@@ -161,6 +161,17 @@ def no_room_for_fingerprints_costs_only_those():
     assert ["fingerprints of the weights" in note for note in other_notes(probe.run)] == [True]
 
 
+def an_overlap_is_found_in_batches_that_are_made_on_the_device():
+    x, y = table(96, features=6).arrays
+
+    def split(start, stop):
+        return Computed(stop - start, lambda i: (paddle.to_tensor(x[start + i]), y[start + i]))
+
+    fit(prepared(), split(0, 64), probe := Probe(), eval_data=split(48, 96), epochs=2)
+    (finding,) = probe.run.findings
+    assert (finding.code, finding.samples) == ("splits-overlap", list(range(16)))
+
+
 def a_nan_that_relu_hides_is_reported():
     x, y = table(80).arrays
     x[21, 2] = np.nan  # in step 2

@@ -54,6 +54,7 @@ def test_evaluation_samples_and_previews_make_no_step_wait(counting_device):
         "a_full_check_is_a_validation_pass_on_batches_as_they_are",
         "frozen_weights_are_not_copied",
         "no_room_for_fingerprints_costs_only_those",
+        "an_overlap_is_found_in_batches_that_are_made_on_the_device",
         "a_nan_that_relu_hides_is_reported",
         "a_nan_among_frozen_layers_is_reported",
         "a_logged_value_is_that_of_its_moment",

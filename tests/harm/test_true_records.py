@@ -202,7 +202,7 @@ def test_axes_that_only_have_the_batchs_length_get_no_indices(check):
             expected = list(range(SIZE)) if name.startswith("body") else [-1] * SIZE
             assert probe.run.series(name, kind).samples.tolist() == expected, (kind, name)
     (note,) = (note for note in probe.run.notes if "no trial told them apart" in note)
-    assert "'positions' (input)" in note and ("'sorted'" in note) == (not check)
+    assert "'positions' (input)" in note and "'sorted'" in note
 
 
 class Text(nn.Layer):

@@ -51,7 +51,7 @@ def judged(arrays, kind="outputs", layer_class="Linear", metrics=None, mode="tra
         logged = metrics[n] if metrics else {"loss": 1.0, "lr": 0.1}
         record = StepRecord(mode, 10 * n, 0, 10 * n, len(array), logged, entries=[entry])
         findings += monitor.observe(record)
-    return [(finding.code, finding.step) for finding in findings]
+    return [(finding.code, finding.step) for finding in findings + monitor.finish()]
 
 
 def relu(dead):

@@ -3,12 +3,16 @@
 import numpy as np
 import paddle
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from paddle import nn
 from paddle.io import DataLoader, Dataset
 from paddle.nn import functional as F
 
 from hapi_probe import DataError, HealthWarning, Probe
-from tests.support import seed
+from hapi_probe.bridge.loader.matching import proves_rows
+from tests.datacheck.parts import Calls
+from tests.support import Rows, prepared, seed
 
 pytestmark = [pytest.mark.fast, pytest.mark.compat]
 
@@ -207,3 +211,58 @@ def test_labels_alone_prove_the_order_over_several_batches(sorts):
     assert ((found == truth) | (found == -1)).all()
     assert sorts or (found[16:] >= 0).all()
     assert "collate_fn" in run.notes[0]
+
+
+@given(
+    st.sampled_from([2, 3, 4, 6, 8, 12, 32]),
+    st.sampled_from([(3,), (12,), (64,), (3, 12, 12)]),
+    st.sampled_from([0.7, 0.9, 0.95, 0.99]),
+    st.integers(0, 99),
+)
+@settings(max_examples=200)
+def test_slightly_mixed_rows_get_no_index_and_rescaled_ones_do(count, shape, share, draw):
+    rows = np.random.default_rng(draw).normal(size=(count, *shape)).astype("float32")
+    assert not proves_rows(share * rows + (1 - share) * np.roll(rows, 1, 0), rows)
+    assert proves_rows(rows / 255 - 0.5, rows) or rows.size < 24
+
+
+@pytest.mark.parametrize("size", [4, 32])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_cast_to_half_precision_keeps_the_indices(dtype, size):
+    data = np.random.default_rng(0).normal(size=(len(ORDER), 12)).astype("float32")
+    run = record(loader(lambda i: (data[i],), size), lambda network, x: network(x.astype(dtype)))
+    np.testing.assert_array_equal(indices(run), ORDER)
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu:0"])
+def test_a_reader_that_sorts_only_its_inputs_gets_no_index_and_a_note(device, monkeypatch):
+    def reader():
+        for x, labels in DataLoader(Rows(features, np.arange(32) % 2), batch_size=16):
+            yield x[paddle.argsort(x[:, 1])], labels
+
+    monkeypatch.setattr(paddle, "get_device", lambda: device)
+    features = np.random.default_rng(0).normal(size=(32, 40)).astype("float32")
+    network, probe = nn.Sequential(nn.Identity()), Probe("0", every=1, check=False)
+    with probe.attach(network, verbose=0):
+        for x, _ in probe.watch(reader()):
+            with probe.step():
+                network(x)
+    assert set(probe.run.series("0").samples) == {-1}
+    assert any("indices are -1" in note for note in probe.run.notes)
+
+
+@pytest.mark.parametrize("check", ["quick", False])
+def test_every_series_without_indices_is_named_in_a_note(check):
+    def forward(inner, ids):
+        order = paddle.randperm(len(ids)) if inner.training else paddle.arange(len(ids))
+        return inner[1](inner[0](ids[order]).mean(1))[paddle.argsort(order)]
+
+    ids = np.random.default_rng(0).integers(0, 50, (32, 8))
+    ids[:, 0] = np.arange(32)
+    model = prepared(lambda: Calls(forward, nn.Sequential(nn.Embedding(50, 6), nn.Linear(6, 4))))
+    probe = Probe("inner.*", capture=("inputs", "outputs"), every=1, check=check)
+    model.fit(Rows(ids, np.arange(32) % 4), batch_size=8, verbose=0, callbacks=[probe])
+    notes = " ".join(probe.run.notes)
+    for kind, mark in (("inputs", " (input)"), ("outputs", "")):
+        for series in probe.run.all_series(kind):
+            assert set(series.samples) == {-1} and f"'{series.name}'{mark}" in notes

@@ -3,10 +3,12 @@
 Each rank leaves its ground truth, taken by a plain hook, in truth<rank>.npz.
 """
 
+import json
 import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -14,6 +16,7 @@ from paddle import nn
 from paddle.io import DataLoader, DistributedBatchSampler
 
 from hapi_probe import Probe
+from tests.loops.test_pass_figures import METRICS, Printed, sorted_by_class
 from tests.support import Rows, hook_outputs, mlp, prepared, seed, table, weights
 
 TRAIN, TEST = table(37), table(21, seed=1)  # neither divides by two ranks
@@ -71,6 +74,20 @@ def plain(out, die_at=None):
             with probe.step("eval"), paddle.no_grad():
                 network(x)
     save_truth(inner, seen, losses=losses)
+
+
+def metrics(out):
+    rank = paddle.distributed.get_rank()
+    for kind, make in enumerate(METRICS.values()):
+        probe, printed, seen = Probe([], f"{out}{kind}"), Printed(), []
+        reader = paddle.callbacks.Callback()
+        reader.on_eval_end = lambda _, p=probe, s=seen: s.append(
+            p.run.epochs("eval")["batch_size"][-1]
+        )
+        data = table(37, classes=2), sorted_by_class(21)
+        make().fit(*data, batch_size=4, epochs=2, verbose=0, callbacks=[probe, printed, reader])
+        assert seen == [21, 21]
+        Path(f"printed{kind}-{rank}.json").write_text(json.dumps(printed.logs))
 
 
 def death(out):

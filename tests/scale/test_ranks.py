@@ -1,5 +1,7 @@
 """Two real ranks on the CPU."""
 
+import itertools
+import json
 from pathlib import Path
 
 import numpy as np
@@ -66,3 +68,17 @@ def test_a_health_error_names_its_rank_and_ends_the_job():
     status, printed = launch("nan", "run")
     assert status != 0
     assert "HealthError: rank 1" in printed[1]
+
+
+def test_a_metric_is_what_each_rank_prints():
+    status, printed = launch("metrics", "run")
+    assert status == 0, printed
+    for kind, rank in itertools.product(range(4), (0, 1, None)):
+        logs = json.loads(Path(f"printed{kind}-{rank or 0}.json").read_text())
+        for mode, passes in logs.items():
+            epochs = open_run(f"run{kind}", rank=rank).epochs(mode)
+            # Of training, the job's accuracy is that of all ranks' batches.
+            for name in (
+                n for n in passes[0] if not (rank is None and mode == "train" and "acc" in n)
+            ):
+                assert epochs[name].tolist() == [each[name] for each in passes], (kind, rank, mode)

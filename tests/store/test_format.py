@@ -28,7 +28,7 @@ def test_every_format_version_has_a_fixture():
     assert versions == list(range(1, FORMAT_VERSION + 1))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_run(version):
     """A ReLU named "Act/1" on `rows - 2`: two steps, then one of wider rows in a second segment."""
     run = open_run(FIXTURES / f"format-{version}")
@@ -48,12 +48,20 @@ def test_a_stored_run(version):
     assert run.hardest(1, "train").tolist() == [(-1, 5, 1, 0)]
 
 
-def test_runs_of_both_versions_can_be_compared():
-    report = diff_runs(FIXTURES / "format-1", FIXTURES / "format-2")
-    assert report.divergence is None and "equal: 3 steps, 3 tensors" in str(report)
+def test_only_a_run_of_version_3_knows_its_datasets():
+    found = [
+        open_run(path).epochs()["dataset"].tolist() for path in sorted(FIXTURES.glob("format-*"))
+    ]
+    assert found == [[-1, -1], [-1, -1], [0, 1]]
 
 
 @pytest.mark.parametrize("version", [1, 2])
+def test_runs_of_different_versions_can_be_compared(version):
+    report = diff_runs(FIXTURES / f"format-{version}", FIXTURES / "format-3")
+    assert report.divergence is None and "equal: 3 steps, 3 tensors" in str(report)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_run_is_continued_in_its_own_version(version):
     shutil.copytree(FIXTURES / f"format-{version}", "run")
     tensors = {"Act/1": np.full((1, 2), 7, "float32"), "new": np.full((1, 4), 9.0)}
@@ -64,7 +72,7 @@ def test_a_run_is_continued_in_its_own_version(version):
     assert run.series("new").at(3).tolist() == [[9] * 4]
     assert run.series("new").histogram(3)[0].sum() == 4
     assert Path("run/rank0/train/outputs/new/summary").exists() == (version == 1)
-    assert Path("run/rank0/train/records").exists() == (version == 2)
+    assert Path("run/rank0/train/records").exists() == (version > 1)
 
 
 def summaries_only(step, values):

@@ -14,6 +14,7 @@ _VALUES_COMPARED = 32
 # Rows count as in order once agreeing by chance is as unlikely as guessing this many bits.
 PROOF_BITS = 8
 _VALUES_ALIGNED, _ROWS_COMPARED = 256, 64
+_FEW_ROWS, _MANY_VALUES = 8, 128
 # Where values may have moved to, as (from the end, by how many): special tokens, left padding.
 SHIFTS = ((False, 0), (True, 0), (False, 1), (True, 1), (False, 2), (False, -1))
 
@@ -28,7 +29,8 @@ def same_rows(made: np.ndarray, source: np.ndarray) -> bool:
 def proves_rows(made: np.ndarray, source: np.ndarray) -> bool:
     """Whether the values prove that each row of `made` comes from the same row of `source`.
 
-    They do after scaling, casting, transposing, resizing, trimming, shifting, masking and noise.
+    They do after scaling, casting, transposing, trimming, shifting and masking; and with more than
+    a few rows and values, after resizing and noise.
     """
     if made.shape[:1] != source.shape[:1] or not (has_numbers(made) and has_numbers(source)):
         return False
@@ -39,8 +41,13 @@ def proves_rows(made: np.ndarray, source: np.ndarray) -> bool:
     if len(made) == 1:
         return _is_rescaled(made[0], source[0])
     # The means survive any moving of values within a row, but also a slight mixing of rows.
-    return in_order(made, source) or (
-        keeps_order(_row_means(made), _row_means(source)) and not moves_rows(made, source)
+    if in_order(made, source):
+        return True
+    means = _row_means(made), _row_means(source)
+    if not keeps_order(*means) or moves_rows(made, source):
+        return False
+    return _is_linear(*(each[np.isfinite(means[0] + means[1])] for each in means)) or _are_unmixed(
+        made, source
     )
 
 
@@ -123,10 +130,51 @@ def _aligned(made: np.ndarray, source: Any) -> Iterator[tuple[np.ndarray, np.nda
 
 
 def in_order(made: np.ndarray, source: Any) -> bool:
-    if any(keeps_order(after, before) for after, before in _aligned(made, source)):
-        return True
+    """Return True if each row of `made` is shown to come from that row of `source` alone."""
+    is_kept = any(keeps_order(after, before) for after, before in _aligned(made, source))
     # So few rows are too often the nearest by chance, and mixing them looks like scaling.
-    return len(made) > 3 and any(_are_nearest(*pair) for pair in _aligned(made, source))
+    if not is_kept and len(made) > 3:
+        is_kept = any(_are_nearest(*pair) for pair in _aligned(made, source))
+    return is_kept and _are_unmixed(made, source)
+
+
+def _are_unmixed(made: np.ndarray, source: Any) -> bool:
+    """Rows that are slightly mixed keep their order. Few values cannot tell that from noise."""
+    if any(_is_exact(after, before) for after, before in _aligned(made, source)):
+        return True
+    if made.ndim > 2 and len(made) < _FEW_ROWS:  # perhaps rescaled channel by channel
+        return all(_is_rescaled(*rows, by_order=False) for rows in zip(made, source, strict=True))
+    fewest = _MANY_VALUES if len(made) < 2 * _FEW_ROWS else _VALUES_COMPARED
+    pairs = [(a, b) for a, b in _aligned(made, source) if a.shape[1] >= fewest]
+    rows = np.arange(min(len(made), _ROWS_COMPARED))
+    return (
+        len(made) >= _FEW_ROWS
+        and bool(pairs)
+        and not any(
+            _is_mixed(_standardized(after)[rows], _standardized(before), rows)
+            for after, before in pairs
+        )
+    )
+
+
+def _is_exact(made: np.ndarray, source: np.ndarray) -> bool:
+    """Return True for a copy, a mask, a cast, a rescaling, or one rising function of each value."""
+    if len(np.unique(made[made != source])) <= 1:
+        return True
+    if made.size >= _MANY_VALUES and keeps_order(made.reshape(-1, 1), source.reshape(-1, 1)):
+        return True
+    # A cast keeps the first bits of a float32: 11 for float16, and 8 for bfloat16.
+    if not (made.astype(np.float32).view(np.uint32) & 0x1FFF).any():
+        return bool(np.allclose(made, source, rtol=2**-7, atol=1e-7)) or _is_affine(made, source)
+    return _is_affine(made, source)
+
+
+def _is_affine(made: np.ndarray, source: np.ndarray) -> bool:
+    """Return True if each column, or else each row, is rescaled. Any two values would be."""
+    return any(
+        len(after) > 2 and np.allclose(_standardized(after), _standardized(before), 0, 1e-4)
+        for after, before in ((made, source), (made.T, source.T))
+    )
 
 
 def _are_nearest(made: np.ndarray, source: np.ndarray) -> bool:
@@ -186,7 +234,7 @@ def _is_mixed(made: np.ndarray, source: np.ndarray, nearest: np.ndarray) -> bool
     own = source[nearest]
     rest = made - own * (made * own).mean(0)
     spread = rest.std(0)
-    if spread.max() < 1e-3:
+    if spread.max() < 1e-5:
         return False
     others = source * spread  # only the columns that were changed, as by cutmix
     lengths = np.outer(np.linalg.norm(rest, axis=1), np.linalg.norm(others, axis=1))
@@ -197,7 +245,7 @@ def _is_mixed(made: np.ndarray, source: np.ndarray, nearest: np.ndarray) -> bool
     return bool(np.quantile(likeness.max(1), 0.6) > min(0.9, chance + 0.3))
 
 
-def _is_rescaled(made: np.ndarray, source: np.ndarray) -> bool:
+def _is_rescaled(made: np.ndarray, source: np.ndarray, by_order: bool = True) -> bool:
     """Whether a lone row has the values of `source`, perhaps scaled channel by channel."""
     for picks, own in _alignments(made.shape, source.shape):
         after, before = made.flat[picks].astype(np.float64), source.flat[own].astype(np.float64)
@@ -207,7 +255,7 @@ def _is_rescaled(made: np.ndarray, source: np.ndarray) -> bool:
         usable = np.isfinite(after) & np.isfinite(before)
         parts = [usable & (channel == number) for number in np.unique(channel)]
         if all(_is_linear(after[part], before[part]) for part in parts) or (
-            keeps_order(after[usable, None], before[usable, None])
+            by_order and keeps_order(after[usable, None], before[usable, None])
         ):
             return True
     return False

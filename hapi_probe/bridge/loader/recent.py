@@ -91,14 +91,14 @@ class RecentBatches(collections.deque[LoadedBatch]):
         if not others:
             return True
         if by_value:
-            made = [tensors.as_array(one) for one in given]
+            made = [tensors.as_numbers(one) for one in given]
             return made_from(made, self._originals(batch), batch.size)
         missing = _without(arrays, given)
         return all(callable(a.shape) or math.prod(a.shape[1:]) == 1 for a in missing)
 
     def by_value(self, given: Sequence[Any], likely: LoadedBatch | None) -> LoadedBatch | None:
         """The one batch whose rows these were made from. If several fit, only `likely` can be."""
-        made = [tensors.as_array(tensor) for tensor in given]
+        made = [tensors.as_numbers(tensor) for tensor in given]
         if likely is not None and made_from(made, self._originals(likely), likely.size):
             return likely
         alive = [(b, arrays) for b in self if (arrays := self._originals(b))][-_COMPARED:]
@@ -111,7 +111,7 @@ class RecentBatches(collections.deque[LoadedBatch]):
             fitting = [
                 (batch, arrays)
                 for batch, arrays in fitting
-                if any(np.array_equal(one, tensors.as_array(a)) for one in made for a in arrays)
+                if any(np.array_equal(one, tensors.as_numbers(a)) for one in made for a in arrays)
             ]
         return fitting[0][0] if len(fitting) == 1 else None
 
@@ -128,7 +128,7 @@ def made_from(made: Sequence[np.ndarray], sources: Sequence[Any], rows: int) -> 
     """
     turned = [one.swapaxes(0, 1) for one in made if len(one) != rows and one.shape[1:2] == (rows,)]
     inputs = [one for one in (*made, *turned) if len(one) == rows]
-    fields = [tensors.as_array(source) for source in sources] if inputs else []
+    fields = [tensors.as_numbers(source) for source in sources] if inputs else []
     unproven = [one for one in inputs if not proves_rows_of_any(one, fields)]
     return len(unproven) < len(inputs) and not any(
         moves_rows(one, field) for one in unproven for field in fields

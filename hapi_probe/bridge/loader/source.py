@@ -50,9 +50,9 @@ class Source:
     workers: int = 0
     persistent: bool = False
     worker_init_fn: Callable[[int], Any] | None = None
-    overrides_iter: bool = (
-        False  # a subclass of DataLoader handles each batch before the model does
-    )
+    overrides_iter: bool = False  # a subclass of DataLoader handles each batch before the model
+    # Whether the trial's reads matched the dataset's list of "files", and that of its "classes".
+    proofs: dict[str, bool] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls: type[S], loader: Any) -> S:
@@ -186,6 +186,7 @@ class BatchInfo:
     facts: Any = None  # what the listener made of the batch
     has_nonfinite: bool = False
     extremes: dict[Any, np.ndarray] | None = None
+    first_sample: bytes | None = None
     seconds: dict[str, float] | None = None  # for a sample, in each part of reading, if timed
     fault: LoaderFault | None = None
 
@@ -214,6 +215,8 @@ class ReaderListener(Protocol):
     def has_nonfinite(self, batch: Any) -> bool: ...
 
     def extremes(self, batch: Any) -> dict[Any, np.ndarray] | None: ...
+
+    def fingerprint(self, sample: Any) -> bytes | None: ...
 
     def timer(self) -> ReadTimer | None: ...
 
@@ -256,6 +259,7 @@ class BatchReader:
                 return None, BatchInfo()
             stage = "collate"
             marks = None if self.worker is None else self.explainer.mark(samples, self._batches)
+            first = self._first_sample(keys, samples)  # before `collate_fn` can change it
             began = time.perf_counter()
             batch = source.collate(list(samples))
         except BaseException as error:
@@ -273,8 +277,15 @@ class BatchReader:
         self._timer = None if seconds else self._timer
         order = row_order(source, self._order, samples, batch)
         position = None if self.stream is None else start
-        values = self.explainer.has_nonfinite(batch), self.explainer.extremes(batch)
+        values = self.explainer.has_nonfinite(batch), self.explainer.extremes(batch), first
         return batch, BatchInfo(order, position, self.worker or 0, marks, facts, *values, seconds)
+
+    def _first_sample(self, keys: list[Any], samples: list[Any]) -> bytes | None:
+        """Return a hash of the dataset's sample 0, or of a stream's first, if it is among these."""
+        if not (keys and isinstance(keys[0], int | np.integer) and 0 in keys):
+            return None
+        is_first = self.stream is None or not self.worker
+        return self.explainer.fingerprint(samples[keys.index(0)]) if is_first else None
 
     def _read(self, keys: list[Any], stopped: Callable[[], bool]) -> None:
         dataset, keep, timer = self.source.dataset, self.samples.append, self._timer

@@ -199,6 +199,9 @@ class _Reading:
             self._listener.on_read(batch, self._describe(batch))
         else:
             batch = self._from_inner(batch)
+            if self.count == 1 and batch.source is self._listener.source:
+                rows = [a[:1] for a in tensors.arrays_in(value) if tensors.is_tensor(a) and a.ndim]
+                batch.first_sample = self._listener.fingerprint(rows) if rows else None
         if _inside.owner and (outer := _inside.watched()) is not None:
             if len(outer.inner) > 1:
                 let_go(outer.inner[-2])
@@ -230,11 +233,12 @@ class _Reading:
         recent, arrays = self.watched.inner, tensors.arrays_in(batch.value)
         found = recent.by_identity(arrays)
         by_value = paddle.get_device() == "cpu"  # else each step would wait
-        if found is not None and by_value and not recent.agrees(arrays, found, by_value):
+        if found is not None and not recent.agrees(arrays, found, by_value):
             found = None
         elif found is None and recent and by_value:
             found = recent.by_value(arrays, None)
         if found is None or found.size != batch.size:
+            batch.has_lost_rows = bool(recent) and recent[-1].indices is not None
             return batch
         return dataclasses.replace(found, value=batch.value, arrays=None, versions=None)
 
@@ -247,7 +251,8 @@ class _Reading:
         if self._has_several_places:  # several batches at once, in a static program
             channel.infos.clear()
             return None
-        batch.has_nonfinite, batch.extremes, order = info.has_nonfinite, info.extremes, info.order
+        batch.has_nonfinite, batch.extremes = info.has_nonfinite, info.extremes
+        batch.first_sample, order = info.first_sample, info.order
         if source.stream:
             start = info.stream_start
             if source.batched and order is not None and start is not None and source.workers < 2:

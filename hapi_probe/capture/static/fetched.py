@@ -13,7 +13,7 @@ from hapi_probe.bridge.static.parameters import parameters_in
 from hapi_probe.capture.collector import Collector, unused_reducers
 from hapi_probe.errors import UnsupportedError
 from hapi_probe.options import Options
-from hapi_probe.record import WEIGHT_KINDS, Entry, Note
+from hapi_probe.record import GRADIENTS, WEIGHT_KINDS, Entry, Lack
 from hapi_probe.step import Reporter, Step
 from hapi_probe.text import listing
 
@@ -103,7 +103,7 @@ class FetchCollector:
             for target in given if kind in self.kinds and (learns or backward.exists) else ():
                 key = target.mark.key
                 if isinstance(mark := backward.gradient(key), str):
-                    self._no_gradient.setdefault(mark, {})[repr(target.name)] = None
+                    self._no_gradient.setdefault(mark, {})[target.name] = None
                 else:
                     scale = backward.loss_scale
                     found.append(target._replace(mark=mark, kind=kind, of=key, scale=scale))
@@ -161,14 +161,16 @@ class FetchCollector:
         if empty and self._options.layers is not None:
             raise unfetchable(empty[0], NO_VALUE)
 
-    def missing_outputs(self) -> list[str]:
+    def missing_outputs(self) -> list[str | Lack]:
         for reason, missed in self._no_gradient.items():
-            self._reporter.emit(Note(f"No gradient was found for {listing(missed, 50)}: {reason}."))
+            self._reporter.emit(
+                Lack(f"No gradient was found for {{}}: {reason}.", [*missed], GRADIENTS)
+            )
         by_reason: dict[str, list[str]] = {}
         for name, reason in self._skipped.items():
             by_reason.setdefault(reason, []).append(repr(name))
         lines = [f"Not recorded: {listing(names, 20)}; {why}." for why, names in by_reason.items()]
-        return lines + unused_reducers(self._options, self._recorded)
+        return [*lines, *unused_reducers(self._options, self._recorded)]
 
 
 def _unscaled(gradient: np.ndarray, scale: Any) -> np.ndarray:

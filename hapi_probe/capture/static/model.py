@@ -16,7 +16,7 @@ from hapi_probe.capture.static.fetched import FetchCollector, Target, Values, ma
 from hapi_probe.capture.tracer import Tracer
 from hapi_probe.errors import UnsupportedError, best_effort, format_error
 from hapi_probe.options import Options
-from hapi_probe.record import WEIGHT_KINDS, Note
+from hapi_probe.record import WEIGHT_KINDS, Lack, Note
 from hapi_probe.sandbox import process
 from hapi_probe.sandbox.writes import guard_model_fork
 from hapi_probe.step import Capture, Reporter, Step, TrainingSetup
@@ -76,7 +76,7 @@ class ModelCapture(Capture):
         self._patches.remove()
         self._values = {}
 
-    def missing_outputs(self) -> list[str]:
+    def missing_outputs(self) -> list[str | Lack]:
         return [*self._selection.missing_outputs(), *self._fetched.missing_outputs()]
 
     def _run(self, step: Step, run: Any, *args: Any, **kwargs: Any) -> Any:

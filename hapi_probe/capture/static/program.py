@@ -21,7 +21,7 @@ from hapi_probe.capture.static.fetched import (
 )
 from hapi_probe.errors import OptionError
 from hapi_probe.options import Options
-from hapi_probe.record import RESERVED_COLUMNS, WEIGHT_KINDS
+from hapi_probe.record import RESERVED_COLUMNS, WEIGHT_KINDS, Lack
 from hapi_probe.step import Capture, Reporter, Step
 
 
@@ -84,7 +84,7 @@ class ProgramCapture(Capture):
             fed = {"batch": [ir.Mark(variable.key) for variable in self._fed]}
             self._fetched.collect(step, self._graph, self._targets, values, fed)
 
-    def missing_outputs(self) -> list[str]:
+    def missing_outputs(self) -> list[str | Lack]:
         lines = self._fetched.missing_outputs()
         if self._lacks_weights:
             lines.append(

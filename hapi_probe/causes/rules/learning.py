@@ -12,7 +12,8 @@ from hapi_probe.causes.losses import SeenLoss
 from hapi_probe.step import Step
 
 # Shares of the loss at chance.
-_LEARNT, _MEMORISED, _AT_CHANCE = 0.8, 0.9, 0.995
+_LEARNT, _MEMORISED, _AT_CHANCE, _ABOVE_CHANCE = 0.8, 0.9, 0.995, 1.2
+_RISEN = 3  # times the first loss, which is that of one batch
 _FEWEST_STEPS, _FEWEST_PASSES = 150, 3
 _LONG_STEPS, _LONG_PASSES, _ONE_LONG_PASS = 1000, 8, 10_000
 _STILL, _WILD = 0.01, 5.0  # a weight's change, as a share of its size
@@ -25,7 +26,7 @@ class NotLearning(Sampling):
         super().__init__(training)
         self._weights: WeightSample | None = None
         self._rates = 0.0, 0.0  # at the two latest samples
-        self._samples = 0
+        self._samples, self._first_loss = 0, math.nan
         self._has_loader = False  # else there are no passes to count
 
     def on_losses(self, losses: Sequence[SeenLoss]) -> None:
@@ -33,6 +34,8 @@ class NotLearning(Sampling):
         training = self.training
         if losses[0].mode != "train" or self.is_done:
             return
+        if not self._samples and losses[0].mean is not None:
+            self._first_loss = losses[0].mean_of_counted()
         self._samples += 1
         self._rates = (
             self._rates[1],
@@ -85,7 +88,10 @@ class NotLearning(Sampling):
             at_chance = is_flat = now.share >= _AT_CHANCE - 0.01
         if not (is_flat if math.isnan(held_out.share) else at_chance) or math.isnan(moved):
             return
+        # A loss above that of guessing, and below its start, may only be on its way down.
         is_falling = now.share > 1 and before.share - now.share > 0.02
+        has_risen = now.loss > self._first_loss * (1 if moved > _WILD else _RISEN)
+        is_falling |= now.share > _ABOVE_CHANCE and not has_risen
         if moved >= _STILL and (is_falling or beats_guessing(self.evaluated or known[-third:])):
             return
         self.found = _weigh(training.steps, now, held_out, moved, self._rates[1])

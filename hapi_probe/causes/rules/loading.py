@@ -45,7 +45,7 @@ class WeightsNotLoaded(Rule):
             return
         line = functions.line_of(sys._getframe())
         inner = [key for key in left if isinstance(state[key], Mapping)]
-        fix = "rename the checkpoint's keys to those of network.state_dict()."
+        fix = _fix_for({key: state[key] for key in left}, missing, own)
         self._causes[id(layer)] = Cause(
             f"{len(left):,} of the checkpoint's {text.counted(len(state), 'entry', 'entries')} "
             f"matched no parameter{'' if line is None else f' at {line}'}, and {len(missing):,} "
@@ -69,3 +69,25 @@ class WeightsNotLoaded(Rule):
 def _kind(entry: tuple[Any, Any]) -> tuple[int, ...] | None:
     """Its lengths in any order, since a matrix from another framework may be transposed."""
     return tuple(sorted(entry[1].shape)) if tensors.is_tensor(entry[1]) else None
+
+
+def _fix_for(left: Mapping[str, Any], missing: Mapping[str, Any], own: Mapping[str, Any]) -> str:
+    """New names help only if the entries then fit. The last layer, a new head, need not."""
+    shapes = [tuple(value.shape) for value in left.values() if tensors.is_tensor(value)]
+    spare: collections.Counter[Any] = collections.Counter(shapes)
+    head = [*own][-1].rpartition(".")[0]
+    unfit, turned = [], False
+    for name, weight in missing.items():
+        shape = next(
+            (s for s in (tuple(weight.shape), tuple(weight.shape)[::-1]) if spare[s]), None
+        )
+        spare[shape] -= shape is not None
+        turned |= shape not in (None, tuple(weight.shape))
+        unfit += [name] if shape is None and name.rpartition(".")[0] != head else []
+    if unfit and (len(unfit) == len(missing) or spare.total()):
+        return (
+            f"build the network that this checkpoint was saved from, or load another file: it has "
+            f"nothing of the shape {list(missing[unfit[0]].shape)} for {unfit[0]!r}."
+        )
+    also = ", and transpose the matrices, as those of PyTorch's Linear need" * turned
+    return f"rename the checkpoint's keys to those of network.state_dict(){also}."

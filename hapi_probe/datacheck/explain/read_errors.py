@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import dataclasses
+import linecache
 import os
 import re
 import traceback
@@ -13,17 +15,23 @@ from typing import Any
 import numpy as np
 
 from hapi_probe import text
-from hapi_probe.bridge import nested
+from hapi_probe.bridge import functions, nested
 from hapi_probe.bridge.loader.source import ReadFailure, Source
 from hapi_probe.bridge.nested import Path
-from hapi_probe.datacheck import datasets, plan
-from hapi_probe.datacheck.explain.transform_fixes import TransformFixes, conversion
+from hapi_probe.datacheck import datasets, names, plan
+from hapi_probe.datacheck.draws import drawn_since, generator_states
+from hapi_probe.datacheck.explain.transform_fixes import (
+    Accepts,
+    FailedStep,
+    TransformFixes,
+    conversion,
+)
 from hapi_probe.datacheck.fields import Kind, described, kind_of, layout_of, value_at
 from hapi_probe.datacheck.problem import Problem, cause_of, index_of
 from hapi_probe.errors import best_effort, format_error
 from hapi_probe.sandbox import process
 
-_PEERS = 7
+_PEERS, _READS_AGAIN = 7, 8
 # The modules whose errors are those of a database's connection.
 _DATABASES = re.compile(r"sql|apsw|duckdb|psycopg|odbc|lmdb|django\.db", re.IGNORECASE)
 
@@ -31,8 +39,8 @@ _DATABASES = re.compile(r"sql|apsw|duckdb|psycopg|odbc|lmdb|django\.db", re.IGNO
 class ReadErrorExplainer:
     """Explains the failures of one source. `train` is the training data, to borrow fixes from."""
 
-    def __init__(self, source: Source, split: str, train: Source | None = None) -> None:
-        self.source, self.split, self.train = source, split, train
+    def __init__(self, source: Source, split: str, train: Source | None, accepts: Accepts) -> None:
+        self.source, self.split, self.train, self._accepts = source, split, train, accepts
         self._advice: dict[str, list[str]] = {}  # fixes are tried once for each cause
 
     def explain(self, failure: ReadFailure) -> list[Problem]:
@@ -63,7 +71,10 @@ class ReadErrorExplainer:
             return Problem(what, index=key if source.workers < 2 else None, **details)
         index = index_of(key)
         what = what if index is not None else f"at key {key!r} {what}"
-        return Problem(what, index=index, file=datasets.file_of(source.dataset, key), **details)
+        listed = names.listed_file(source.dataset, key)
+        is_in_error = listed is not None and listed in what
+        file = listed if is_in_error else names.file_of(source, key)
+        return Problem(what, index=index, file=file, **details)
 
     def _worker(self, failure: ReadFailure) -> list[Problem]:
         error = failure.error or RuntimeError("collate_fn returned None")
@@ -102,23 +113,40 @@ class ReadErrorExplainer:
             return [self.about(key, what, lines=lines, code=code, cause="stop")]
         if (first := _error_before_recursion(error)) is not None:
             return [self._retried(key, first)]
-        cause, lines = cause_of(error), []
-        if failed := _failed_step(error):
-            compose, at, given = failed
-            step = compose.transforms[at]
-            name = f"Step {at + 1} of {datasets.name_of(compose)}, {datasets.name_of(step)},"
-            lines.append(f"{name} failed on {described(given)}.")
-            if cause not in self._advice:
-                fixes = TransformFixes(source, key, self.train)
-                self._advice[cause] = fixes.first_that_works(
-                    fixes.for_failed_step(step)
-                ) or fixes.training_transform(self.split, None)
-        if not self._advice.get(cause):
-            self._advice[cause] = _hints(source, error, key) or [_last_resort(source, key)]
-        lines += [*_users_line(error), *self._advice[cause]]
+        cause, failed = cause_of(error), _failed_step(error)
+        if cause not in self._advice:
+            self._advice[cause] = self._advice_on_read(error, key, failed)
+        lines = [*(failed.lines() if failed else ()), *_users_line(error), *self._advice[cause]]
         return [
             self.about(key, f"could not be read: {format_error(error)}", lines=lines, cause=cause)
         ]
+
+    def _advice_on_read(
+        self, error: BaseException, key: Any, failed: FailedStep | None
+    ) -> list[str]:
+        """A fix can seem to work by luck, so first the sample is read again as it is."""
+        source = self.source
+        if hints := _hints(source, error, key):
+            return hints
+        before = {} if source.stream else generator_states(source)
+        if before and any(_reads(source.dataset, key) for _ in range(_READS_AGAIN)):
+            again = "The same sample was read without an error on another try"
+            if not drawn_since(source, before):
+                return [f"{again}.", "Fix: retry such a read, or make its source reliable."]
+            fix = "Fix: narrow the range of what is drawn, so that every draw can be used."
+            return [
+                f"{again}, so the fault depends on a random draw.",
+                failed.fix_for_a_draw() if failed else fix,
+            ]
+        if failed is not None:
+            fixes = self._fixes(key)
+            tried = fixes.first_that_works(fixes.for_failed_step(failed))
+            if tried := tried or fixes.training_transform(self.split, None):
+                return tried
+        return [_last_resort(source, key)]
+
+    def _fixes(self, key: Any, peer: Any = None) -> TransformFixes:
+        return TransformFixes(self.source, key, self.train, self._accepts, peer)
 
     def _retried(self, key: Any, first: BaseException) -> Problem:
         lines = [
@@ -196,7 +224,7 @@ class ReadErrorExplainer:
         kind = kind_of(value)
         cause = f"{path} {kind.type} {kind.dtype}"
         if cause not in self._advice:
-            fixes = TransformFixes(self.source, key, self.train)
+            fixes = self._fixes(key)
             fix = (
                 fixes.training_transform(self.split, path)
                 or fixes.first_that_works(fixes.for_unbatchable(), path)
@@ -253,7 +281,7 @@ class ReadErrorExplainer:
         return self._batches(one, other) and self._batches(other, one)
 
     def _alike(self, key: Any, sample: Any, usual: Any, path: Path, wanted: Kind) -> list[str]:
-        fixes = TransformFixes(self.source, key, self.train, usual)
+        fixes = self._fixes(key, usual)
         value, plain = value_at(sample, path), self.source.changed(collate_fn=None)
         fix = "Fix: repair this sample, or leave it out."
         if kind_of(value).type == wanted.type and kind_of(value).shape != wanted.shape:
@@ -285,16 +313,16 @@ def _peer_keys(source: Source) -> list[int]:
     return sorted(set(np.linspace(0, size - 1, _PEERS).astype(int).tolist())) if size else []
 
 
-def _failed_step(error: BaseException) -> tuple[Any, int, Any] | None:
+def _failed_step(error: BaseException) -> FailedStep | None:
     """The innermost Compose on the traceback, the step that failed, and what that was given."""
     found = None
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        names = frame.f_locals
-        steps = datasets.attributes(names.get("self")).get("transforms")
+        held = frame.f_locals
+        steps = datasets.attributes(held.get("self")).get("transforms")
         if isinstance(steps, (list, tuple)) and frame.f_code.co_argcount > 1:
-            running = [i for i, step in enumerate(steps) if any(step is v for v in names.values())]
+            running = [i for i, step in enumerate(steps) if any(step is v for v in held.values())]
             if running:
-                found = (names["self"], running[0], names.get(frame.f_code.co_varnames[1]))
+                found = FailedStep(held["self"], running[0], held.get(frame.f_code.co_varnames[1]))
     return found
 
 
@@ -309,13 +337,10 @@ def _error_before_recursion(error: BaseException) -> BaseException | None:
 
 def _users_line(error: BaseException) -> list[str]:
     """The last line of the user's own code on the traceback."""
-    ours = os.path.dirname(text.__file__) + os.sep
-    library = (ours, os.path.dirname(os.__file__), "<frozen")
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        name = frame.filename
-        if not name.startswith(library) and "-packages" not in name:
-            return [f"At {os.path.basename(name)}, line {frame.lineno}: {frame.line or frame.name}"]
-    return []
+    if (line := functions.line_of_error(error)) is None:
+        return []
+    code = linecache.getline(*line).strip()
+    return [f"At {os.path.basename(line.file)}, line {line.number}" + f": {code}" * bool(code)]
 
 
 def _hints(source: Source, error: BaseException, key: Any = None) -> list[str]:
@@ -357,6 +382,7 @@ def _last_resort(source: Source, key: Any) -> str:
 
 
 def _reads(dataset: Any, key: int) -> bool:
-    with best_effort("reading another sample", expected=True) as reading:
+    with contextlib.suppress(SystemExit), best_effort("reading a sample again", expected=True):
         dataset[key]
-    return reading.error is None
+        return True
+    return False

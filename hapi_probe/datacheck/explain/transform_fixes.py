@@ -3,21 +3,60 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
+import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from paddle.vision import transforms
 
-from hapi_probe.bridge import nested
+from hapi_probe.bridge import nested, tensors
 from hapi_probe.bridge.loader.source import Source
 from hapi_probe.bridge.nested import Path
 from hapi_probe.datacheck import datasets
 from hapi_probe.datacheck.datasets import Transform
-from hapi_probe.datacheck.fields import Kind, is_image, kind_of, value_at
+from hapi_probe.datacheck.fields import Kind, described, is_image, kind_of, value_at
 from hapi_probe.errors import best_effort
 
 Change = tuple[str, list[Transform]]
+# Judges a batch, if one could be made, some images of it, and the steps that made them.
+Accepts = Callable[[Any, np.ndarray, list[Transform]], bool]
+_DRAWS = 4
+
+
+class FailedStep(NamedTuple):
+    """A step of a Compose that raised, by its place, and what it was given."""
+
+    compose: Any
+    at: int
+    given: Any
+
+    @property
+    def step(self) -> Transform:
+        return self.compose.transforms[self.at]
+
+    def lines(self) -> list[str]:
+        step, given = self.step, self.given
+        name = f"Step {self.at + 1} of {datasets.name_of(self.compose)}, {datasets.name_of(step)},"
+        lines = [f"{name} failed on {described(given)}."]
+        if isinstance(step, transforms.Normalize) and step.data_format == "CHW":
+            shape: Any = getattr(given, "shape", ())
+            if is_image(given) or (len(shape) == 3 and shape[0] != len(step.mean) == shape[2]):
+                lines.append("Normalize expects the channels first, and this image has them last.")
+        return lines
+
+    def fix_for_a_draw(self) -> str:
+        """Return the fix for a step that fails only on some draws."""
+        if isinstance(self.step, transforms.RandomCrop):
+            padding = copy.copy(self.step)
+            padding.pad_if_needed = True
+            with best_effort("trying another transform", expected=True):
+                padding(self.given)
+                return "Fix: pass pad_if_needed=True to RandomCrop; it then takes this draw too."
+        name = datasets.name_of(self.step)
+        return f"Fix: narrow the range of the random steps, so that {name} can take every draw."
 
 
 def to_rgb(image: Any) -> Any:
@@ -31,12 +70,15 @@ def to_gray(image: Any) -> Any:
 class TransformFixes:
     """Tries other transforms on one sample. `peer` is a good sample that it must batch with."""
 
-    def __init__(self, source: Source, key: Any, train: Source | None, peer: Any = None) -> None:
-        self.source, self.key, self.peer = source, key, peer
+    def __init__(
+        self, source: Source, key: Any, train: Source | None, accepts: Accepts, peer: Any = None
+    ) -> None:
+        self.source, self.key, self.peer, self._accepts = source, key, peer, accepts
         self.base = datasets.unwrap_dataset(source.dataset, key)[0]
         self.transform = datasets.transform_of(source.dataset, key)
         self.steps = datasets.steps_of(self.transform)
         self.trains_with = None if train is None else datasets.transform_of(train.dataset)
+        self._failed: FailedStep | None = None  # of a Compose that is not the dataset's attribute
 
     def context(self, split: str) -> list[str]:
         if datasets.transform_slot(self.base) is None:
@@ -47,14 +89,28 @@ class TransformFixes:
         return [f"The {split} dataset ({type(self.base).__name__}) {has}."]
 
     def result(self, steps: list[Transform], path: Path | None) -> Kind | None:
-        """What the field becomes under these steps, if the sample can then be batched."""
-        if self.source.stream or datasets.transform_slot(self.base) is None:
-            return None
+        """Return what the field becomes under these steps, if they repair the sample.
+
+        They must do so on several draws, and pass the scaling rules and the model.
+        """
         with best_effort("trying another transform", expected=True):
-            sample = datasets.read_with(self.source.dataset, self.key, steps)
-            self.source.collate([sample, sample if self.peer is None else self.peer])
-            return kind_of(nested.fields(sample)[0][1] if path is None else value_at(sample, path))
+            samples, batch = [self._read(steps) for _ in range(_DRAWS)], None
+            field = nested.fields(samples[0])[0][1] if path is None else value_at(samples[0], path)
+            if self._failed is None:
+                batch = self.source.collate([*samples, *[self.peer] * (self.peer is not None)])
+            if self._accepts(batch, np.stack([tensors.as_array(field)] * _DRAWS), steps):
+                return kind_of(field)
         return None
+
+    def _read(self, steps: list[Transform]) -> Any:
+        if (failed := self._failed) is None:
+            if self.source.stream or datasets.transform_slot(self.base) is None:
+                raise LookupError("the dataset has no transform to replace")
+            return datasets.read_with(self.source.dataset, self.key, steps)
+        if steps[: failed.at] != self.steps[: failed.at]:
+            raise LookupError("only the failed step's input is at hand")
+        value = copy.deepcopy(failed.given)
+        return [functools.reduce(lambda value, step: step(value), steps[failed.at :], value)]
 
     def first_that_works(self, changes: Iterator[Change], path: Path | None = None) -> list[str]:
         for advice, steps in changes:
@@ -75,17 +131,23 @@ class TransformFixes:
             f"Fix: pass the same transform to the {split} dataset{less}.",
         ]
 
-    def for_failed_step(self, step: Transform) -> Iterator[Change]:
-        steps, name = self.steps, datasets.name_of(step)
-        if step not in steps:
-            return
-        at = steps.index(step)
-        rest = steps[:at] + steps[at + 1 :]
+    def for_failed_step(self, failed: FailedStep) -> Iterator[Change]:
+        if failed.step not in self.steps:
+            self._failed, self.steps = failed, list(failed.compose.transforms)
+        steps, name = self.steps, datasets.name_of(failed.step)
+        at = steps.index(failed.step)
         yield from self._mode_changes()
-        for to in sorted(set(range(len(steps))) - {at}, key=lambda to: abs(to - at)):
-            where = f"{'after' if to > at else 'before'} {datasets.name_of(steps[to])}"
-            yield f"move {name} {where}", [*rest[:to], step, *rest[to:]]
-        yield f"put ToTensor() before {name}", [*steps[:at], transforms.ToTensor(), *steps[at:]]
+        # An earlier step may have spoilt the image in silence, so any of those may be out of place.
+        moves = itertools.permutations(range(len(steps)), 2)
+        for old, new in sorted(moves, key=lambda m: (m[0] != at, abs(m[0] - m[1]), m[0] < m[1])):
+            if old <= at:
+                rest, moved = steps[:old] + steps[old + 1 :], datasets.name_of(steps[old])
+                where = f"{'after' if new > old else 'before'} {datasets.name_of(steps[new])}"
+                yield f"move {moved} {where}", [*rest[:new], steps[old], *rest[new:]]
+        # ToTensor also divides by 255, and a mean above 1 is meant for pixels that it has not.
+        is_of_bytes = isinstance(failed.step, transforms.Normalize) and max(failed.step.mean) > 1
+        added = transforms.Transpose() if is_of_bytes else transforms.ToTensor()
+        yield f"put {type(added).__name__}() before {name}", [*steps[:at], added, *steps[at:]]
 
     def for_unbatchable(self) -> Iterator[Change]:
         for at, step in enumerate(self.steps):
@@ -112,6 +174,8 @@ class TransformFixes:
                 yield advice, [*self.steps[:at], resize, *self.steps[at:]]
 
     def _mode_changes(self) -> Iterator[Change]:
+        if self._failed is not None:
+            return
         if self.peer is None and not self._other_samples_read():
             return
         for mode, convert in (("RGB", to_rgb), ("L", to_gray)):

@@ -71,7 +71,18 @@ class Scales:
 
 
 def normalization(dataset: Any) -> list[tuple[Any, Any]] | None:
-    steps = datasets.steps_of(datasets.transform_of(dataset))
+    return _normalization(datasets.steps_of(datasets.transform_of(dataset)))
+
+
+def spoils(images: np.ndarray, steps: list[Any]) -> bool:
+    """Return True if these results of a transform are no images any more, or are scaled wrongly."""
+    scales = Scales(_normalization(steps))
+    scales.add(Batch([images], [(0,)], 1))
+    is_mangled = images.ndim == 4 and min(images.shape[1], images.shape[3]) > 4
+    return is_mangled or any(scaled_twice(scales)) or any(unscaled_pixels(scales))
+
+
+def _normalization(steps: list[Any]) -> list[tuple[Any, Any]] | None:
     if not steps:
         return None
     found = (step for step in steps if isinstance(step, Normalize))

@@ -15,7 +15,7 @@ from paddle.vision import DatasetFolder
 from hapi_probe import text
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.loader.source import Source, length_of
-from hapi_probe.datacheck import datasets, plan
+from hapi_probe.datacheck import datasets, names, plan
 from hapi_probe.datacheck.problem import Problem
 
 _MOST_SAMPLES = 200_000
@@ -27,10 +27,13 @@ _WEIGHTS = np.random.default_rng(0).integers(1 << 63, size=4093, dtype=np.uint64
 
 
 def row_hashes(batch: Any, rows: int) -> np.ndarray | None:
-    """A number for each row, the same where all fields are. None unless they are host arrays."""
+    """A number for each row, the same where all fields are. None unless they are arrays.
+
+    A batch that was made on a device is copied, in the reader's thread.
+    """
     fields, total = tensors.arrays_in([batch]), np.zeros(rows, np.uint64)
     for array in fields:
-        if not (tensors.is_tensor(array) and tensors.on_host(array) and array.shape[0] == rows):
+        if not (tensors.is_tensor(array) and array.shape[0] == rows):
             return None
         values = np.ascontiguousarray(tensors.as_array(array)).reshape(rows, -1)
         words = values.view(f"u{min(values.itemsize, 8)}")
@@ -124,18 +127,18 @@ def _passes_for_held_out(both: BothSplits) -> bool:
 
 def _by_origin(both: BothSplits, trained: list[int], own: list[int]) -> dict[int, int]:
     """Each shared sample's index in the training split: the same entry of a dataset, or file."""
-    pairs = [(both.train.source.dataset, trained), (both.other.source.dataset, own)]
-    first = [datasets.unwrap_dataset(dataset, each[0])[0] for dataset, each in pairs if each]
+    pairs = [(both.train.source, trained), (both.other.source, own)]
+    first = [datasets.unwrap_dataset(source.dataset, each[0])[0] for source, each in pairs if each]
     if len(first) < 2:
         return {}
     by_file = first[0] is not first[1]
-    if by_file and not all(os.path.isfile(datasets.file_of(d, each[0]) or "") for d, each in pairs):
+    if by_file and not all(os.path.isfile(names.file_of(d, each[0]) or "") for d, each in pairs):
         return {}
 
-    def origin(dataset: Any, index: int) -> Any:
+    def origin(source: Source, index: int) -> Any:
         if by_file:
-            return os.path.abspath(datasets.file_of(dataset, index) or "")
-        inner, position = datasets.unwrap_dataset(dataset, index)
+            return os.path.abspath(names.file_of(source, index) or "")
+        inner, position = datasets.unwrap_dataset(source.dataset, index)
         return id(inner), int(position)
 
     train, other = ({origin(d, index): index for index in each} for d, each in pairs)

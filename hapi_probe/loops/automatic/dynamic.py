@@ -288,7 +288,7 @@ class DynamicSteps(StepListener):
             session.hand_over(fetched.batch)
         self._open, self._last = OpenStep(outcome, group, arrival), (outer.site, fetched)
         try:
-            session.start_step(outcome.step)
+            session.start_step(outcome.step, fetched and fetched.batch)
         except BaseException:
             self._open = None
             raise

@@ -37,7 +37,7 @@ class AutomaticLoop:
     if_no_steps: str | None = None
 
     def __init__(self, recorder: Recorder, with_probe: WithProbe, verbose: bool) -> None:
-        self._recorder, self._with_probe, self.verbose = recorder, with_probe, verbose
+        self.recorder, self._with_probe, self.verbose = recorder, with_probe, verbose
         self._pid, self._patches = os.getpid(), Patches()
         self._failures = failures = Failures(recorder)
         self._recording = recording = Recording(recorder, verbose)
@@ -70,7 +70,7 @@ class AutomaticLoop:
 
     def own_process(self, exit_now: Callable[[int], NoReturn], home: str) -> None:
         """For `hapi-probe run` in the folder `home`. A wrong call then ends the script."""
-        self._recorder.default_parent = os.path.join(home, self._recorder.default_parent)
+        self.recorder.default_parent = os.path.join(home, self.recorder.default_parent)
         self._owns_process, self._failures.exit_now = True, exit_now
 
     def outlast_main_thread(self) -> None:
@@ -105,10 +105,18 @@ class AutomaticLoop:
                 lambda: recording.close(failed),
                 self._remove,
             )
+            if failed and self._owns_process:  # it may have died after a `fit` that went well
+                self.recorder.fail_afterwards()
             if recording.misspelt is not None and not failed:
                 raise recording.misspelt
         if (reason := self._why_nothing(failed)) is not None:
             recording.say(f"nothing was recorded: {reason}")
+
+    def flush(self) -> None:
+        """Hand every step that has ended, and whose mode is known, to the writer."""
+        if self._recording.is_open and self._recording.is_own_thread():
+            self._dynamic.on_exhausted()
+            self._recording.session.flush()
 
     def _open(self) -> None:
         shutdown.register(self)
@@ -155,7 +163,7 @@ class AutomaticLoop:
 
     def _makes_way(self, successor: Recorder) -> bool:
         """Is asked whenever a session opens."""
-        own = self._recorder
+        own = self.recorder
         if successor is own:
             return False
         self._saw_another_probe = self._recording.has_made_way = True
@@ -187,7 +195,7 @@ class AutomaticLoop:
         return callbacks
 
     def _why_nothing(self, failed: bool) -> str | None:
-        recorder = self._recorder
+        recorder = self.recorder
         has_steps = sum(recorder.next_step.values()) > self._earlier_steps
         if recorder.root is not None and (has_steps or recorder.root is not self._earlier_run):
             return None

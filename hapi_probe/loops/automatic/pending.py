@@ -13,7 +13,7 @@ from hapi_probe.loops.automatic.loaders import Feed, Fetched, LoaderPass, Loader
 from hapi_probe.loops.automatic.recording import Recording
 from hapi_probe.options import is_due
 from hapi_probe.record import Note, is_learning_rate
-from hapi_probe.session.session import Pass
+from hapi_probe.session.passes import Pass
 from hapi_probe.step import Step
 
 _MOST_HELD = 1000

@@ -130,7 +130,7 @@ class ProgramSteps:
         outcome.step.batch_size = program.capture.batch_size(call)
         if fetched is not None:
             session.hand_over(fetched.batch)
-        session.start_step(outcome.step)
+        session.start_step(outcome.step, fetched and fetched.batch)
         return program, outcome
 
     def _step(self, run: Any, call: RunCall, program: _Program, outcome: Outcome) -> Any:

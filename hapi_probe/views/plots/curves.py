@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,10 +10,19 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from hapi_probe.errors import UnknownNameError
-from hapi_probe.record import RESERVED_COLUMNS, STEP_COLUMNS, is_absent
+from hapi_probe.record import PASS_COLUMNS, RESERVED_COLUMNS, STEP_COLUMNS, is_absent
 from hapi_probe.store.run import Run
 from hapi_probe.text import closest
-from hapi_probe.views.plots.sheet import BLUE, ORANGE, drawable, over_steps, sheet
+from hapi_probe.views.overview import OTHER_DATASETS, by_dataset
+from hapi_probe.views.plots.sheet import (
+    BLUE,
+    drawable,
+    evaluation_styles,
+    over_steps,
+    sheet,
+)
+
+_COUNTERS = (*STEP_COLUMNS, *PASS_COLUMNS)
 
 
 def plot_curves(run: Run, names: Sequence[str] = (), mode: str | None = None) -> Figure:
@@ -23,7 +33,7 @@ def plot_curves(run: Run, names: Sequence[str] = (), mode: str | None = None) ->
     shown = mode or ("train" if len(run.metrics()["step"]) else "eval")
     table, epochs = run.metrics(shown), run.epochs(shown)
     evaluations = run.epochs("eval") if mode is None and shown == "train" else {}
-    columns = [name for name in {**table, **epochs, **evaluations} if name not in STEP_COLUMNS]
+    columns = [name for name in {**table, **epochs, **evaluations} if name not in _COUNTERS]
     for name in names:
         if name not in columns:
             raise UnknownNameError(f"{run.folder} has no metric '{name}'. {closest(name, columns)}")
@@ -34,11 +44,14 @@ def plot_curves(run: Run, names: Sequence[str] = (), mode: str | None = None) ->
         )
     figure, panels = sheet(str(run.folder), names, zoom=1.2)
     for name, axes in zip(names, panels, strict=True):
-        line = {"label": shown, "color": BLUE, "linewidth": 1}
-        points = {"label": "eval", "color": ORANGE, "marker": "o", "markersize": 4}
+        own = by_dataset(shown, table if name in table else epochs)
+        lines = [(label, part, "step") for label, part in own.items()]
+        if evaluations:
+            lines += [(*line, "train_step") for line in by_dataset("eval", evaluations).items()]
+        styles = itertools.chain([{"color": BLUE, "linewidth": 1}], evaluation_styles())
         drawn = [
-            _curve(axes, table if name in table else epochs, "step", name, line),
-            _curve(axes, evaluations, "train_step", name, points),
+            _curve(axes, part, along, name, {"label": label, "markersize": 4, **style})
+            for (label, part, along), style in zip(lines, styles, strict=False)
         ]
         steps, values = map(np.concatenate, zip(*drawn, strict=True))
         over_steps(axes, f"{shown} step", steps, ~np.isfinite(values))
@@ -54,5 +67,6 @@ def _curve(
         return np.empty(0), np.empty(0)
     logged = ~is_absent(table[name])
     steps, values = table[along][logged], table[name][logged]
+    style |= {"linestyle": ""} if style["label"] == OTHER_DATASETS else {}
     axes.plot(steps, drawable(values), **{"marker": "." if len(steps) < 50 else "", **style})
     return steps, values

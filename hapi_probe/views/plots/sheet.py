@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,3 +86,11 @@ def _fonts() -> tuple[list[str], set[int]]:
     families = ["DejaVu Sans", *[name for name in installed if name.startswith(_CHINESE_FONTS)][:1]]
     paths = [font_manager.findfont(font_manager.FontProperties(family=name)) for name in families]
     return families, {code for path in paths for code in font_manager.get_font(path).get_charmap()}
+
+
+def evaluation_styles() -> Iterator[dict[str, Any]]:
+    """Yield a colour and a marker for each dataset's evaluations, the validation set's first."""
+    colours = (ORANGE, "#2f8f55", "#8a5cc2", "#8c564b", "#7a828c")
+    return (
+        {"color": c, "marker": m} for c, m in itertools.cycle(zip(colours, "osD^x", strict=True))
+    )

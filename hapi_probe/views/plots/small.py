@@ -13,7 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from hapi_probe.views.plots.sheet import BLUE, ORANGE, RED, over_steps
+from hapi_probe.views.overview import OTHER_DATASETS
+from hapi_probe.views.plots.sheet import BLUE, RED, evaluation_styles, over_steps
 
 _MOST_POINTS = 200
 _INK, _GRID = "#5b6572", "#e6e9ee"
@@ -25,12 +26,16 @@ def curve_chart(curve: Mapping[str, Any], finding_steps: Sequence[int]) -> str:
     """A metric by step. A long curve is drawn as its means, over the band of its extremes."""
     with style.context("default"), np.errstate(all="ignore"):
         figure, axes = _panel()
-        for mode, (steps, values) in curve["lines"].items():
-            if mode == curve["along"]:
-                _long_line(axes, steps, _clipped(values), mode)
+        styles = evaluation_styles()
+        for label, (steps, values) in curve["lines"].items():
+            if label == curve["along"]:
+                _long_line(axes, steps, _clipped(values), label)
             else:
-                size = 3.5 if len(steps) < 60 else 0
-                axes.plot(steps, _clipped(values), "o-", color=ORANGE, ms=size, lw=1.3, label=mode)
+                own: dict[str, Any] = next(styles) | (
+                    {"linestyle": ""} if label == OTHER_DATASETS else {}
+                )
+                size = 3.5 if len(steps) < 60 or label == OTHER_DATASETS else 0
+                axes.plot(steps, _clipped(values), ms=size, lw=1.3, label=label, **own)
         steps, values = map(np.concatenate, zip(*curve["lines"].values(), strict=True))
         for step in finding_steps:
             axes.axvline(step, color=RED, linewidth=0.8, linestyle=":")
@@ -39,7 +44,7 @@ def curve_chart(curve: Mapping[str, Any], finding_steps: Sequence[int]) -> str:
         marks = marks[np.linspace(0, len(marks) - 1, min(len(marks), 30)).astype(int)]
         over_steps(axes, f"{curve['along']} step", marks, np.ones(len(marks), bool))
         _scale(axes, values[~bad], is_size=False)
-        axes.legend(fontsize=8, frameon=False, ncols=3, loc="lower right", bbox_to_anchor=(1, 1))
+        axes.legend(fontsize=8, frameon=False, ncols=4, loc="lower right", bbox_to_anchor=(1, 1))
         return _png(figure)
 
 

@@ -1,0 +1,178 @@
+"""A sample's file and a class's name, where it is proved that a dataset's lists give them."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import io
+import numbers
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from paddle.io import ConcatDataset, Subset
+from paddle.vision import DatasetFolder, ImageFolder
+
+from hapi_probe.bridge import nested, tensors
+from hapi_probe.bridge.loader.source import Source
+from hapi_probe.bridge.patch import Patches
+from hapi_probe.datacheck import datasets
+from hapi_probe.errors import best_effort
+
+_MOST_CLASSES = 30_000
+_FOLDER_SAMPLES = 64  # of a DatasetFolder, whose labels are compared with their folders
+FILES, CLASSES = "files", "classes"
+
+
+def file_of(source: Source, key: Any) -> str | None:
+    """Return the file that this sample is read from, if that is proved."""
+    dataset = dataset_of(source)
+    is_proved = _is_a_folder(datasets.unwrap_dataset(dataset, key)[0]) or source.proofs.get(FILES)
+    return listed_file(dataset, key) if is_proved else None
+
+
+def class_names(source: Source) -> dict[int, str]:
+    """Return each label's name, if that is proved."""
+    dataset = dataset_of(source)
+    names, inner = listed_classes(dataset), datasets.unwrap_dataset(dataset, 0)[0]
+    if not (names and _is_a_folder(inner)):
+        return names if source.proofs.get(CLASSES) else {}
+    # The user may have renumbered `samples`.
+    some = inner.samples[:: len(inner.samples) // _FOLDER_SAMPLES + 1]
+    return names if all(names.get(label) in PurePath(path).parts for path, label in some) else {}
+
+
+def dataset_of(source: Source) -> Any:
+    """Return the dataset, which a reader of the user's may have inside. None once it is dropped."""
+    inner = datasets.attributes(source.dataset).get("dataset")
+    return inner if source.yields_batches else source.dataset
+
+
+def listed_file(dataset: Any, index: Any) -> str | None:
+    """Return the name with an extension that the dataset keeps at this sample's position."""
+    for entry in datasets.stored(dataset, index):
+        for part in _parts_of(entry):
+            if isinstance(part, os.PathLike) or (isinstance(part, str) and _is_file_name(part)):
+                return str(part)
+    return None
+
+
+def listed_classes(dataset: Any) -> dict[int, str]:
+    """Return the names that the dataset keeps for its classes, by their positions or numbers."""
+    if isinstance(dataset, Subset):
+        return listed_classes(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        first, *others = map(listed_classes, dataset.datasets)
+        return first if all(other == first for other in others) else {}
+    held = {**vars(type(dataset)), **datasets.attributes(dataset)}
+    for attribute in ("class_to_idx", "classes", "class_names"):
+        given = held.get(attribute)
+        if not isinstance(given, Mapping | list | tuple | np.ndarray) or len(given) > _MOST_CLASSES:
+            continue
+        if isinstance(given, Mapping):
+            pairs = [(v, k) if isinstance(k, str) else (k, v) for k, v in given.items()]
+        else:
+            pairs = list(enumerate(given))
+        are_names = all(isinstance(n, numbers.Integral) and isinstance(s, str) for n, s in pairs)
+        # A list that repeats a name holds each sample's class.
+        if pairs and are_names and len(dict(pairs)) == len({s for _, s in pairs}) == len(pairs):
+            return {int(number): str(name) for number, name in pairs}
+    return {}
+
+
+class NameProver:
+    """Compares the dataset's lists with what each read of the trial opens and returns.
+
+    A list is proved in `source.proofs` by the first read that matches it, and one that does not
+    match disproves it for good.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._opened, self._classes = source, list[str](), dict[int, str]()
+        self._has_files = False
+        is_own = not (source.stream or source.yields_batches)
+        with best_effort("looking for a dataset's names", expected=True):
+            if is_own and not _is_a_folder(datasets.unwrap_dataset(source.dataset, 0)[0]):
+                self._has_files = listed_file(source.dataset, 0) is not None
+                self._classes = listed_classes(source.dataset)
+        self._names = set(self._classes.values())
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Notice the files that this thread opens inside the block. OpenCV opens its own, in C."""
+        patches, thread = Patches(), threading.get_ident()
+
+        def note(function: Any, /, *args: Any, **named: Any) -> Any:
+            path = next(iter((*args, *named.values())), None)
+            if threading.get_ident() == thread and isinstance(path, str | os.PathLike):
+                self._opened.append(os.path.abspath(os.fsdecode(path)))
+            return function(*args, **named)
+
+        openers = (builtins, "open"), (io, "open"), (os, "open"), (sys.modules.get("cv2"), "imread")
+        try:
+            for owner, name in openers if self._has_files or self._classes else ():
+                if hasattr(owner, name):
+                    patches.wrap(owner, name, note)
+            yield
+        finally:
+            patches.remove()
+
+    def before_read(self) -> None:
+        self._opened = []
+
+    def after_read(self, key: Any, sample: Any = None) -> None:
+        """Judge by the read that has just ended. If it raised, there is no `sample`."""
+        opened, dataset = self._opened, self._source.dataset
+        with best_effort("comparing a sample with its dataset's names", expected=True):
+            is_own = False
+            if self._has_files and (listed := listed_file(dataset, key)) is not None:
+                end = os.sep + os.path.normpath(listed).lstrip("./\\")
+                is_own = any(p.endswith(end) or p == os.path.abspath(listed) for p in opened)
+                if opened or sample is not None:  # else it failed before it came to its file
+                    self._judge(FILES, is_own)
+            if self._classes and sample is not None:
+                entries = datasets.stored(dataset, key) if is_own or not opened else ()
+                words = {p for entry in entries for p in _parts_of(entry) if isinstance(p, str)}
+                named = self._names & words.union(*map(_words_of, opened))
+                self._judge(CLASSES, named == {self._classes.get(_label_of(sample))})
+
+    def _judge(self, what: str, matches: bool) -> None:
+        merge(self._source.proofs, {what: matches})
+
+
+def merge(proofs: dict[str, bool], more: Mapping[str, bool]) -> None:
+    proofs.update({what: holds and proofs.get(what, True) for what, holds in more.items()})
+
+
+def _is_a_folder(dataset: Any) -> bool:
+    reads = getattr(type(dataset), "__getitem__", None)
+    return reads in (DatasetFolder.__getitem__, ImageFolder.__getitem__)
+
+
+def _parts_of(entry: Any) -> Any:
+    if isinstance(entry, dict):
+        return entry.values()
+    return entry if isinstance(entry, list | tuple) else [entry]
+
+
+def _is_file_name(name: str) -> bool:
+    suffix = os.path.splitext(name)[1][1:]
+    spelt_so = suffix.isalnum() and len(suffix) < 6 and not suffix.isdigit()
+    return spelt_so and len(name) < 300 and (" " not in name or os.sep in name)
+
+
+def _words_of(path: str) -> set[str]:
+    """Return where a file's path may name its class: its folder, and the words of its own name."""
+    file = PurePath(path)
+    return {file.parent.name, file.stem.rpartition("_")[0], *re.split(r"[\W_]+", file.stem)}
+
+
+def _label_of(sample: Any) -> int:
+    """Return the first single integer after the input, or -1."""
+    values = (np.asarray(tensors.as_array(value)) for _, value in nested.fields(sample)[1:])
+    return next((v.item() for v in values if v.size == 1 and v.dtype.kind in "iu"), -1)

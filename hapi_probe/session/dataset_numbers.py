@@ -1,0 +1,96 @@
+"""Numbers each mode's datasets, so that a test set's figures never pass for the validation's."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from hapi_probe.bridge.functions import Line
+from hapi_probe.bridge.loader.source import Source, length_of
+from hapi_probe.bridge.tensors import is_tensor
+from hapi_probe.privacy import relative
+from hapi_probe.record import Fact
+from hapi_probe.step import LoadedBatch, Reporter
+
+
+@dataclass(eq=False)
+class Identity:
+    """What tells a dataset from another: its class, its length and a hash of its sample 0."""
+
+    name: str
+    length: int | None = None
+    first: str | None = None  # once a real batch has delivered that sample
+
+
+class DatasetNumbers:
+    """Knows the datasets of one run, and holds none of them."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._of_sources: weakref.WeakKeyDictionary[Source, Identity] = weakref.WeakKeyDictionary()
+        self._of_objects: dict[int, tuple[weakref.ref[Any], Identity]] = {}
+        self._of_lines: dict[Line | None, Identity] = {}
+        self._last: tuple[Callable[[], Any], Identity] = (lambda: None), Identity("")
+        self._numbers: weakref.WeakKeyDictionary[Identity, dict[str, int]]
+        self.start({})
+
+    def start(self, stored: dict[str, list[dict[str, Any]]]) -> None:
+        """Go on from the datasets that a resumed run has stored, or from none."""
+        self._known = {
+            mode: [Identity(one["name"], one["length"], one["first"]) for one in listed]
+            for mode, listed in stored.items()
+        }
+        self._numbers = weakref.WeakKeyDictionary()
+
+    def of_batch(self, batch: LoadedBatch) -> Identity:
+        if (identity := self._of_sources.get(batch.source)) is None:
+            identity = self._of_sources[batch.source] = self._of_dataset(batch.source)
+        if identity.first is None and batch.first_sample is not None:
+            identity.first = batch.first_sample.hex()
+            self._store()
+        return identity
+
+    def of_line(self, line: Line | None, given: Any) -> Identity:
+        """Return what stands for the data of this line's steps, which have no loader.
+
+        A new line that is `given` the very input of the step before has no other data.
+        """
+        if line not in self._of_lines:
+            name = "no loader" if line is None else f"{relative(line.file)}, line {line.number}"
+            is_same = given is not None and self._last[0]() is given
+            self._of_lines[line] = self._last[1] if is_same else Identity(name, first="")
+        if is_tensor(given):
+            self._last = weakref.ref(given), self._of_lines[line]
+        return self._of_lines[line]
+
+    def number(self, mode: str, identity: Identity, *, is_last_chance: bool = False) -> int:
+        """Return the dataset's number, or -1 while its sample 0 may yet prove it a known one."""
+        numbers, known = self._numbers.setdefault(identity, {}), self._known.setdefault(mode, [])
+        if mode not in numbers:
+            form = identity.name, identity.length
+            alike = {one.first: n for n, one in enumerate(known) if (one.name, one.length) == form}
+            if identity.first is None and any(alike) and not is_last_chance:
+                return -1
+            numbers[mode] = (
+                len(known) if identity.first is None else alike.get(identity.first, len(known))
+            )
+            if numbers[mode] == len(known):
+                known.append(identity)
+                self._store()
+        return numbers[mode]
+
+    def _of_dataset(self, source: Source) -> Identity:
+        dataset, objects = source.dataset, self._of_objects
+        if (key := id(dataset)) in objects:
+            return objects[key][1]
+        identity = Identity(type(dataset).__name__, None if source.stream else length_of(dataset))
+        with contextlib.suppress(TypeError):  # a list takes no weak reference
+            objects[key] = weakref.ref(dataset, lambda _: objects.pop(key, None)), identity
+        return identity
+
+    def _store(self) -> None:
+        if listed := {mode: list(map(asdict, known)) for mode, known in self._known.items()}:
+            self._reporter.emit(Fact("datasets", listed))

@@ -1,0 +1,43 @@
+"""Steps whose values are still on a device, and are fetched together to save waiting for it."""
+
+from __future__ import annotations
+
+from hapi_probe.bridge.transfer import Transfer
+from hapi_probe.errors import OUTSIDE_ERRORS, best_effort
+from hapi_probe.record import StepRecord
+from hapi_probe.step import Reporter
+
+_MOST_HELD_STEPS = 1000
+_FLOAT = frozenset([float])
+
+
+class HeldSteps:
+    """Passes records on in order. One with values on a device waits for the next recorded step."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self.records: list[StepRecord] = []
+
+    def add(self, record: StepRecord, is_recorded: bool) -> None:
+        on_device = not _FLOAT.issuperset(map(type, record.metrics.values()))
+        on_device |= bool(record.samples and record.samples.unread)
+        if not (on_device or self.records):
+            return self._reporter.emit(record)
+        self.records.append(record)
+        if is_recorded or len(self.records) >= _MOST_HELD_STEPS:
+            self.release()
+
+    def release(self) -> None:
+        held, self.records = self.records, []
+        with best_effort(
+            "reading the logged values", self._reporter.fault, expected=OUTSIDE_ERRORS
+        ):
+            transfer = Transfer()
+            for record in held:
+                transfer.add_metrics(record.metrics)
+                if record.samples is not None:
+                    record.samples.read_with(transfer.add)
+            transfer.run()
+        for record in held:
+            record.metrics = {n: v for n, v in record.metrics.items() if type(v) is float}
+            self._reporter.emit(record)

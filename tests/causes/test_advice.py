@@ -1,0 +1,151 @@
+"""A finding's advice is followed, and the run must then do better. Harmless things get none."""
+
+import itertools
+import warnings
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.io import DataLoader
+from paddle.nn import functional as F
+
+from hapi_probe import Probe
+from tests.datacheck.parts import Calls
+from tests.platforms import needs_fork
+from tests.support import Rows, digits, prepared, seed, table
+
+
+def findings_of(train, **options):
+    probe = Probe(dashboard=False, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\[")
+        train(probe)
+    return {finding.code: finding.message for finding in probe.run.findings}, probe.run
+
+
+def regression(rate, draw=0, scale=1.0):
+    """Return the findings and the last loss of a line that has to reach targets near 25."""
+    rng = np.random.default_rng(draw)
+    x = rng.normal(size=(400, 10)).astype("float32") * 0.2
+    y = (25 + x.sum(1, keepdims=True) * 12 + rng.normal(size=(400, 1)) * 4).astype("float32")
+    model = prepared(
+        lambda: nn.Linear(10, 1),
+        nn.MSELoss(),
+        optimizer=lambda **o: paddle.optimizer.Adam(rate, **o),
+    )
+    model.network.weight.set_value(model.network.weight * scale)
+    found, run = findings_of(lambda p: model.fit(Rows(x, y), None, 8, 5, verbose=0, callbacks=[p]))
+    return found, run.epochs()["loss"][-1]
+
+
+@pytest.mark.parametrize(("draw", "scale"), [(0, 1), (1, 1), (2, 1), (3, 0.01)])
+def test_a_rate_that_is_too_small_is_never_to_be_lowered(draw, scale):
+    found, loss = regression(0.001, draw, scale)
+    assert "lower the learning rate" not in str(found) and "unrelated" not in str(found)
+    assert regression(0.1, draw, scale)[1] < loss / 4
+
+
+@pytest.mark.parametrize(
+    ("rate", "advice", "factor"), [(3000.0, "lower", 1e-4), (1e-7, "raise", 1e6)]
+)
+def test_the_advice_on_the_learning_rate_helps(rate, advice, factor):
+    found, loss = regression(rate)
+    assert f"{advice} the learning rate" in found["not-learning"]
+    assert regression(rate * factor)[1] < loss / 4
+
+
+def family(name, words=48, classes=4):
+    encoder = nn.Sequential(nn.Embedding(words, 8), nn.Linear(8, 6))
+    return nn.Sequential((name, encoder), ("head", nn.Linear(6, classes)))
+
+
+@pytest.mark.parametrize(
+    ("saved", "transposes", "advice"),
+    [
+        (
+            lambda: family("other"),
+            False,
+            "rename the checkpoint's keys to those of network.state_dict().",
+        ),
+        (lambda: family("other", classes=9), False, "rename"),
+        (lambda: family("other"), True, "and transpose"),
+        (lambda: family("other", words=56), False, "build the network that this checkpoint"),
+    ],
+)
+def test_renaming_is_advised_only_if_the_weights_then_load(saved, transposes, advice):
+    def load(probe):
+        with probe.attach(network, verbose=0), warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # Paddle's, of each key
+            network.set_state_dict(state)
+            with probe.step("eval"):
+                network(paddle.to_tensor([1, 2]))
+
+    network, state = family("own"), dict(saved().state_dict())
+    if transposes:
+        state["other.1.weight"] = state["other.1.weight"].T
+    said = findings_of(load)[0]["weights-not-loaded"]
+    own = network.state_dict()
+    fits = all(
+        sorted(own[k.replace("other", "own")].shape) == sorted(state[k].shape)
+        for k in state
+        if "other" in k
+    )
+    assert advice in said and ("rename" in said) == fits
+
+
+@pytest.mark.parametrize("learns", [True, False])
+def test_dead_units_are_a_finding_only_if_the_run_does_not_learn(learns):
+    alive = 40 if learns else 7
+    model = prepared(
+        lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)),
+        optimizer=lambda **given: paddle.optimizer.SGD(0.3 if learns else 0.002, **given),
+    )
+    model.network[1].bias.set_value(np.where(np.arange(128) < alive, 0.1, -50).astype("float32"))
+    data = digits(0, 1280)
+    found, run = findings_of(
+        lambda p: model.fit(data, None, 64, 3, verbose=0, callbacks=[p]), every=5
+    )
+    assert np.mean(run.series("2").digest(55).active < 0.01) > 0.65
+    assert (run.epochs()["loss"][-1] < 0.6, "dead-units" in found) == (learns, not learns)
+
+
+def loop(network, data, optimizer=None):
+    def train(probe):
+        with probe.attach(network, *filter(None, [optimizer]), verbose=0):
+            for x, y in probe.watch(DataLoader(data, batch_size=16)):
+                with probe.step():
+                    F.cross_entropy(network(x).astype("float32"), y).backward()
+
+    return train
+
+
+@needs_fork
+@pytest.mark.parametrize("leak", [0.0, 0.3])
+@pytest.mark.parametrize(("dtype", "step"), [("float16", 2**-10), ("bfloat16", 2**-7)])
+def test_rounding_in_half_precision_is_not_mixing_and_mixing_still_is(dtype, step, leak):
+    def forward(inner, x):
+        scores = inner(x + leak * x.flip(0))
+        return (scores * (1 + step * (next(calls) % 2))).astype(dtype)
+
+    seed()
+    calls = itertools.count()
+    found, _ = findings_of(loop(Calls(forward, nn.Linear(6, 4)), table(48)))
+    assert ("samples-mixed" in found) == bool(leak)
+
+
+@pytest.mark.filterwarnings("ignore:Chosen, and never ran")
+def test_a_weight_in_half_precision_is_not_called_stuck():
+    def train(probe):
+        with probe.attach(network, verbose=0):
+            for _ in range(30):
+                with probe.step():
+                    network.inner[0].weight.set_value(network.inner[0].weight * 0.9)
+
+    for dtype in ("float32", "bfloat16"):
+        network = Calls(None, nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+        network.inner[1].to(dtype=dtype)
+        found, _ = findings_of(
+            train, layers="inner.*", capture="weights", every=5, ignore=["optimizer-not-stepped"]
+        )
+        assert ("inner.1.weight" in found.get("stuck-weights", "")) == (dtype == "float32")
