@@ -69,10 +69,13 @@ class ChildFailed(Exception):
 
 
 class Heartbeat:
-    """Memory shared with the child: its signs of life, its sample, and whether it is to stop."""
+    """Memory shared with the child: its signs of life, its sample, and whether it is to stop.
+
+    The last cell counts the threads that libraries started in the child as it was forked.
+    """
 
     def __init__(self) -> None:
-        self.cells = memoryview(mmap.mmap(-1, 24)).cast("q")
+        self.cells = memoryview(mmap.mmap(-1, 32)).cast("q")
         self.cells[1] = -1
 
     def beat(self, index: int | None = None) -> None:
@@ -201,7 +204,7 @@ class ForkedGenerator:
             now = time.monotonic()
             if self._heartbeat.cells[0] != beat:
                 beat, beaten = self._heartbeat.cells[0], now
-            why = None if progress is None else progress.why_stuck(since=beaten)
+            why = None if progress is None else progress.why_stuck(beaten, self._heartbeat.cells[3])
             if why is not None or now - beaten > self._limit:
                 self._given_up = True
                 raise ChildFailed(f"it made no progress for {now - beaten:.0f} s{why or ''}")
@@ -237,6 +240,7 @@ class ForkedGenerator:
                 self._pid = os.fork()
             if not self._pid:
                 _threads_left_behind = self._had_threads
+                self._heartbeat.cells[3] = len(os.listdir("/proc/self/task")) - 1
                 random.setstate(state)  # Python reseeds in a child
                 restore_mode()
                 before_exit.clear()

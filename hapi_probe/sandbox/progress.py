@@ -26,8 +26,11 @@ class Progress:
         self._looked = self._worked = time.monotonic()
         self._cpu, self._bytes, self._wakings = 0.0, -1, 0
 
-    def why_stuck(self, since: float) -> str | None:
-        """The end of a sentence, if it has been stuck since its last sign of life."""
+    def why_stuck(self, since: float, library_threads: int) -> str | None:
+        """Return the end of a sentence, if it has been stuck since its last sign of life.
+
+        Libraries' own threads do not count: Paddle 2.6 has one that wakes each second.
+        """
         now = time.monotonic()
         if now - self._looked < _LOOK_SECONDS:
             return None
@@ -35,7 +38,8 @@ class Progress:
             child = psutil.Process(self._pid)
             counters, cpu = child.io_counters(), sum(child.cpu_times()[:2])
             moved = counters.read_chars + counters.write_chars
-            tasks = list(Path(f"/proc/{self._pid}/task").iterdir())
+            tasks = list(Path(f"/proc/{self._pid}/task").iterdir())  # oldest first
+            del tasks[1 : 1 + library_threads]
             wakings = sum(psutil.Process(int(t.name)).num_ctx_switches().voluntary for t in tasks)
             if moved != self._bytes or cpu - self._cpu > _BUSY_SHARE * (now - self._looked):
                 self._worked, self._wakings = now, wakings

@@ -85,7 +85,7 @@ def one_step(network, probe):
 
 
 def replayed(network):
-    network.append(Root())
+    network.add_sublayer("root", Root())
     with pytest.raises(HealthError):
         one_step(network, Probe(out="nan", health="stop"))
     assert replay("nan", network).reproduced
