@@ -192,7 +192,8 @@ class NonFiniteDetector(StepListener):
             state.loss, is_loss = value, _names_a_loss(name)
             if setup.static and is_loss:
                 return untraced(step.mode, step.number, value, messages.STATIC)
-            if is_loss or not (setup.static or setup.model):
+            # The step may be healthy, and then only a fork may run it again.
+            if is_loss or (self._forks and not (setup.static or setup.model)):
                 late = step.mode == "train" and (state.updated or not state.checks_ahead)
                 diagnosis = self._investigate(state, late=late)
                 if is_loss or diagnosis.kind not in ("loss", "unknown"):

@@ -12,6 +12,7 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 from hapi_probe import Probe, RecordingWarning, layer_gradients, layer_outputs
+from tests.platforms import FORKS
 from tests.support import Rows, prepared, seed, weights
 
 pytestmark = [pytest.mark.fast, pytest.mark.compat]
@@ -66,7 +67,12 @@ def test_training_is_unchanged_and_the_weights_are_those_before_dropout(check):
     def train(*callbacks):
         model = prepared(Classifier)
         start = copy.deepcopy(model.network)
-        model.fit(sentences(), batch_size=4 if check else 3, verbose=0, callbacks=list(callbacks))
+        model.fit(
+            sentences(),
+            batch_size=4 if check and FORKS else 3,
+            verbose=0,
+            callbacks=list(callbacks),
+        )
         return start, weights(model.network)
 
     kinds = ["outputs", "gradients"]

@@ -8,6 +8,7 @@ import pytest
 from paddle import nn
 
 from hapi_probe import Probe, RecordingWarning, ShapeError, layer_outputs, tap
+from tests.platforms import needs_fork
 from tests.support import Rows, prepared, seed, table
 
 pytestmark = pytest.mark.compat
@@ -132,6 +133,7 @@ def test_a_first_axis_as_long_as_the_batch_is_not_taken_for_it(check):
     assert last.series("lstm:1:0").samples.tolist() == list(range(8))
 
 
+@needs_fork
 def test_a_table_with_as_many_rows_as_the_batch_has_no_samples():
     run = record(lambda: Side(lambda x: paddle.ones([8, 3])), "*", batch_size=8)
     assert set(run.series("side").samples) == {-1}

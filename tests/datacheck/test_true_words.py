@@ -61,6 +61,7 @@ def test_a_fault_of_some_draws_is_said_to_be_one_and_its_fix_works(draw):
     assert check_data(data(pad_if_needed=True), conv(), check="full").checked == 96
 
 
+@needs_fork
 def test_a_read_that_fails_once_without_a_draw_is_not_blamed_on_one():
     calls = itertools.count()
     said = str(error_of(Computed(8, lambda i: row(i + 0 // next(calls)))))

@@ -12,6 +12,7 @@ from paddle.io.dataloader.collate import default_collate_fn
 from paddle.nn import functional as F
 
 from hapi_probe import HealthWarning, Probe, RecordingWarning, tap
+from tests.platforms import FORKS
 from tests.support import Rows, prepared, seed
 
 pytestmark = pytest.mark.compat
@@ -279,7 +280,7 @@ def test_positions_and_a_mask_that_are_passed_in_are_no_samples(made_by, check):
     for kind in ("inputs", "outputs"):
         assert known_share(run.series("tokens", kind)) == 1
         assert {*run.series("places", kind).samples, *run.series("causal", kind).samples} == {-1}
-    assert (run.series("pooled").samples >= 0).all() == bool(check)
+    assert (run.series("pooled").samples >= 0).all() == bool(check and FORKS)
 
 
 @pytest.mark.parametrize("check", ["quick", False])
@@ -334,7 +335,7 @@ def test_positions_of_a_sequence_that_the_network_makes_are_no_samples(source, c
     prepared(Shifting).fit(data, batch_size=8, verbose=0, callbacks=[probe])
     for kind in ("inputs", "outputs", "gradients"):
         assert set(probe.run.series("places", kind).samples) == {-1}
-    if source == "ids" or check:
+    if source == "ids" or (check and FORKS):
         assert known_share(probe.run.series("first", "inputs")) == 1
 
 

@@ -241,7 +241,7 @@ def test_a_script_that_skips_a_bad_batch_in_every_epoch_finishes(steps_an_epoch)
     (x, y), skipped = table(32).arrays, 0
     y[3] = 9
     network, loader = mlp(), DataLoader(Rows(x, y), batch_size=8)
-    with Probe(dashboard=False).attach(verbose=0):
+    with Probe(dashboard=False, ignore=["out-of-range"]).attach(verbose=0):
         for _ in range(22):
             for _, (features, labels) in zip(range(steps_an_epoch), loader, strict=False):
                 try:

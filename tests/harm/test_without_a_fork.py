@@ -14,6 +14,7 @@ from hapi_probe.bridge.ranges import OutOfRange
 from hapi_probe.causes.losses import LossReader
 from tests.datacheck.parts import Calls, Listed
 from tests.nonfinite.parts import Apply
+from tests.platforms import needs_fork
 from tests.support import Rows, mlp, prepared, table, weights
 
 pytestmark = pytest.mark.compat
@@ -95,6 +96,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize(("split", "index"), [("train", 3), ("train", 37), ("eval", 21)])
+@needs_fork
 def test_a_bad_label_is_named_in_or_just_after_the_first_step(split, index, loss):
     splits = {"train": table(48), "eval": table(24, seed=1), split: with_label(index, 4)}
     _, error, steps = fit(prepared(loss=LOSSES[loss]), *splits.values())
@@ -128,6 +130,7 @@ def test_a_label_that_the_loss_deals_with_is_no_fault(loss):
     assert (error, steps, probe.run.findings) == (None, 6, [])
 
 
+@needs_fork
 def test_an_id_beyond_the_embedding_is_named_beside_a_padding_id():
     ids = np.arange(48 * 3).reshape(48, 3) % 9
     ids[40, 1] = 11
@@ -167,6 +170,7 @@ def test_a_target_that_is_broadcast_is_still_warned_of():
         fit(prepared(lambda: nn.Linear(6, 1), nn.MSELoss()), Rows(x, x[:, 0]))
 
 
+@needs_fork
 def test_a_loop_of_the_users_is_only_warned_and_may_skip_the_batch():
     network, probe, caught = mlp(), Probe(dashboard=False), []
     with (
@@ -248,3 +252,14 @@ def test_the_rules_see_the_same_losses_in_the_step_that_stands_in(monkeypatch):
     )
     fit(prepared(loss=nn.CrossEntropyLoss(reduction="sum")), table(16))
     assert seen == ["sum", "sum"]
+
+
+def test_a_nan_metric_beside_a_healthy_update_runs_nothing_again():
+    calls, probe = [], Probe(dashboard=False, check=False)
+    network = counted(calls)()
+    optimizer = paddle.optimizer.SGD(parameters=network.parameters())
+    with probe.attach(network, optimizer, verbose=0), probe.step() as step:
+        network(paddle.ones([8, 6])).mean().backward()
+        optimizer.step()
+        step.log(rare_class_iou=np.nan)
+    assert (calls, probe.run.findings) == ([8], [])

@@ -25,6 +25,7 @@ from tests.nonfinite.parts import (
     where,
     with_log,
 )
+from tests.platforms import needs_fork
 from tests.support import Rows, mlp, prepared, run_python, seed, weights
 
 pytestmark = pytest.mark.compat
@@ -192,6 +193,7 @@ def test_ignore_silences_it():
     assert not warned and not run.findings
 
 
+@needs_fork
 def test_an_eval_step_is_traced():
     probe = Probe(out="run", check=False)
     with pytest.warns(HealthWarning, match="eval step 2"):
@@ -248,6 +250,7 @@ def test_a_gan_is_traced_to_its_generator():
     assert where(probe.run) == (STEP, "g.0", [])
 
 
+@needs_fork
 def test_a_metric_of_another_name_counts_only_if_the_network_made_it():
     network, probe = with_log(), Probe(out="run")
     network.eval()
@@ -293,7 +296,9 @@ class Fields:
 @pytest.mark.parametrize(
     "kind", [collections.UserDict, Dotted, Fields, collections.namedtuple("Named", "x")]
 )
-@pytest.mark.parametrize(("value", "layer"), [(np.nan, "input"), (-1, "inner.0")])
+@pytest.mark.parametrize(
+    ("value", "layer"), [(np.nan, "input"), pytest.param(-1, "inner.0", marks=needs_fork)]
+)
 def test_an_input_of_any_nested_type_is_traced_and_replayed(kind, value, layer):
     class Unpacking(nn.Layer):
         def __init__(self):
