@@ -113,6 +113,18 @@ def backward_is_missing(s):
     s.step = step
 
 
+@fault("graph-cut", "gradients switched off")
+def step_runs_under_no_grad(s):
+    s.net.flow = paddle.no_grad()(Net.usual)
+
+
+@fault("graph-cut", "is frozen")
+def every_weight_is_frozen(s):
+    s.frozen = [parameter for parameter in s.net.parameters() if not parameter.stop_gradient]
+    for parameter in s.frozen:
+        parameter.stop_gradient = True
+
+
 @fault("activation-twice", "softmax at", "use_softmax=False")
 def softmax_in_forward(s):
     s.net.flow, s.uses_fit = lambda net, x: F.softmax(net.usual(x)).reshape([-1, 10]), True
@@ -188,6 +200,11 @@ def accuracy_function_of_one_column(s):
     _odd_or_even(s)
     loss = s.loss
     s.loss = lambda z, y: (paddle.metric.accuracy(z, y), loss(z, y))[1]
+
+
+@fault("metric-misread", "top 10 of 10")
+def top_ten_of_ten_classes(s):
+    s.metric, s.uses_fit = paddle.metric.Accuracy((10,)), True
 
 
 @fault("gradients-not-cleared", "clear_grad")
@@ -275,6 +292,12 @@ def decay_over_five_epochs_ends_after_five_batches(s):
     s.update = lambda s: (update(s), s.rate.step())
 
 
+@fault("learning-rate-gone", "whole run")
+def rate_drops_after_the_first_of_many_epochs(s):
+    s.rate, s.epochs = lr.PolynomialDecay(0.003, 1, 0.0), 6
+    s.on_evaluation = lambda s: (s.net.eval(), s.rate.step())
+
+
 @fault("learning-rate-gone", "has been 0")
 def rate_is_divided_down_to_zero(s):
     s.rate = float(BATCH // 256)
@@ -293,13 +316,15 @@ def another_scheduler_is_stepped(s):
 
 @fault("weights-not-loaded", "'model.", "faults.py, line")
 def checkpoint_has_a_prefix(s):
-    state = {f"model.{name}": value for name, value in Net(s.body).state_dict().items()}
+    s.saved = Net(s.body).state_dict()
+    state = {f"model.{name}": value for name, value in s.saved.items()}
     s.on_start = lambda s: s.net.set_state_dict(state)
 
 
 @fault("weights-not-loaded", "state['net']")
 def checkpoint_is_a_dict_of_dicts(s):
-    s.on_start = lambda s: s.net.set_dict({"net": Net(s.body).state_dict(), "epoch": 3})
+    s.saved = Net(s.body).state_dict()
+    s.on_start = lambda s: s.net.set_dict({"net": s.saved, "epoch": 3})
 
 
 def _by_class(s):

@@ -105,7 +105,7 @@ class Script:
         self.rate, self.epochs, self.uses_fit = 0.01, 2, False
         self.optimizers = None  # by default Adam over the whole network, made last
         self.loss, self.metric = F.cross_entropy, None
-        self.options = {}
+        self.options, self.callbacks = {}, []
         self.number = self.epoch = 0
 
     @property
@@ -143,7 +143,7 @@ class Script:
         if self.uses_fit:
             model = paddle.Model(self.net)
             model.prepare(self.optimizer, self.loss, self.metric)
-            callbacks = [probe] if probe else []
+            callbacks = [*self.callbacks, *filter(None, [probe])]
             return model.fit(train, held, epochs=self.epochs, verbose=0, callbacks=callbacks)
         attached = probe and probe.attach(self.net, *self.optimizers, verbose=0)
         with attached or contextlib.nullcontext():
@@ -165,8 +165,8 @@ class Script:
             self.number += mode == "train"
 
 
-def outcome(case, body, seed=0, probed=True):
-    """The run's findings and notes, and the trained weights."""
+def outcome(case, body, seed=0, probed=True, measure=None):
+    """Train the case. With `measure`, return the findings and what it makes of the script."""
     for seeder in (paddle.seed, random.seed, np.random.seed):
         seeder(seed)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
@@ -175,5 +175,7 @@ def outcome(case, body, seed=0, probed=True):
         case(script)
         probe = Probe(out=f"{folder}/run", dashboard=False, **script.options) if probed else None
         script.run(probe)
-        weights = [weight.numpy() for weight in script.net.parameters()]
-        return (probe.run.findings, probe.run.notes, weights) if probed else ([], [], weights)
+        findings, notes = (probe.run.findings, probe.run.notes) if probed else ([], [])
+        if measure is not None:
+            return findings, measure(script)
+        return findings, notes, [weight.numpy() for weight in script.net.parameters()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import functools
 import sys
@@ -71,3 +72,15 @@ def upstream(nodes: Iterable[Node | None], ends: Collection[str] = ()) -> set[No
                 found.add(earlier)
                 waiting.append(earlier)
     return found
+
+
+def reaches(node: Node | None, targets: Collection[Node]) -> bool:
+    """Return True if one of `targets` is the node, or leads to it."""
+    waiting = collections.deque([] if node is None else [node])
+    found: set[Node] = set()
+    while waiting and len(found) < _MOST_NODES:
+        if (node := waiting.popleft()) in targets:
+            return True
+        waiting += (new := set(node.next_functions) - found - {None})
+        found |= new
+    return False

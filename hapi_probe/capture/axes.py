@@ -10,9 +10,9 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from hapi_probe.bridge import layers, tensors
+from hapi_probe.bridge import graph, layers, tensors
 from hapi_probe.bridge.loader.matching import moves_rows, proves_rows, same_rows
-from hapi_probe.bridge.row_moves import watch_row_moves
+from hapi_probe.bridge.row_moves import watch_row_moves, watch_tables
 from hapi_probe.bridge.watcher import Watcher
 from hapi_probe.capture.call_inputs import goes_by_position, per_sample_inputs
 from hapi_probe.errors import best_effort
@@ -30,6 +30,7 @@ _ROW_BY_ROW = {
 _STEPS_FOLLOWED = 3
 _MOST_COMPARED = 6  # tensors of one call; on a device each is a transfer
 _WIDE_ROW = 32
+_NO_AXIS = -1
 _MOVED = "the network reorders, cuts or mixes the rows of its batch"
 _NOT_FIRST = "the first axis was not shown to be the batch, in its order"
 _AMBIGUOUS = "another axis or a table is as long as the batch, and no trial told them apart"
@@ -41,7 +42,8 @@ class BatchAxes:
     A length that nothing else in sight has is the batch's. Where another axis has it too, the rows
     are followed from the network's input through Paddle's own layers, as far as these reach. In a
     network that is seen to reorder its rows, a length proves nothing. What comes after an
-    operation that can move rows has the batch first only if the trial has shown that.
+    operation that can move rows has the batch first only if the trial has shown that. After the
+    network has made a table with as many rows, a tensor's graph must lead back to the batch.
     """
 
     def __init__(self, inside: list[nn.Layer]) -> None:
@@ -59,7 +61,10 @@ class BatchAxes:
         self._watched: dict[Key, int] = {}
         self._first_values: dict[Key, tuple[int, bytes] | None] = {}
         self._constant: set[Key] = set()
-        self._axes: dict[int, tuple[weakref.ref[Any], int]] = {}  # of this step's tensors, by id
+        # Of this step's tensors, by id. A table has no batch axis.
+        self._axes: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._nodes: set[graph.Node] = set()  # of the tensors that were followed
+        self._has_table = False
         self._other_lengths: set[int] = set()
         self._indices, self._rows, self._steps = b"", 0, 0
         self._inputs: list[weakref.ref[Any]] = []  # of the latest call
@@ -67,6 +72,7 @@ class BatchAxes:
         self._reorders = self._has_started_again = False
         self._comparisons_left = 0
         self._watcher, self._clock = Watcher(self._install), Clock()
+        self._table_watcher = Watcher(self._watch_tables)
         self.moves_in_trial = self._moves = 0  # the operations of a call that can move its rows
         self._moves_before: dict[Key, int] = {}  # for each of this step's series
 
@@ -77,16 +83,27 @@ class BatchAxes:
         is_unsure = self._in_doubt or self._has_started_again
         self._is_following = self._steps <= (_STEPS_FOLLOWED if is_unsure else 1)
         self._watcher.start()
+        self._table_watcher.start()
 
     def stop(self) -> None:
+        self._table_watcher.stop()
         self._watcher.stop()
+        self._nodes = set()
 
     def _install(self) -> None:
         for layer in self._followed if self._is_following else ():
             self._watcher.hooks.after(layer, self._follow)
-        watch_row_moves(
-            self._watcher, lambda: 0 if self._clock.is_probes_turn else self._rows, self._moved
-        )
+        watch_row_moves(self._watcher, self._rows_to_watch, self._moved)
+
+    def _watch_tables(self) -> None:
+        watch_tables(self._table_watcher, self._rows_to_watch, self._table_made)
+
+    def _rows_to_watch(self) -> int:
+        return 0 if self._clock.is_probes_turn else self._rows
+
+    def _table_made(self, table: Any, rows_differ: bool) -> None:
+        self._axes[id(table)] = weakref.ref(table), _NO_AXIS
+        self._has_table |= rows_differ
 
     def _moved(self) -> None:
         self._moves += 1
@@ -94,7 +111,7 @@ class BatchAxes:
     def on_forward(self, step: Step, call: Call) -> None:
         given, self._rows = tensors.arrays_in([call.args, call.kwargs]), call.size
         self._other_lengths = {length for tensor in given for length in tensor.shape[1:]}
-        self._moves = 0
+        self._moves, self._has_table = 0, False
         known = call.batch is not None and call.batch.indices is not None
         self._indices = call.batch.indices.tobytes() if known else b""  # type: ignore[union-attr]
         self._in_training = call.layer is not None and call.layer.training
@@ -178,7 +195,9 @@ class BatchAxes:
     def _visible_axis(self, tensor: Any, rows: int) -> int | None:
         shape = tuple(tensor.shape)
         if (known := self._known_axis(tensor)) is not None:
-            return known
+            return None if known == _NO_AXIS else known
+        if self._has_table and not graph.reaches(graph.node_of(tensor), self._nodes):
+            return None
         if rows == 1:
             return 0 if shape[:1] == (1,) else None
         unique = shape.count(rows) == 1 and rows not in self._other_lengths | self._table_lengths
@@ -198,13 +217,14 @@ class BatchAxes:
             axis = int(number > 0 and isinstance(layer, nn.LSTM | nn.GRU | nn.SimpleRNN))
             if tensor.shape[axis : axis + 1] == [self._rows]:
                 self._axes[id(tensor)] = weakref.ref(tensor), axis
+                self._nodes |= {graph.node_of(tensor)} - {None}
 
     def _note_sequence(self, ids: Any) -> None:
         """A network may cut or patch its input into a sequence that is as long as the batch."""
         rows = self._rows
         if rows < 2 or rows in self._other_lengths | self._table_lengths:
             return
-        are_made_here = tuple(ids.shape) == (rows,) and self._known_axis(ids) is None
+        are_made_here = tuple(ids.shape) == (rows,) and self._known_axis(ids) != 0
         is_square = ids.shape[0] in (1, rows) and rows in ids.shape[1:]
         if is_square or (are_made_here and goes_by_position(tensors.as_array(ids))):
             self._table_lengths.add(rows)
@@ -212,7 +232,7 @@ class BatchAxes:
 
     def _compare_with_inputs(self, tensor: Any) -> None:
         """What the network makes of an input ahead of its layers still shows the input's rows."""
-        if not self._comparisons_left or self._rows < 2 or self._known_axis(tensor) is not None:
+        if not self._comparisons_left or self._rows < 2 or self._known_axis(tensor) in (0, 1):
             return
         inputs = (held() for held in self._inputs)
         if not (alike := [one for one in inputs if one is not None and _is_like(tensor, one)]):

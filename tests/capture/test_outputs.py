@@ -8,7 +8,6 @@ import pytest
 from paddle import nn
 
 from hapi_probe import Probe, RecordingWarning, ShapeError, layer_outputs, tap
-from tests.platforms import needs_fork
 from tests.support import Rows, prepared, seed, table
 
 pytestmark = pytest.mark.compat
@@ -133,11 +132,35 @@ def test_a_first_axis_as_long_as_the_batch_is_not_taken_for_it(check):
     assert last.series("lstm:1:0").samples.tolist() == list(range(8))
 
 
-@needs_fork
-def test_a_table_with_as_many_rows_as_the_batch_has_no_samples():
-    run = record(lambda: Side(lambda x: paddle.ones([8, 3])), "*", batch_size=8)
-    assert set(run.series("side").samples) == {-1}
-    assert run.series("out").samples.tolist() == list(range(40))
+WEIGHT = paddle.create_parameter([24, 8], "float32")
+TABLES = {
+    "constant": lambda: paddle.ones([8, 3]),
+    "positions": lambda: paddle.sin(paddle.arange(8, dtype="float32")[:, None] * 2),
+    "noise": lambda: paddle.randn([8, 3]) + 1,
+    "array": lambda: paddle.to_tensor(np.eye(8, 3)) * 2,
+    "cut from a weight": lambda: WEIGHT[:8, :3] * 2,
+    "turned weight": lambda: paddle.transpose(WEIGHT, [1, 0]).exp(),
+    "reshaped": lambda: paddle.linspace(0, 1, 24).reshape([8, 3]) + 1,
+}
+
+
+@pytest.mark.parametrize("check", ["quick", False])
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_with_as_many_rows_as_the_batch_has_no_samples(name, check):
+    class Network(Side):
+        def forward(self, x):
+            hidden = paddle.tanh(self.first(x))
+            self.side(x)
+            return self.out(hidden * 2)
+
+    def build():
+        network = Network(lambda x: TABLES[name]())
+        network.first = nn.Linear(6, 6)
+        return network
+
+    run = record(build, "*", table(8), batch_size=8, check=check)
+    assert set(run.series("side").samples) == {-1} and "'side' got no sample" in str(run.notes)
+    assert run.series("out").samples.tolist() == list(range(8))
 
 
 @pytest.mark.fast

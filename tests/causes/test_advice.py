@@ -1,5 +1,7 @@
 """A finding's advice is followed, and the run must then do better. Harmless things get none."""
 
+import dataclasses
+import functools
 import itertools
 import warnings
 
@@ -10,8 +12,14 @@ from paddle import nn
 from paddle.io import DataLoader
 from paddle.nn import functional as F
 
+from benchmarks import health_rules
+from benchmarks.training_rules.repairs import REPAIRS
+from benchmarks.training_rules.script import outcome
 from hapi_probe import Probe
 from tests.datacheck.parts import Calls
+from tests.nonfinite.parts import BAD, Apply, RootAtZero, with_log
+from tests.nonfinite.parts import data as nan_data
+from tests.nonfinite.parts import fit as fit_with_nan
 from tests.platforms import needs_fork
 from tests.support import Rows, digits, prepared, seed, table
 
@@ -22,6 +30,134 @@ def findings_of(train, **options):
         warnings.filterwarnings("ignore", r"\[")
         train(probe)
     return {finding.code: finding.message for finding in probe.run.findings}, probe.run
+
+
+@pytest.mark.slow
+@needs_fork
+@pytest.mark.parametrize("name", REPAIRS)
+def test_a_script_does_better_once_its_findings_fix_is_followed(name):
+    repair = REPAIRS[name]
+    measure = repair.harm or (lambda script: None)
+    (finding, *_), before = outcome(repair.case, "convolutional", measure=measure)
+    findings, after = outcome(repair, "convolutional", measure=measure)
+    assert repair.advice in finding.message.partition("Fix: ")[2]
+    assert findings == [] and (repair.harm is None or after < before), (before, after)
+
+
+def _with(name, **changes):
+    return dataclasses.replace(health_rules.FAULTS[name], **changes)
+
+
+def _clipped(network):
+    clip = nn.ClipGradByGlobalNorm(1.0)
+    return paddle.optimizer.SGD(0.1, parameters=network.parameters(), grad_clip=clip)
+
+
+def _deep(activation, depth, width=64):
+    return functools.partial(health_rules.mlp, activation, depth, width)
+
+
+# A planted fault, words of its fix, and the changes that follow them.
+VALUE_REPAIRS = [
+    ("negative bias", "check the bias", {"build": health_rules.mlp}),
+    ("huge learning rate, Adam", "lower the learning rate", {"optimizer": health_rules.adam}),
+    ("0-255 pixels into sigmoid", "scale the inputs", {"scale": 1}),
+    ("large weights before tanh", "smaller weights", {"build": health_rules.tanh}),
+    ("large weights, deep", "smaller weights", {"build": _deep(nn.ReLU, 8)}),
+    ("huge learning rate, linear", "lower the learning rate", {"optimizer": health_rules.adam}),
+    ("tiny weights, deep", "larger weights", {"build": _deep(nn.Tanh, 6)}),
+    ("deep sigmoid stack", "ReLU in place of sigmoid", {"build": _deep(nn.ReLU, 14, 32)}),
+    ("learning rate 0", "check the learning rate", {"optimizer": health_rules.sgd(0.1)}),
+]
+
+
+def _last_loss(case, steps=300):
+    """Return the findings, and the cross-entropy of the last 30 steps."""
+    losses = []
+
+    def loss(scores, labels):
+        losses.append(float(F.cross_entropy(scores, labels)))
+        return case.loss(scores, labels)
+
+    findings = health_rules.findings_of(dataclasses.replace(case, loss=loss), steps, every=50)
+    return {f.code: f.message for f in findings}, np.nan_to_num(np.mean(losses[-30:]), nan=np.inf)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "advice", "changes"), VALUE_REPAIRS)
+def test_the_fix_of_a_rule_on_values_lowers_the_loss(name, advice, changes):
+    (found, before), (_, after) = _last_loss(_with(name)), _last_loss(_with(name, **changes))
+    assert advice in found[health_rules.FAULTS[name].code] and after < before, (before, after)
+
+
+def test_clipping_helps_against_exploding_gradients():
+    name = "loss scaled by 1e8"
+    found, before = _last_loss(_with(name, optimizer=health_rules.sgd(0.1)), 60)
+    assert "clip the gradients" in found["exploding-gradients"]
+    assert _last_loss(_with(name, optimizer=_clipped), 60)[1] < min(before, 1.5)
+
+
+def _nan_in_label():
+    rows = Rows(nan_data().arrays[0], np.ones((48, 4), "float32"))
+    rows.arrays[1][BAD] = np.nan
+    return prepared(loss=nn.MSELoss()), rows
+
+
+def _nan_in_weight():
+    model = prepared()
+    model.network[2].bias.set_value(np.full(4, np.nan, "float32"))
+    return model, nan_data()
+
+
+def _log_of_scores(scores, labels):
+    powers = (1e4 * scores).exp()
+    return -paddle.take_along_axis(powers / powers.sum(1, keepdim=True), labels, 1).log().mean()
+
+
+def _with_epsilon():
+    network = RootAtZero()
+    network.root = Apply(lambda x: (x + 1e-6).sqrt())
+    return network
+
+
+def _without_bad(model, rows):
+    return model, paddle.io.Subset(rows, [index for index in range(48) if index != BAD])
+
+
+# Words of a NaN's fix: the model and the data that get it, and those that follow it.
+NAN_REPAIRS = {
+    "repair or drop these samples, or fill": (
+        lambda: (prepared(), nan_data(np.nan)),
+        lambda: _without_bad(prepared(), nan_data(np.nan)),
+    ),
+    "repair or drop these samples, or mask": (
+        _nan_in_label,
+        lambda: _without_bad(*_nan_in_label()),
+    ),
+    "check how it was initialised": (_nan_in_weight, lambda: (prepared(), nan_data())),
+    "look there for a log": (
+        lambda: (prepared(with_log), nan_data(-1.0)),
+        lambda: (prepared(lambda: nn.Sequential(Apply(paddle.abs), with_log())), nan_data(-1.0)),
+    ),
+    "prefer a loss that takes logits": (
+        lambda: (prepared(loss=_log_of_scores), nan_data()),
+        lambda: (prepared(loss=lambda z, y: F.cross_entropy(1e4 * z, y)), nan_data()),
+    ),
+    "look there for a root": (
+        lambda: (prepared(RootAtZero), nan_data(0.0)),
+        lambda: (prepared(_with_epsilon), nan_data(0.0)),
+    ),
+}
+
+
+@pytest.mark.parametrize("advice", NAN_REPAIRS)
+def test_the_weights_stay_finite_once_a_nans_fix_is_followed(advice):
+    said, are_finite = [], []
+    for make in NAN_REPAIRS[advice]:
+        model, rows = make()
+        said.append(str(fit_with_nan(model, rows)[1]))
+        are_finite.append(all(np.isfinite(p.numpy()).all() for p in model.parameters()))
+    assert advice in said[0] and said[1] == "[]" and are_finite == [False, True]
 
 
 def regression(rate, draw=0, scale=1.0):

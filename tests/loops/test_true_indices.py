@@ -216,7 +216,7 @@ def test_labels_alone_prove_the_order_over_several_batches(sorts):
 @given(
     st.sampled_from([2, 3, 4, 6, 8, 12, 32]),
     st.sampled_from([(3,), (12,), (64,), (3, 12, 12)]),
-    st.sampled_from([0.7, 0.9, 0.95, 0.99]),
+    st.sampled_from([0.7, 0.9, 0.95, 0.99, 0.999]),
     st.integers(0, 99),
 )
 @settings(max_examples=200)

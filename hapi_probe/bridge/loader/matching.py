@@ -158,10 +158,8 @@ def _are_unmixed(made: np.ndarray, source: Any) -> bool:
 
 
 def _is_exact(made: np.ndarray, source: np.ndarray) -> bool:
-    """Return True for a copy, a mask, a cast, a rescaling, or one rising function of each value."""
+    """Return True for a copy, a mask, a cast or a rescaling."""
     if len(np.unique(made[made != source])) <= 1:
-        return True
-    if made.size >= _MANY_VALUES and keeps_order(made.reshape(-1, 1), source.reshape(-1, 1)):
         return True
     # A cast keeps the first bits of a float32: 11 for float16, and 8 for bfloat16.
     if not (made.astype(np.float32).view(np.uint32) & 0x1FFF).any():

@@ -61,6 +61,9 @@ def out_of_range(network: paddle.nn.Layer, size: int, table: Any, found: int) ->
         owner = "an embedding" if name is None else f"layer {name} (Embedding)"
         noun, limit = "id", f"{owner} has {size} rows"
         other = "map it to an id for unknown tokens, or enlarge the embedding"
+    if found < 0:  # no larger layer has room for it
+        other = "or pass it to the loss as ignore_index"
+        other = other if table is None else "or map it to an id for unknown tokens"
     what = f"has the {noun} {found}, but {limit}: {noun}s must be from 0 to {size - 1}."
     return what, f"Fix: correct the {noun}, {other}."
 

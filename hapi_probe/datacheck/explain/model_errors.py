@@ -137,9 +137,12 @@ class ModelErrorExplainer:
                     fixed[path] = self._works(cast) and not (others and self._works(rest))
             if fixed[path] and usual.dtype is not None:
                 what = f"is {kind}, but in the other samples it is {usual}."
+                fix = f"Fix: make it {usual.dtype}, like the others."
+                if path in batch.paths and not _survives_cast(batch, path, row, usual.dtype):
+                    fix = f"Fix: correct its value, which no {usual.dtype} holds, or leave it out."
                 lines = [
                     f"That changes its whole batch. {messages.where(self.trial, self.result)}",
-                    f"Fix: make it {usual.dtype}, like the others.",
+                    fix,
                 ]
                 cause = f"odd {path} {kind.dtype}"
                 problems.append(self._about(row, what, lines=lines, path=path, cause=cause))
@@ -238,7 +241,11 @@ class ModelErrorExplainer:
             lines.append(f"The model does take a batch of {messages.fields(good, 0, None)}.")
         if self.explainer.source.yields_batches and repair is None:
             lines.append("Each item of a plain list or iterable is taken to be a whole batch.")
-        lines += _advice(repair) or ["Fix: make the data and the model agree."]
+        has_label = len(batch.values) > batch.inputs or self.result.stage != "loss"
+        vague = (
+            "make the data and the model agree" if has_label else "return a label after the inputs"
+        )
+        lines += _advice(repair) or [f"Fix: {vague}."]
         if self.explainer.source.collate_fn is None and (lists := list(split_lists(batch))):
             path = batch.paths[lists[0][0]][:1]
             what = f"is a Python list, which collation splits into {len(lists[0])} separate fields."
@@ -315,6 +322,12 @@ class ModelErrorExplainer:
 
     def _repaired(self, candidates: Iterator[BatchFix]) -> list[str]:
         return _advice(next((repair for repair in candidates if self._works(repair.batch)), None))
+
+
+def _survives_cast(batch: Batch, path: Any, row: int, dtype: str) -> bool:
+    """Return False for a value such as NaN or 0.5, which a cast to integers would change."""
+    value = np.asarray(batch.values[batch.paths.index(path)][row])
+    return value.dtype.kind != "f" or "int" not in dtype or bool((value == np.rint(value)).all())
 
 
 def _advice(repair: BatchFix | None) -> list[str]:

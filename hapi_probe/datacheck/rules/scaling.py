@@ -121,7 +121,8 @@ def unscaled_pixels(scales: Scales) -> Iterator[Problem]:
         if _normalized_unscaled(scale, scales.normalize):
             lines = [
                 "Its Normalize is meant for pixels from 0 to 1, and was given pixels up to 255.",
-                "Fix: divide by 255 first; ToTensor does so only for uint8.",
+                'Fix: divide by 255 first, as in x.astype("float32") / 255; ToTensor does so only '
+                "for uint8.",
             ]
             yield Problem(f"runs {scale.span}.", lines, path=path)
 
