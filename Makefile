@@ -9,7 +9,7 @@ PARALLEL ?= -n 3 --dist loadgroup
 # Without bytecode, each process that a test starts would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-paddle2 test-suites lint bench
+.PHONY: demo test test-fast test-paddle2 test-suites lint docs bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(ARGS)
@@ -31,6 +31,10 @@ lint: $(TEST_ENV)/installed
 	$(TEST_ENV)/bin/ruff check .
 	$(TEST_ENV)/bin/ruff format --check .
 	$(TEST_ENV)/bin/mypy
+
+# Writes the table of codes, from the rules' docstrings.
+docs: $(TEST_ENV)/installed
+	$(TEST_ENV)/bin/python docs/update_codes.py
 
 bench: .venv-demo/installed $(TEST_ENV)/installed
 	.venv-demo/bin/python benchmarks/overhead.py $(ARGS)

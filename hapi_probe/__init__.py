@@ -6,6 +6,7 @@ import importlib
 import zlib  # noqa: F401  (Paddle 2.6's GPU wheel crashes unless this is imported before it)
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from hapi_probe import display
 from hapi_probe._version import __version__
 from hapi_probe.errors import (
     DataError,
@@ -84,6 +85,14 @@ __all__ = [
     "replay",
     "tap",
 ]
+
+
+def _view(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.views.{name}")
+
+
+display.html_of["Run"] = lambda run: _view("page").page_of(run, compact=True)
+display.html_of["Series"] = lambda series: _view("notebook").of_series(series)
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ from hapi_probe.text import closest, listing
 
 PATIENCE = 60
 IF_EXISTS = ("rotate", "error", "append", "replace")
-Schedule = int | Callable[[int], bool]
+Every = int | Callable[[int], bool]
 Reducer = Callable[[Any], Any]
 
 
@@ -24,8 +24,8 @@ class Options:
 
     layers: Any
     out: str | os.PathLike[str] | None
-    every: Schedule
-    eval_every: Schedule | None
+    every: Every
+    eval_every: Every | None
     capture: tuple[str, ...]
     tensors: bool
     reduce: Reducer | Mapping[str, Reducer] | None
@@ -74,10 +74,6 @@ class Options:
     def described(self) -> dict[str, Any]:
         """For the run's root. `storage_options` may hold secrets, and is left out."""
         return {f.name: _as_json(getattr(self, f.name)) for f in fields(self) if f.repr}
-
-
-def is_due(schedule: Schedule, count: int) -> bool:
-    return bool(schedule(count)) if callable(schedule) else count % schedule == 0
 
 
 def as_tuple(given: Any) -> tuple[Any, ...]:

@@ -12,17 +12,15 @@ import paddle
 
 from hapi_probe.bridge import hapi
 from hapi_probe.bridge.loader.watched import unwatched
-from hapi_probe.causes.finder import CAUSE_CODES
-from hapi_probe.datacheck.rules import WARNING_CODES
 from hapi_probe.errors import OptionError, RunNotFoundError, UnsupportedError
-from hapi_probe.health.monitor import HEALTH_CODES
 from hapi_probe.loops.attached import AttachedLoader, Attachment
 from hapi_probe.loops.automatic.loop import AutomaticLoop
 from hapi_probe.loops.batch_calls import BatchSteps, model_session
 from hapi_probe.loops.fit import FitLoop
 from hapi_probe.loops.plain import PlainStep, attach_network
-from hapi_probe.options import PATIENCE, Options, Reducer, Schedule, as_tuple, check_choice
-from hapi_probe.record import MODES, NON_FINITE
+from hapi_probe.options import PATIENCE, Every, Options, Reducer, as_tuple, check_choice
+from hapi_probe.record import MODES
+from hapi_probe.rules.catalog import all_rules
 from hapi_probe.session import shutdown
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.store.run import Run
@@ -67,8 +65,8 @@ class Probe(paddle.callbacks.Callback):
         layers: Any = None,
         out: str | os.PathLike[str] | None = None,
         *,
-        every: Schedule = 50,
-        eval_every: Schedule | None = None,
+        every: Every = 50,
+        eval_every: Every | None = None,
         capture: str | Sequence[str] = ("outputs",),
         tensors: bool | None = None,
         reduce: Reducer | Mapping[str, Reducer] | None = None,
@@ -107,7 +105,7 @@ class Probe(paddle.callbacks.Callback):
             ignore=as_tuple(ignore),
             storage_options=storage_options,
         )
-        options.check_values([*WARNING_CODES, *HEALTH_CODES, *CAUSE_CODES, NON_FINITE])
+        options.check_values(all_rules())
         self._recorder = Recorder(options)
         # Paddle or the script holds each loop while it runs, so the Probe keeps no model alive.
         # There is more than one while a callback evaluates inside `fit`.

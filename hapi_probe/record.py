@@ -142,6 +142,7 @@ class StepRecord:
     entries: list[Entry] = field(default_factory=list)
     samples: Samples | None = None
     dataset: int = -1  # the number of its pass's dataset, once that is known
+    rules: Any = None  # the `RuleSet` that is to read its summaries
 
 
 @dataclass(slots=True)
@@ -169,6 +170,14 @@ class Finding:
     step: int | None = None
     samples: list[int] = field(default_factory=list)
     mode: str = "train"
+    fix: str | None = None  # what to do about it; `message` holds this too
+    line: str | None = None  # the user's file, line number and code, where that is known
+
+    @property
+    def evidence(self) -> list[str]:
+        """The lines of the message, less the one that gives the fix."""
+        lines = filter(None, map(str.strip, self.message.split("\n")))
+        return [line for line in lines if not (self.fix and line.endswith(self.fix))]
 
     @property
     def key(self) -> str:

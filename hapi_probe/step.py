@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from hapi_probe.errors import ProbeWarning
 from hapi_probe.record import Entry, Event, Finding, Lack, Samples
 
 if TYPE_CHECKING:
@@ -19,15 +18,10 @@ if TYPE_CHECKING:
     from paddle.nn import Layer
     from paddle.optimizer import Optimizer
 
+    from hapi_probe.rules.runner import RuleSet, Runner
+
 _CALLS_KEPT = 10
 _VALUES_KEPT = 1 << 23  # of the inputs of a step's earlier calls
-# The events of a step that goes well.
-STEP_EVENTS = frozenset(
-    (
-        *("on_step_begin", "on_forward", "on_before_backward", "on_after_backward"),
-        *("on_before_update", "on_after_update", "on_gradients_cleared", "on_step_end"),
-    )
-)
 
 
 @dataclass
@@ -39,6 +33,11 @@ class TrainingSetup:
     model: Model = None
     loss: Callable[..., Any] | None = None
     static: bool = False
+
+    @property
+    def in_train_mode(self) -> bool:
+        """Whether the network is, ahead of a training step. hapi sets the mode inside the step."""
+        return self.model is not None or self.static or bool(self.network.training)
 
 
 @dataclass(eq=False, slots=True)
@@ -131,7 +130,6 @@ class Step:
     labels: Sequence[Any] = ()
     batch_size: int = 0
     data: Any = None  # stands for the dataset that feeds it
-    is_quiet: bool = False  # a training step that is not recorded, and that no listener `wants`
     calls: list[Call] = field(default_factory=list)
     batches: list[LoadedBatch] = field(default_factory=list)  # all that are known to have fed it
     batch: LoadedBatch | None = None  # the batch of the whole step, if there is just one
@@ -147,6 +145,7 @@ class Step:
     per_sample: dict[LoadedBatch | None, dict[str, Any]] = field(default_factory=dict)
     entries: list[Entry] = field(default_factory=list)
     samples: Samples | None = None
+    rules: RuleSet | None = None  # that are to read its summaries
 
     def call_to_forget(self) -> Call | None:
         """An earlier call whose tensors nothing else may hold, as in a long sampling loop.
@@ -157,11 +156,6 @@ class Step:
             return None
         old = self.calls[-_CALLS_KEPT]
         return None if old.has_gradient and old.values_so_far <= _VALUES_KEPT else old
-
-    @property
-    def has_unseen_call(self) -> bool:
-        """On a quiet step of hapi's, the call of the network on `inputs` makes no event."""
-        return self.is_quiet and bool(self.inputs)
 
     @property
     def keeps_samples(self) -> bool:
@@ -180,21 +174,20 @@ class Step:
 
 
 class StepListener:
-    """Follows the steps of any loop. Only the methods that a subclass overrides are called.
+    """Follows the inspected steps of any loop. Only the methods that it overrides are called.
 
-    A listener never patches Paddle. It may raise a ProbeError to stop training; any other
-    exception becomes a note in the run. Where `step` may be None, the event fell between steps.
+    It may raise a ProbeError to stop training; any other exception becomes a note in the run.
+    Where `step` may be None, the event fell outside an inspected step. A plain step that goes
+    wrong is inspected from then on, so its `on_step_begin` and `on_forward` come late.
     """
-
-    # The events that it can do without on a quiet step, which most steps are.
-    skips_when_quiet: Collection[str] = ()
-
-    def wants(self, step: Step) -> bool:
-        """Whether a step that is about to begin must not be quiet."""
-        return False
 
     def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
         """A watched loader has handed over a batch."""
+
+    def on_plain_steps(
+        self, metrics: Sequence[dict[str, Any]], updates: Sequence[Optimizer]
+    ) -> None:
+        """Some plain steps have ended, with these metrics, and an optimizer for each update."""
 
     def on_step_begin(self, step: Step) -> None: ...
 
@@ -248,7 +241,8 @@ class Capture(StepListener):
 class Reporter(Protocol):
     """How the parts on Paddle's side speak to the run and its user."""
 
-    findings: list[Finding]  # those that `report` has added to this run
+    findings: list[Finding]  # those that have been added to this run
+    runner: Runner
 
     @property
     def rank(self) -> int | None:
@@ -258,18 +252,11 @@ class Reporter(Protocol):
     def keeps_tensors(self) -> bool: ...
 
     @property
-    def found_codes(self) -> set[str]:
-        """The codes of all findings so far, the health rules' included."""
-
-    @property
     def room(self) -> int:
         """How many more bytes of copies may wait to be summarised."""
 
     def emit(self, event: Event) -> None:
         """Add a note, a bundle or a trace to the run."""
-
-    def report(self, finding: Finding, warning: ProbeWarning | None) -> None:
-        """Add a finding to the run, and warn of it."""
 
     def fault(self, doing: str, error: BaseException) -> None:
         """Recording failed: note it and mark the run incomplete. Warns once; raises if strict."""

@@ -83,6 +83,11 @@ def closest(name: str, choices: Iterable[str]) -> str:
     return f"Choose from: {listing(choices, 20)}." if choices else "There is none to choose from."
 
 
+def sentence(template: str, **values: object) -> str:
+    """Fill in a template of whole sentences. These calls mark the text that is to be translated."""
+    return template.format(**values)
+
+
 def counted(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 

@@ -16,15 +16,17 @@ TREES = {
 }
 # Each part imports only from the lines above its own.
 LEVELS = [
-    "_version errors text globs interrupts guilty_rows record privacy",
+    "_version errors text globs interrupts guilty_rows record privacy lines display",
     "options step taps stats",
-    "store health",
+    "store rules",
+    "schedule",
     "views",
     "dashboard diff",
     "bridge testing",
     "sandbox",
+    "rerun",
     "capture datacheck nonfinite",
-    "causes",
+    "trace",
     "session",
     "loops",
     "probe cli",
@@ -37,7 +39,8 @@ WITH_PADDLE = {
     "nonfinite",
     "capture",
     "datacheck",
-    "causes",
+    "trace",
+    "rerun",
     "session",
     "loops",
     "probe",
@@ -48,8 +51,6 @@ UPWARDS = {
     ("cli.check", "__init__"),
     ("cli.run", "__init__"),
 }
-# A notebook asks the object itself for its HTML.
-UPWARDS |= {("store.run", "views.page"), ("store.series", "views.notebook")}
 PRIVATE_MODULES = (
     "paddle.base",
     "paddle._C_",
@@ -102,7 +103,7 @@ def test_imports_flow_one_way():
         and used not in leaves
     }
     assert upwards == UPWARDS
-    graph = {module: {u for m, u in arrows - UPWARDS if m == module} for module in TREES}
+    graph = {module: {u for m, u in arrows if m == module} for module in TREES}
     graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
 
 
@@ -140,6 +141,12 @@ def test_only_one_module_patches_backward_the_scaler_and_the_optimizers():
         if module == "bridge.training" or {ast.unparse(a).strip("'") for a in node.args} & patched
     }
     assert modules == {"bridge.training"}
+
+
+def test_only_the_watcher_hooks_layers_and_wraps_compiled_code():
+    marks = re.compile(r"_Hooks\(|register_forward_p|wrap\(StaticFunction")
+    found = [module for module, tree in TREES.items() if marks.search(ast.unparse(tree))]
+    assert found == ["bridge.watcher"]
 
 
 def test_only_best_effort_drops_any_exception():

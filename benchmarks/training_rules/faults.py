@@ -125,7 +125,7 @@ def every_weight_is_frozen(s):
         parameter.stop_gradient = True
 
 
-@fault("activation-twice", "softmax at", "use_softmax=False")
+@fault("activation-twice", "softmax() at", "use_softmax=False")
 def softmax_in_forward(s):
     s.net.flow, s.uses_fit = lambda net, x: F.softmax(net.usual(x)).reshape([-1, 10]), True
 

@@ -1,20 +1,21 @@
-"""Notice each call of the network during a step."""
+"""Notice each call of a known network during a step, and find a call that fires no hook."""
 
 from __future__ import annotations
 
+import inspect
 import sys
+import weakref
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
-from paddle.jit.dy2static.program_translator import StaticFunction
 from paddle.nn import Layer
 
-from hapi_probe.bridge import layers
-from hapi_probe.bridge.patch import Patches
-from hapi_probe.bridge.training import here
-from hapi_probe.bridge.watcher import compiles
+from hapi_probe.bridge import layers, live
+from hapi_probe.bridge.watcher import Watcher
 from hapi_probe.step import Call, Step
+
+_not_of_layers: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
 class NetworkCalls:
@@ -33,28 +34,34 @@ class NetworkCalls:
             for _, child in layers.children(entry)
             for part in layers.entry_points(child)
         ]
-        self._hooks, self._patches = layers.Hooks(), Patches()
+        self._watcher = Watcher(self._hook, self._compiled)
         self._step: Step | None = None
 
     def open(self) -> None:
-        self._patches.wrap(StaticFunction, "__call__", self._compiled)
+        """Wrap compiled code ahead of all other watchers, one of which may run it uncompiled."""
+        self._watcher.start()
+        self._watcher.pause()
 
     def close(self) -> None:
-        self.stop()
-        self._patches.remove()
+        self._step = None
+        self._watcher.stop()
 
     def start(self, step: Step) -> None:
         self._step = step
-        for layer in self._entry_points:
-            self._hooks.before(layer, self._called)
-            self._hooks.after(layer, self._returned)
-        for layer in self._parts if step.recorded and not step.inputs else ():
-            self._hooks.before(layer, self._part_called)
+        self._watcher.start()
 
     def stop(self) -> None:
         if self._step is not None:
-            self._hooks.remove()
+            self._watcher.pause()
             self._step = None
+
+    def _hook(self, watcher: Watcher) -> None:
+        if (step := self._step) is not None:
+            for layer in self._entry_points:
+                watcher.hooks.before(layer, self._called)
+                watcher.hooks.after(layer, self._returned)
+            for layer in self._parts if step.recorded and not step.inputs else ():
+                watcher.hooks.before(layer, self._part_called)
 
     def _is_outermost(self, step: Step) -> bool:
         return not (step.calls and (is_running(step.calls[-1]) or layers.backward_call()))
@@ -71,30 +78,49 @@ class NetworkCalls:
     def _part_called(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (step := self._step) is None or not self._is_outermost(step):
             return
-        caller: FrameType = sys._getframe(2)
-        given: list[Any] = []
-        for frame in layers.frames():
-            names = frame.f_code.co_varnames[: frame.f_code.co_argcount]
-            if names[:1] == ("self",):
-                owner, *arguments = (frame.f_locals.get(name) for name in names)
-                if any(owner is entry for entry in self._entry_points):
-                    caller, given = frame, arguments
-        self._on_call(step, Call(layer, (*given, *args), dict(kwargs), partial=True, frame=caller))
+        call = Call(layer, args, dict(kwargs), partial=True, frame=sys._getframe(2))
+        entries = set(map(id, self._entry_points))
+        methods = [frame for frame, owner in running_methods() if id(owner) in entries]
+        self._on_call(step, call_of_part(call, methods[-1]) if methods else call)
 
-    def _compiled(self, run: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """A compiled function that calls the network must not meet a hook: it would compile it."""
-        step = self._step
-        if step is None or here.isolation or not compiles():
-            return run(function, *args, **kwargs)
-        if not step.calls:
-            self._on_call(step, Call(None, args, kwargs, partial=True))
-        elif is_running(step.calls[-1]) and not step.recorded:
-            return run(function, *args, **kwargs)  # a part, which does not call the whole network
-        self.stop()
-        try:
-            return run(function, *args, **kwargs)
-        finally:
-            self.start(step)
+    def _compiled(self, function: Any, args: tuple[Any, ...]) -> bool:
+        """A compiled function may call the network, where no hook can see it."""
+        if self._step is not None and not self._step.calls:
+            self._on_call(self._step, Call(None, args, {}, partial=True))
+        return False
+
+
+def running_methods() -> list[tuple[FrameType, Layer]]:
+    """Return the running methods of layers with their owners, from the inside out."""
+    found = []
+    for frame in layers.frames():
+        code = frame.f_code
+        if code.co_varnames[:1] != ("self",) or code in _not_of_layers:
+            continue
+        # Reading a frame's locals keeps them alive for a while, so a trainer's are read once.
+        if not isinstance(owner := frame.f_locals.get("self"), Layer):
+            _not_of_layers.add(code)
+        elif code.co_name != "__init__" and not live.is_parallel_wrapper(owner):
+            found.append((frame, owner))
+    return found
+
+
+def call_of_part(call: Call, method: FrameType) -> Call:
+    """Return the network's call that a part's call stands for, if its `method` made that."""
+    return Call(call.layer, (*arguments_of(method)[0], *call.args), call.kwargs, True, frame=method)
+
+
+def arguments_of(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return what a running method's parameters hold now, without `self`."""
+    names, star, stars, values = inspect.getargvalues(frame)
+    count = frame.f_code.co_argcount
+    args = [values.get(name) for name in names[1:count]]
+    kwargs = {name: values.get(name) for name in names[count:]}
+    if isinstance(more := values.get(star or ""), tuple):
+        args += more
+    if isinstance(named := values.get(stars or ""), dict):
+        kwargs |= named
+    return tuple(args), kwargs
 
 
 def is_running(call: Call) -> bool:

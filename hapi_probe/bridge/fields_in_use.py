@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from hapi_probe.bridge import functions, layers, tensors
+from hapi_probe.bridge import layers, tensors
 from hapi_probe.bridge.nested import Path
 from hapi_probe.bridge.ranges import Range, watch_ranges
 from hapi_probe.bridge.watcher import Watcher
+from hapi_probe.lines import is_users
 
 _RESHAPES = ("reshape", "flatten", "squeeze", "unsqueeze", "transpose")
 _CASTS = ("astype", "cast", "to", "float", "long")
@@ -61,7 +62,7 @@ class FieldsInUse:
         self._known = {}
         return self._uses
 
-    def _install(self) -> None:
+    def _install(self, watcher: Watcher) -> None:
         watcher = self._watcher
         watch_ranges(watcher, self._on_range)
         watcher.wrap(paddle, "to_tensor", self._copied)
@@ -105,7 +106,7 @@ class FieldsInUse:
         if not args or (path := self._path_of(args[0])) is None:
             return
         # The user's code may convert a field only where it has to.
-        frames = filter(functions.is_users, layers.frames())
+        frames = filter(is_users, layers.frames())
         forwards = (frame for frame in frames if frame.f_code.co_name == "forward")
         names = {name for frame in forwards for name in frame.f_code.co_names}
         has_dtype = path not in self._cast and "dtype" not in names

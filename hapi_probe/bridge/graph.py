@@ -6,23 +6,15 @@ import collections
 import ctypes
 import functools
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import paddle
 
+from hapi_probe.rules.facts.trace import Graph
+
 Node = Any  # the same object for the same operation, while it is held
 _MOST_NODES = 100_000
-# Operations whose gradient is zero everywhere.
-FLAT = frozenset(("Round", "Floor", "Ceil", "Sign", "Trunc"))
-# Operations that move, copy or drop values, and leave the rest as they are.
-MOVING = frozenset(
-    (
-        *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "ViewShape", "Contiguous"),
-        *("Cast", "Assign", "Slice", "StridedSlice", "Gather", "GatherNd", "IndexSelect"),
-        *("MaskedSelect", "IndexElementwiseGet", "Dropout", "BilinearInterp", "NearestInterp"),
-    )
-)
 
 
 @functools.cache
@@ -45,35 +37,6 @@ def node_of(tensor: Any) -> Node | None:
     return node
 
 
-def kind(node: Node | None) -> str:
-    """The operation's name, such as "Softmax"."""
-    return "" if node is None else node.name().removesuffix("GradNode")
-
-
-def trail(node: Node | None, through: Collection[str] = MOVING) -> list[Node]:
-    """The node and those before it, up to the first that is not of one of these kinds."""
-    found = []
-    while node is not None:
-        found.append(node)
-        node = next(iter(node.next_functions), None) if kind(node) in through else None
-    return found
-
-
-def upstream(nodes: Iterable[Node | None], ends: Collection[str] = ()) -> set[Node] | None:
-    """The nodes and all that leads to them, not past the kinds in `ends`. None if too many."""
-    waiting = [node for node in nodes if node is not None]
-    found = set(waiting)
-    while waiting:
-        if len(found) > _MOST_NODES:
-            return None
-        node = waiting.pop()
-        for earlier in () if ends and kind(node) in ends else node.next_functions:
-            if earlier is not None and earlier not in found:
-                found.add(earlier)
-                waiting.append(earlier)
-    return found
-
-
 def reaches(node: Node | None, targets: Collection[Node]) -> bool:
     """Return True if one of `targets` is the node, or leads to it."""
     waiting = collections.deque([] if node is None else [node])
@@ -84,3 +47,30 @@ def reaches(node: Node | None, targets: Collection[Node]) -> bool:
         waiting += (new := set(node.next_functions) - found - {None})
         found |= new
     return False
+
+
+class GraphCopy:
+    """Copies the graph behind some tensors into a plain `Graph`. It holds their nodes meanwhile."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self.is_whole = graph, True
+        self._numbers: dict[Node | None, int] = {None: 0}
+
+    def add(self, tensor: Any) -> int:
+        """Return the number of the tensor's node, once all that leads to it is copied."""
+        waiting: list[Node] = []
+        first = self._number(node_of(tensor), waiting)
+        while waiting and len(self._numbers) < _MOST_NODES:
+            node = waiting.pop()
+            sources = tuple([self._number(earlier, waiting) for earlier in node.next_functions])
+            self._graph.sources[self._numbers[node]] = sources
+        self.is_whole &= not waiting
+        return first
+
+    def _number(self, node: Any, waiting: list[Node]) -> int:
+        if (number := self._numbers.get(node)) is None:
+            number = self._numbers[node] = len(self._numbers)
+            self._graph.kinds.append(node.name().removesuffix("GradNode"))
+            self._graph.sources.append(())
+            waiting.append(node)
+        return number

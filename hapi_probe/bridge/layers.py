@@ -1,25 +1,20 @@
-"""Layers: their names, hooks that leave no trace, and where in a pass a hook fires."""
+"""Layers: their names and weights, and where in a pass the running code is."""
 
 from __future__ import annotations
 
 import collections
-import functools
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 import paddle
-from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
 from paddle.nn import Layer
 
 from hapi_probe import taps
 from hapi_probe.bridge import tensors
-from hapi_probe.bridge.patch import Patches
-from hapi_probe.bridge.training import here
 
 # The name for the network itself, which `named_sublayers` leaves out.
 ROOT_NAME = "network"
@@ -163,64 +158,6 @@ def calls_in(error: BaseException) -> Iterator[tuple[Layer, list[Any]]]:
             yield names["self"], list(names.get("inputs", ()))
 
 
-class _Hook:
-    """A forward hook that acts only where it was set: in that thread, and that `isolated_run`.
-
-    It does nothing while a static program is built, unless `traced`.
-    """
-
-    def __init__(self, action: Callable[..., Any], before: bool, traced: bool) -> None:
-        self._action, self._before, self._traced = action, before, traced
-        self._home = threading.get_ident(), here.isolation
-
-    def __call__(self, layer: Layer, inputs: tuple[Any, ...], output: Any = None) -> Any:
-        if not (self._traced or paddle.in_dynamic_mode()):
-            return None
-        if (threading.get_ident(), here.isolation) != self._home:
-            return None
-        if self._before:
-            # Paddle 2.6 gives a hook no keyword arguments; its caller has them.
-            return self._action(layer, inputs, sys._getframe(1).f_locals.get("kwargs") or {})
-        return self._action(layer, inputs, output)
-
-
-def _without_ours(hooks: dict[Any, Any], protocol: int) -> tuple[Any, ...]:
-    """So that a network that is copied or pickled during a step has none of our hooks."""
-    return type(hooks), (), None, None, (i for i in list(hooks.items()) if type(i[1]) is not _Hook)
-
-
-class Hooks:
-    """A set of forward hooks. With `traced`, they also fire while a static program is built."""
-
-    def __init__(self, traced: bool = False) -> None:
-        self._traced = traced
-        self._set: list[tuple[dict[Any, Any], int, Layer, bool]] = []
-
-    def before(self, layer: Layer, action: Callable[[Layer, tuple, dict], None]) -> None:
-        self._add(layer, layer._forward_pre_hooks, _Hook(action, True, self._traced))
-
-    def after(self, layer: Layer, action: Callable[[Layer, tuple, Any], Any]) -> None:
-        """What `action` returns, unless that is None, replaces the output."""
-        self._add(layer, layer._forward_post_hooks, _Hook(action, False, self._traced))
-
-    def _add(self, layer: Layer, hooks: dict[Any, Any], hook: _Hook) -> None:
-        # Paddle's own handles cost several times as much, on every step. Its keys count from 0.
-        self._set.append((hooks, -id(hook), layer, layer._built))
-        hooks[-id(hook)] = hook
-        vars(hooks)["__reduce_ex__"] = functools.partial(_without_ours, hooks)
-
-    def remove(self) -> None:
-        while self._set:
-            hooks, key, layer, built = self._set[-1]
-            hooks.pop(key, None)
-            if _Hook not in map(type, hooks.values()):
-                vars(hooks).pop("__reduce_ex__", None)
-            # A hooked call sets this flag, which would keep Paddle 2.6 on its slow path for good.
-            if type(layer)._build_once is Layer._build_once:
-                vars(layer)["_built"] = built
-            self._set.pop()
-
-
 def frames() -> Iterator[FrameType]:
     """The stack, from the inside out."""
     frame: FrameType | None = sys._getframe(1)
@@ -246,18 +183,3 @@ def recompute_segment() -> Any:
         if code.co_name in ("forward", "backward") and code.co_varnames[:1] == ("ctx",):
             return frame.f_locals["ctx"]
     return None
-
-
-def run_eagerly(patches: Patches) -> None:
-    """Make `to_static` functions run as plain Python, where hooks fire. `jit.save` still works."""
-    patches.wrap(StaticFunction, "__call__", eagerly)
-
-
-def eagerly(run: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `run` while `to_static` is switched off."""
-    was_enabled = ProgramTranslator().enable_to_static
-    try:
-        paddle.jit.enable_to_static(False)
-        return run(*args, **kwargs)
-    finally:
-        paddle.jit.enable_to_static(was_enabled)

@@ -27,9 +27,9 @@ _FLOATS = (float, np.floating)
 class Passes(Protocol):
     """Who knows the passes. Each has `metrics`, in which None is a value that is out of date."""
 
-    def running_pass(self, mode: str) -> Any: ...
+    running: dict[str, Any]  # by mode
 
-    def set_pass_metrics(self, its_pass: Any, values: dict[str, float]) -> None: ...
+    def set_metrics(self, its_pass: Any, values: dict[str, float]) -> None: ...
 
 
 class BatchMetrics:
@@ -55,7 +55,7 @@ class BatchMetrics:
 
     def _update(self, total: _Total, update: Any, *args: Any, **named: Any) -> Any:
         step = self.step
-        this_pass = None if step is None else self._passes.running_pass(step.mode)
+        this_pass = None if step is None else self._passes.running.get(step.mode)
         if this_pass is not total.its_pass or this_pass is None:
             total.is_whole = total.is_empty and this_pass is not None
         total.its_pass, total.is_empty = this_pass, False
@@ -70,7 +70,7 @@ class BatchMetrics:
     def _accumulate(self, total: _Total, accumulate: Any, *args: Any, **named: Any) -> Any:
         running = accumulate(*args, **named)
         if total.is_whole and not (args or named):
-            self._passes.set_pass_metrics(total.its_pass, total.named(running))
+            self._passes.set_metrics(total.its_pass, total.named(running))
         return running
 
     def _reset(self, total: _Total, reset: Any, *args: Any, **named: Any) -> Any:

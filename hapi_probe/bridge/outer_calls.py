@@ -9,19 +9,18 @@ import itertools
 import math
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
 import paddle
-from paddle.jit.dy2static.program_translator import StaticFunction
 from paddle.nn import Layer
 
 from hapi_probe.bridge import layers, live, ranges
-from hapi_probe.bridge.calls import is_running
+from hapi_probe.bridge.calls import arguments_of, call_of_part, is_running, running_methods
 from hapi_probe.bridge.patch import Patches
+from hapi_probe.bridge.watcher import around_compiled, source_of
 from hapi_probe.step import Call
 
 # These call a network to measure it or to look inside, and not on a batch of the script's.
@@ -93,10 +92,9 @@ class OuterCalls:
         self._forwards: dict[type, _Forward] = {}
         self._on_stack: Call | None = None  # a running call that no wrapper of ours surrounds
         self._awaited: set[CodeType] = set()
-        self._not_of_layers: weakref.WeakSet[CodeType] = weakref.WeakSet()
         self._is_open, self._is_compiling = True, False
         self._patch_layers()
-        self._patches.wrap(StaticFunction, "__call__", self._compiled)
+        around_compiled(self._patches, self._compiled)
 
     def close(self) -> None:
         self._is_open = False
@@ -220,13 +218,13 @@ class OuterCalls:
             return None
         if listener.is_network(layer):
             return OuterCall(layer, own, site)
-        methods = self._methods_on_stack()
+        methods = running_methods()
         for frame, owner in reversed(methods):
             if frame.f_code.co_name == "forward" and not _is_called_by_paddle(frame):
                 if (network := listener.network_of(owner)) is None:
                     continue
                 self._intercept(owner, frame.f_back)
-                args, kwargs = _arguments(frame)
+                args, kwargs = arguments_of(frame)
                 call = Call(owner, args, kwargs, _has_changed_an_argument(frame), frame=frame)
                 return OuterCall(network, call, _site(frame.f_back) or ())
         if (network := listener.network_of(layer)) is None:
@@ -234,22 +232,7 @@ class OuterCalls:
         method = next((f for f, owner in methods if listener.network_of(owner) is network), None)
         if method is None or 2 * _size(layer) > _size(network):
             return OuterCall(network, own, site) if _size(layer) else None
-        call = Call(layer, (*_arguments(method)[0], *own.args), own.kwargs, True, frame=method)
-        return OuterCall(network, call, site)
-
-    def _methods_on_stack(self) -> list[tuple[FrameType, Layer]]:
-        """The running methods of layers, from the inside out."""
-        found = []
-        for frame in layers.frames():
-            code = frame.f_code
-            if code.co_varnames[:1] != ("self",) or code in self._not_of_layers:
-                continue
-            # Reading a frame's locals keeps them alive for a while, so a trainer's are read once.
-            if not isinstance(owner := frame.f_locals.get("self"), Layer):
-                self._not_of_layers.add(code)
-            elif code.co_name != "__init__" and not live.is_parallel_wrapper(owner):
-                found.append((frame, owner))
-        return found
+        return OuterCall(network, call_of_part(own, method), site)
 
     def _intercept(self, owner: Layer, caller: FrameType | None) -> None:
         kind = next(kind for kind in type(owner).__mro__ if "forward" in vars(kind))
@@ -309,19 +292,6 @@ def _is_called_by_paddle(frame: FrameType) -> bool:
     return frame.f_back is not None and _is_paddles_call(frame.f_back)
 
 
-def _arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """What a running method's parameters hold now, without `self`."""
-    names, star, stars, values = inspect.getargvalues(frame)
-    count = frame.f_code.co_argcount
-    args = [values.get(name) for name in names[1:count]]
-    kwargs = {name: values.get(name) for name in names[count:]}
-    if isinstance(more := values.get(star or ""), tuple):
-        args += more
-    if isinstance(named := values.get(stars or ""), dict):
-        kwargs |= named
-    return tuple(args), kwargs
-
-
 def _has_changed_an_argument(frame: FrameType) -> bool:
     """Whether the method may have assigned to a parameter, so that its arguments are gone."""
     names, star, stars = inspect.getargs(frame.f_code)
@@ -340,7 +310,7 @@ def _size(layer: Layer) -> int:
 
 def _layer_behind(compiled: Any, args: tuple[Any, ...]) -> Layer | None:
     """The layer with weights that a compiled function belongs to, is given, or names."""
-    function = inspect.unwrap(compiled.dygraph_function)
+    function = inspect.unwrap(source_of(compiled))
     found = [getattr(function, "__self__", None), *args]
     if inspect.isfunction(function):
         named = inspect.getclosurevars(function)

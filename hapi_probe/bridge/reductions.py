@@ -78,7 +78,7 @@ class LossReductions:
                 return Unreduced(terms, sign * factor, is_averaged)
         return None
 
-    def _install(self) -> None:
+    def _install(self, watcher: Watcher) -> None:
         watcher = self._watcher
         for layer in layers.entry_points(self._network):
             watcher.hooks.after(layer, self._returned)

@@ -19,6 +19,7 @@ from hapi_probe.bridge.loader import channel, in_thread
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.rng import RngState
 from hapi_probe.bridge.training import here
+from hapi_probe.bridge.watcher import run_eagerly
 
 # The most values that are copied to be put back. More could fill a device.
 _SMALL_VALUES = 1 << 21
@@ -55,7 +56,7 @@ def isolated_run(*owners: Any, user_hooks: bool = False, forked: bool = False) -
             if isinstance(layer, paddle.nn.Embedding) and not forked:
                 held["_max_norm"] = None  # it would rescale the rows that it looks up
         stack.callback((patches := Patches()).remove)
-        layers.run_eagerly(patches)
+        run_eagerly(patches)
         stack.callback(setattr, taps, "listeners", taps.listeners)
         stack.callback(setattr, here, "isolation", here.isolation)
         taps.listeners, here.isolation = [], here.isolation + 1

@@ -24,11 +24,8 @@ from hapi_probe.interrupts import signals_held
 class Subscriber(Protocol):
     """Gets the events of the thread that it names."""
 
-    thread: int
-
-    @property
-    def hears_clearing(self) -> bool:
-        """Whether it wants `on_gradients_cleared` just now."""
+    thread: int | None
+    hears_clearing: bool  # it wants `on_gradients_cleared` just now
 
     def loss_scaled(self, scaler: AmpScaler, loss: paddle.Tensor) -> None: ...
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
+from paddle.nn import Layer
 
-from hapi_probe.bridge import layers
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.training import here
 
@@ -23,33 +24,112 @@ def compiles() -> bool:
     return bool(ProgramTranslator().enable_to_static)
 
 
-class Watcher:
-    """Between `start` and `stop`, keeps in place what `install` sets with `hooks` and `wrap`.
+def runs_uncompiled(function: Any, args: tuple[Any, ...]) -> bool:
+    """Serve as the `on_compiled` of a watcher that has to see inside compiled code."""
+    return True
 
-    A compiler would compile those too. So they are taken away for each call of a `to_static`
-    function, and `install` runs again after it, unless `on_compiled` has it run uncompiled.
+
+class _Hook:
+    """A forward hook that acts only where it was set: in that thread, and that `isolated_run`.
+
+    It does nothing while a static program is built, unless `traced`.
+    """
+
+    def __init__(self, action: Callable[..., Any], before: bool, traced: bool) -> None:
+        self._action, self._before, self._traced = action, before, traced
+        self._home = threading.get_ident(), here.isolation
+
+    def __call__(self, layer: Layer, inputs: tuple[Any, ...], output: Any = None) -> Any:
+        if not (self._traced or paddle.in_dynamic_mode()):
+            return None
+        if (threading.get_ident(), here.isolation) != self._home:
+            return None
+        if self._before:
+            # Paddle 2.6 gives a hook no keyword arguments; its caller has them.
+            return self._action(layer, inputs, sys._getframe(1).f_locals.get("kwargs") or {})
+        return self._action(layer, inputs, output)
+
+
+def _without_ours(hooks: dict[Any, Any], protocol: int) -> tuple[Any, ...]:
+    """So that a network that is copied or pickled during a step has none of our hooks."""
+    return type(hooks), (), None, None, (i for i in list(hooks.items()) if type(i[1]) is not _Hook)
+
+
+class _Hooks:
+    """A set of forward hooks. With `traced`, they also fire while a static program is built."""
+
+    def __init__(self, traced: bool = False) -> None:
+        self._traced = traced
+        self._set: list[tuple[dict[Any, Any], int, Layer, bool]] = []
+
+    def before(self, layer: Layer, action: Callable[[Layer, tuple, dict], None]) -> None:
+        self._add(layer, layer._forward_pre_hooks, _Hook(action, True, self._traced))
+
+    def after(self, layer: Layer, action: Callable[[Layer, tuple, Any], Any]) -> None:
+        """What `action` returns, unless that is None, replaces the output."""
+        self._add(layer, layer._forward_post_hooks, _Hook(action, False, self._traced))
+
+    def _add(self, layer: Layer, hooks: dict[Any, Any], hook: _Hook) -> None:
+        # Paddle's own handles cost several times as much, on every step. Its keys count from 0.
+        self._set.append((hooks, -id(hook), layer, layer._built))
+        hooks[-id(hook)] = hook
+        vars(hooks)["__reduce_ex__"] = functools.partial(_without_ours, hooks)
+
+    def remove(self) -> None:
+        while self._set:
+            hooks, key, layer, built = self._set[-1]
+            hooks.pop(key, None)
+            if _Hook not in map(type, hooks.values()):
+                vars(hooks).pop("__reduce_ex__", None)
+            # A hooked call sets this flag, which would keep Paddle 2.6 on its slow path for good.
+            if type(layer)._build_once is Layer._build_once:
+                vars(layer)["_built"] = built
+            self._set.pop()
+
+
+class Watcher:
+    """Between `start` and `stop`, or in a `with` block, keeps in place what `install` sets.
+
+    `install` is given the watcher, and uses its `hooks` and its `wrap`. A compiler would compile
+    those too. So they are taken away for each call of a `to_static` function,
+    and `install` runs again after it, unless `on_compiled` has it run uncompiled.
     """
 
     def __init__(
         self,
-        install: Callable[[], None],
+        install: Callable[[Watcher], None],
         on_compiled: OnCompiled = lambda function, args: False,
         *,
         traced: bool = False,
     ) -> None:
         self._install, self._on_compiled = install, on_compiled
-        self.hooks, self._patches, self._of_compiled = layers.Hooks(traced), Patches(), Patches()
+        self.hooks, self._patches, self._of_compiled = _Hooks(traced), Patches(), Patches()
         self._home: tuple[int, int] | None = None
 
     def start(self) -> None:
         self._home = threading.get_ident(), here.isolation
-        self._of_compiled.wrap(StaticFunction, "__call__", self._compiled)
-        self._install()
+        around_compiled(self._of_compiled, self._compiled)
+        self._install(self)
 
-    def stop(self) -> None:
+    def pause(self) -> None:
+        """Stop watching, in a way that makes the next `start` cheap."""
         self._home = None
         self._uninstall()
+
+    def stop(self) -> None:
+        self.pause()
         self._of_compiled.remove()
+
+    def __enter__(self) -> Watcher:
+        try:
+            self.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """As `Patches.wrap`, for this thread's eager calls, if this Paddle has the function."""
@@ -72,16 +152,36 @@ class Watcher:
         if not (self._is_home() and compiles()):
             return run(function, *args, **kwargs)
         if self._on_compiled(function, (*args, *kwargs.values())):
-            return layers.eagerly(run, function, *args, **kwargs)
+            return _eagerly(run, function, *args, **kwargs)
         home, self._home = self._home, None
         self._uninstall()
         try:
             return run(function, *args, **kwargs)
         finally:
             self._home = home
-            self._install()
+            self._install(self)
 
 
 def source_of(compiled: Any) -> Any:
     """Return the function or the method that a `to_static` function was made from."""
     return compiled.dygraph_function
+
+
+def around_compiled(patches: Patches, around: Callable[..., Any]) -> None:
+    """Route each call of compiled code through `around(run, function, *args, **kwargs)`."""
+    patches.wrap(StaticFunction, "__call__", around)
+
+
+def run_eagerly(patches: Patches) -> None:
+    """Make `to_static` functions run as plain Python, where hooks fire. `jit.save` still works."""
+    around_compiled(patches, _eagerly)
+
+
+def _eagerly(run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `run` while `to_static` is switched off."""
+    was_enabled = ProgramTranslator().enable_to_static
+    try:
+        paddle.jit.enable_to_static(False)
+        return run(*args, **kwargs)
+    finally:
+        paddle.jit.enable_to_static(was_enabled)

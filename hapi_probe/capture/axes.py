@@ -90,13 +90,13 @@ class BatchAxes:
         self._watcher.stop()
         self._nodes = set()
 
-    def _install(self) -> None:
+    def _install(self, watcher: Watcher) -> None:
         for layer in self._followed if self._is_following else ():
-            self._watcher.hooks.after(layer, self._follow)
-        watch_row_moves(self._watcher, self._rows_to_watch, self._moved)
+            watcher.hooks.after(layer, self._follow)
+        watch_row_moves(watcher, self._rows_to_watch, self._moved)
 
-    def _watch_tables(self) -> None:
-        watch_tables(self._table_watcher, self._rows_to_watch, self._table_made)
+    def _watch_tables(self, watcher: Watcher) -> None:
+        watch_tables(watcher, self._rows_to_watch, self._table_made)
 
     def _rows_to_watch(self) -> int:
         return 0 if self._clock.is_probes_turn else self._rows

@@ -13,6 +13,7 @@ from paddle.nn import Layer
 
 from hapi_probe.bridge import layers, recurrent, tensors
 from hapi_probe.bridge.gradients import gradients_kept
+from hapi_probe.bridge.watcher import Watcher, runs_uncompiled
 from hapi_probe.capture.selection import Selection
 from hapi_probe.interrupts import signals_held
 
@@ -43,9 +44,12 @@ class BackwardPass:
         self.followed: dict[Key, tuple[Any, int | None]] = {}
         self._needed = stack.enter_context(recurrent.differentiable(selection.named.values()))
         stack.callback(self._let_go)
-        stack.callback((hooks := layers.Hooks()).remove)
-        for layer in selection.named.values():
-            hooks.after(layer, self._with_gradient)
+        self._layers = list(selection.named.values())
+        stack.enter_context(Watcher(self._hook, runs_uncompiled))
+
+    def _hook(self, watcher: Watcher) -> None:
+        for layer in self._layers:
+            watcher.hooks.after(layer, self._with_gradient)
 
     def own_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Copies outside the caller's graph, each of which gets a gradient of its own."""

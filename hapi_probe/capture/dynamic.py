@@ -20,13 +20,11 @@ from hapi_probe.errors import OUTSIDE_ERRORS
 from hapi_probe.options import Options
 from hapi_probe.record import GRADIENTS, WEIGHT_KINDS, Lack, Note
 from hapi_probe.sandbox.process import ChildFailed
-from hapi_probe.step import STEP_EVENTS, Call, Capture, Reporter, Step, TrainingSetup
+from hapi_probe.step import Call, Capture, Reporter, Step, TrainingSetup
 
 
 class DynamicCapture(Capture):
     """Hooks the chosen layers for the length of each recorded step."""
-
-    skips_when_quiet = STEP_EVENTS
 
     def __init__(self, setup: TrainingSetup, options: Options, reporter: Reporter) -> None:
         self._setup, self._options, self._reporter = setup, options, reporter
@@ -58,9 +56,6 @@ class DynamicCapture(Capture):
     @property
     def has_unknown_names(self) -> bool:
         return bool(self._selection.unknown)
-
-    def wants(self, step: Step) -> bool:
-        return not self._steps  # the trial comes with the first call
 
     def on_step_begin(self, step: Step) -> None:
         self._steps += 1

@@ -11,7 +11,6 @@ import paddle
 from hapi_probe.bridge import tensors
 from hapi_probe.record import ABSENT, Note, Samples
 from hapi_probe.step import (
-    STEP_EVENTS,
     Call,
     LoadedBatch,
     Reporter,
@@ -79,8 +78,6 @@ def _put(column: np.ndarray, rows: np.ndarray | None, values: np.ndarray) -> Non
 
 class EvalSamples(StepListener):
     """Keeps the samples of the evaluation steps that are not recorded. It follows the capture."""
-
-    skips_when_quiet = STEP_EVENTS
 
     def __init__(self, setup: TrainingSetup, reporter: Reporter) -> None:
         self._reporter = reporter

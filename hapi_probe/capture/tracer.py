@@ -16,7 +16,7 @@ from hapi_probe.bridge import tensors
 from hapi_probe.bridge.attention import AttentionWeights
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.static import ir
-from hapi_probe.bridge.watcher import OnCompiled, Watcher
+from hapi_probe.bridge.watcher import OnCompiled, Watcher, run_eagerly, runs_uncompiled
 from hapi_probe.capture.selection import ATTENTION, Selection
 from hapi_probe.errors import OUTSIDE_ERRORS, OnFault, best_effort
 
@@ -52,7 +52,7 @@ class Tracer:
         on_copy: Callable[[Any, Any], None] = lambda original, copy: None,
         on_repeat: Sink | None = None,
         on_fault: OnFault | None = None,
-        on_compiled: OnCompiled = lambda function, args: True,
+        on_compiled: OnCompiled = runs_uncompiled,
     ) -> None:
         self._selection, self._sink, self._inputs = selection, sink, inputs
         self._on_copy, self._on_repeat, self._on_fault = on_copy, on_repeat, on_fault
@@ -65,12 +65,12 @@ class Tracer:
     def start(self) -> None:
         self._thread = threading.get_ident()
         if self._traced:
-            bridge.run_eagerly(self._patches)
+            run_eagerly(self._patches)
         self._watcher.start()
         taps.listeners.append(self._tapped)
 
-    def _hook(self) -> None:
-        hooks = self._watcher.hooks
+    def _hook(self, watcher: Watcher) -> None:
+        hooks = watcher.hooks
         for layer in self._selection.layers.values():
             if self._inputs:
                 hooks.before(layer, self._before)

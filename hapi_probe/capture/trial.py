@@ -11,12 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import paddle
 
-from hapi_probe.bridge import hapi, layers, nested, ranges, tensors
+from hapi_probe.bridge import amp, hapi, layers, nested, ranges, tensors
 from hapi_probe.bridge.loader.recent import made_from
 from hapi_probe.bridge.rng import RngState
 from hapi_probe.bridge.row_moves import watch_row_moves
-from hapi_probe.bridge.state import isolated_run, rewind
-from hapi_probe.bridge.watcher import Watcher
+from hapi_probe.bridge.watcher import Watcher, runs_uncompiled
 from hapi_probe.capture.axes import Key
 from hapi_probe.capture.call_inputs import goes_by_position, per_sample_inputs
 from hapi_probe.capture.collector import reduced, reducer_for
@@ -24,9 +23,10 @@ from hapi_probe.capture.selection import Selection
 from hapi_probe.capture.tracer import Sink, Tracer
 from hapi_probe.errors import best_effort
 from hapi_probe.options import Options
+from hapi_probe.rerun.apart import apart
+from hapi_probe.rerun.saved_step import SavedCall, rerun
 from hapi_probe.sandbox import process
 from hapi_probe.sandbox.reachable import reason_not_to_try
-from hapi_probe.sandbox.writes import guard_model_fork
 from hapi_probe.step import Call, Clock, Step, TrainingSetup
 
 T = TypeVar("T")
@@ -77,48 +77,49 @@ class CallTrial:
     def __init__(self, setup: TrainingSetup, options: Options, call: Call) -> None:
         self.setup, self.options, self.call = setup, options, call
         self.has_changed_a_row = False
+        self._draws: RngState | None = None
         self.inputs = per_sample_inputs(call)
         # An irregular set, which a shift or a reversal does not map onto itself.
         self.rows = {row for row in range(2, call.size) if row.bit_count() % 2} | {call.size - 1}
 
     def apart(self, work: Callable[[bool], T], *also_run: Any) -> T:
         """The result of `work`, which is told whether it is in a fork. Raises ChildFailed."""
-        network = self.setup.network
+        network, loss = self.setup.network, self.setup.loss
         forked = process.can_fork_with(network)
         if not may_try(self.setup, self.options):
             raise process.ChildFailed(NO_FORK)
-        if reason := reason_not_to_try(network, *also_run):
+        if not forked and (reason := reason_not_to_try(network, *also_run)):
             raise process.ChildFailed(reason)
 
-        def isolated() -> T:
-            if forked:
-                guard_model_fork()
-            with (
-                isolated_run(network, self.setup.loss, forked=forked),
-                ranges.ranges_checked(),
-                paddle.no_grad(),
-            ):
+        def in_eval_mode(forked: bool) -> T:
+            self._draws = RngState.now()
+            with ranges.ranges_checked(), paddle.no_grad():
                 layers.set_training(network, False)
                 return work(forked)
 
-        return process.call_forked(isolated) if forked else isolated()
+        return apart(in_eval_mode, network, *(also_run if forked else [loss]), forked=forked)
 
-    def forward(self, change: Callable[[Any], Any]) -> Any:
-        args, kwargs = tensors.map_tensors(change, (self.call.args, self.call.kwargs))
-        return self.call.layer(*args, **kwargs)  # type: ignore[misc]
+    def forward(
+        self, change: Callable[[Any], Any] = tensors.snapshot, redraws: bool = False
+    ) -> Any:
+        """Call the network on `change` of its inputs, with the same draws unless it `redraws`."""
+        call, draws = self.call, None if redraws else self._draws
+        return rerun([SavedCall(call.layer, call.args, call.kwargs, draws, amp.current())], change)[
+            0
+        ]
 
-    @contextlib.contextmanager
-    def embeddings_changed(self) -> Iterator[None]:
-        hooks = layers.Hooks()
-        try:
-            for layer in layers.named_layers(self.setup.network).values():
-                if layers.vocabulary(layer) is not None:
-                    hooks.after(layer, self._change_embedded)
-            yield
-        finally:
-            hooks.remove()
+    def plain_and_changed(self, observe: Callable[[Callable[[Any], Any]], T]) -> tuple[T, T]:
+        """Return what `observe(change)` sees of the call as it is, and with `rows` changed."""
+        plain = observe(tensors.snapshot)
+        with Watcher(self._hook_embeddings, runs_uncompiled):
+            return plain, observe(self._changed)
 
-    def changed(self, tensor: Any) -> Any:
+    def _hook_embeddings(self, watcher: Watcher) -> None:
+        for layer in layers.named_layers(self.setup.network).values():
+            if layers.vocabulary(layer) is not None:
+                watcher.hooks.after(layer, self._change_embedded)
+
+    def _changed(self, tensor: Any) -> Any:
         """A copy of an input of the call, with other rows if it holds the samples' floats."""
         changes = any(tensor is one for one in self.inputs) and _has_floats(tensor)
         return self._with_other_rows(tensor) if changes else tensors.snapshot(tensor)
@@ -202,23 +203,11 @@ class NetworkTrial(CallTrial):
         return True
 
     def _axes(self) -> dict[Key, tuple[bool | None, bool | None]]:
-        generators = RngState.now()
-        watcher: Watcher = Watcher(
-            lambda: watch_row_moves(watcher, self._rows_to_watch, self._moved)
-        )
-        try:
-            watcher.start()
-            before = self._row_sums(tensors.snapshot)
-        finally:
-            watcher.stop()
-        rewind(generators)
-        with self.embeddings_changed():
-            after = self._row_sums(self.changed)
+        before, after = self.plain_and_changed(self._row_sums)
         shared = before.keys() & after.keys() if self.has_changed_a_row else ()
         found = {key: list(map(self._follows, before[key], after[key])) for key in shared}
         if any(False in verdicts for verdicts in found.values()):
             # A kernel that sums in no fixed order changes rows by itself, which proves nothing.
-            rewind(generators)
             again = self._row_sums(tensors.snapshot)
             found = {
                 key: verdicts for key, verdicts in found.items() if again.get(key) == before[key]
@@ -242,7 +231,11 @@ class NetworkTrial(CallTrial):
                 with self._clock, best_effort("trying `reduce`", expected=True):  # a step will tell
                     sums[1] = self._checksums(reduced(reducer, tensor))
 
-        self._forward(note, change)
+        self._moves = 0
+        with Watcher(
+            lambda own: watch_row_moves(own, self._rows_to_watch, self._moved), runs_uncompiled
+        ):
+            self._forward(note, change)
         return found
 
     def _checksums(self, tensor: Any) -> _RowSums | None:

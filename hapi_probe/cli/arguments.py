@@ -113,6 +113,7 @@ def _grammar() -> tuple[_Parser, dict[str, _Parser]]:
         ("diff", "the first step and layer at which two runs diverge", _diff),
         ("board", "serve runs in VisualDL on 127.0.0.1", _board),
         ("check", "check a dataset or a loader, as a Probe does before training", _check),
+        ("explain", "what a finding's code means, with an example", _explain),
     ):
         command = subparsers.add_parser(name, help=purpose, description=purpose)
         add_arguments(command)
@@ -304,3 +305,9 @@ def _numbers(text: str) -> list[int | range]:
         else:
             raise argparse.ArgumentTypeError(f"'{part}' is not understood: write them {_NUMBERS}")
     return parts
+
+
+def _explain(parser: _Parser) -> None:
+    parser.add_argument(
+        "code", nargs="?", metavar="CODE", help="such as graph-cut (default: list all)"
+    )

@@ -14,13 +14,15 @@ from hapi_probe.store.folder import Folder, LocalFolder
 from hapi_probe.store.marker import read_marker
 
 _FILE_NAME = "seal.json"
-_NAME = schema.matching("a file's name", r"\w[\w.]{0,99}")
-_FORM = {
-    "run_id": schema.TEXT,
-    "steps": layout.COUNTERS,
-    "all_ranks": schema.FLAG,
-    "logs": schema.Named(_NAME, (_NAME, schema.BYTES, schema.COUNT)),
-}
+_NAME = schema.matching(r"\w[\w.]{0,99}")
+_FORM = schema.fields(
+    {
+        "run_id": str,
+        "steps": layout.COUNTERS,
+        "all_ranks": bool,
+        "logs": schema.named(_NAME, tuple[_NAME, schema.BYTES, schema.COUNT]),  # type: ignore[valid-type]
+    }
+)
 
 
 @dataclass

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from hapi_probe.bridge import nested, tensors
+from hapi_probe.bridge.loader.source import portable
 from hapi_probe.bridge.nested import Path
 from hapi_probe.datacheck.fields import Kind, Layout, kind_of
 from hapi_probe.datacheck.problem import Problem
-from hapi_probe.errors import best_effort
+from hapi_probe.errors import OnFault, best_effort
 from hapi_probe.step import LoadedBatch
 
 
@@ -88,7 +89,7 @@ class TrialRead:
     drawn: set[str] = dataclasses.field(default_factory=set)  # the generators that it drew from
     proofs: dict[str, bool] = dataclasses.field(default_factory=dict)  # as in `Source`
     problems: list[Problem] = dataclasses.field(default_factory=list)
-    rules_off: dict[str, BaseException] = dataclasses.field(default_factory=dict)
+    faults: dict[str, BaseException] = dataclasses.field(default_factory=dict)  # the Probe's own
 
     def odd_kinds(self) -> Iterator[tuple[int, Path, Kind, Kind]]:
         """Each row whose field differs in type or dtype from that of most rows."""
@@ -106,6 +107,11 @@ class Opaque:
     """Stands for an object that cannot leave the reader."""
 
     kind: Kind
+
+
+def noted_in(faults: dict[str, BaseException]) -> OnFault:
+    """Return a function that keeps a fault in a form that can leave a fork."""
+    return lambda doing, error: faults.update({doing: portable(error)})
 
 
 def keys_of(batch: LoadedBatch) -> list[int | None] | None:

@@ -78,7 +78,6 @@ def check_split(
         return result
     if not process.can_fork():
         result.notes += without_fork.notes(request.is_optional, feed is not None and feed.runs)
-    request.rules.off |= result.rules_off
     request.drawn_in_trial |= result.drawn
     names.merge(request.source.proofs, result.proofs)
     first = result.problems.first_error()

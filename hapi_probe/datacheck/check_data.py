@@ -14,9 +14,11 @@ from hapi_probe.bridge.loader.watched import unwatched
 from hapi_probe.datacheck import checker, plan
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.datacheck.report import DataReport
-from hapi_probe.datacheck.rules import WARNING_CODES
-from hapi_probe.errors import OptionError, format_error
+from hapi_probe.errors import OptionError, format_error, warn
 from hapi_probe.options import check_choice, check_codes
+from hapi_probe.record import Finding
+from hapi_probe.rules.catalog import all_rules
+from hapi_probe.rules.runner import Runner
 from hapi_probe.text import SafeStream
 
 _DEFAULT_BATCH_SIZE = 32
@@ -36,21 +38,32 @@ def check_data(
     learn the wrong thing. A dataset is tried in shuffled batches of `batch_size`, 32 by default.
     """
     check_choice("check", check, ("quick", "full"))
-    check_codes(ignore := (ignore,) if isinstance(ignore, str) else tuple(ignore), WARNING_CODES)
+    check_codes(ignore := (ignore,) if isinstance(ignore, str) else tuple(ignore), all_rules())
     if model is not None and not isinstance(model, paddle.Model | paddle.nn.Layer):
         raise OptionError(f"model must be a paddle.Model or a Layer, not a {type(model).__name__}.")
-    guard = DataGuard(check, model, ignore=ignore, verbose=SafeStream(sys.stderr).isatty())
+    warnings: list[Any] = []
+    faults: list[str] = []
+
+    def report(finding: Finding, warning: Any) -> None:
+        warnings.append(warning)
+        warn(warning)
+
+    def on_fault(doing: str, error: Exception) -> None:
+        faults.append(f"hapi-probe failed while {doing}: {format_error(error)}")
+
+    guard = DataGuard(
+        check, model, Runner(ignore, report, on_fault), verbose=SafeStream(sys.stderr).isatty()
+    )
     loader = _loader_for(unwatched(data), batch_size)  # the guard holds it only weakly
     request = guard.monitor_of(loader, "train").request
     result = guard.check_split(request, checker.clock() + checker.QUICK_SECONDS, alone=True)
     total = plan.size_of(request.source)
-    off = [f"The rule {code} failed: {format_error(e)}" for code, e in request.rules.off.items()]
     return DataReport(
         checked=result.checked if total is None else min(result.checked, total),
         total=total,
         fields=list(result.fields.reports.values()),
-        warnings=[warning for group in guard.warnings.values() for warning in group],
-        notes=result.notes + result.remarks + off,
+        warnings=warnings,
+        notes=result.notes + result.remarks + faults,
     )
 
 

@@ -15,17 +15,18 @@ from hapi_probe.bridge.hapi import ModelInputs
 from hapi_probe.bridge.loader.source import portable
 from hapi_probe.datacheck import names, plan
 from hapi_probe.datacheck.access import can_read_in_a_fork, objects_of
-from hapi_probe.datacheck.batch import Batch, SeenBatches, TrialRead
+from hapi_probe.datacheck.batch import Batch, SeenBatches, TrialRead, noted_in
 from hapi_probe.datacheck.explain.model_errors import ModelErrorExplainer
 from hapi_probe.datacheck.explain.read_errors import death
 from hapi_probe.datacheck.explain.specs import against_specs
 from hapi_probe.datacheck.model_trial import ModelTrial, TrialResult
+from hapi_probe.datacheck.observe import aliasing, loss, scaling
 from hapi_probe.datacheck.problem import Problem, Problems, cause_of
 from hapi_probe.datacheck.read_ahead import ReadAhead
 from hapi_probe.datacheck.reader import CheckRequest, start_reader
 from hapi_probe.datacheck.report import Fields
-from hapi_probe.datacheck.rules import aliasing, hidden_failures, loss, scaling
-from hapi_probe.errors import format_error
+from hapi_probe.errors import best_effort, format_error
+from hapi_probe.rules.facts.data import FailedRead, FailedReads, Scales
 from hapi_probe.sandbox.process import ChildFailed, ForkedGenerator, Heartbeat
 
 clock = time.monotonic  # what the time budget is measured by
@@ -47,7 +48,8 @@ class CheckResult:
 
     problems: Problems = dataclasses.field(default_factory=Problems)
     fields: Fields = dataclasses.field(default_factory=Fields)
-    scales: scaling.Scales = dataclasses.field(default_factory=scaling.Scales)
+    scales: Scales = dataclasses.field(default_factory=Scales)
+    facts: list[object] = dataclasses.field(default_factory=list)  # about the whole split
     checked: int = 0
     readable: int = 0
     batches: int = 0
@@ -57,7 +59,7 @@ class CheckResult:
     notes: list[str] = dataclasses.field(default_factory=list)  # what was skipped
     remarks: list[str] = dataclasses.field(default_factory=list)  # for a report, not for a run
     drawn: set[str] = dataclasses.field(default_factory=set)  # generators that reading drew from
-    rules_off: dict[str, BaseException] = dataclasses.field(default_factory=dict)
+    faults: dict[str, BaseException] = dataclasses.field(default_factory=dict)
     proofs: dict[str, bool] = dataclasses.field(default_factory=dict)  # as in `Source`
 
 
@@ -74,13 +76,13 @@ class SplitChecker:
     ) -> None:
         self.request, self.feed, self.deadline, self.heartbeat = request, feed, deadline, heartbeat
         self.explainer = request.explainer()
-        self.outcome = CheckResult()
+        self.outcome = CheckResult(scales=Scales(request.split))
         self.trial: ModelTrial | None = None
         self._good = good
         self._seconds, self._model_seconds = deadline - clock(), 0.0
-        self._marks = aliasing.WorkerMarks(request.source)
+        self._marks = aliasing.no_marks(request.source, request.split)
         self._samples_only = request.quick and (plan.size_of(request.source) or 0) > _QUICK_SAMPLES
-        self._failed = hidden_failures.FailedReads(self.explainer, is_full=not request.quick)
+        self._failed: list[FailedRead] = []
         self._seen = SeenBatches()
         self._told: set[str] = set()
         self._unexplained: list[tuple[Batch, TrialResult, TrialRead]] = []
@@ -116,11 +118,10 @@ class SplitChecker:
             why = "not because of the data" if trial.is_like_the_step else "in eval mode"
             outcome.notes.append(f"The model fails, {why}: {format_error(error)}")
         outcome.scales.normalize = scaling.normalization(self.request.source.dataset)
-        outcome.problems.extend(self.request.rules.judge(outcome.scales))
-        self._failed.reads = outcome.checked
+        outcome.facts += [outcome.scales, self._marks]
         if self.request.only is None:
-            outcome.problems.extend(self.request.rules.judge(self._failed))
-        outcome.rules_off, outcome.proofs = self.request.rules.off, self.request.source.proofs
+            outcome.facts.append(FailedReads(self._failed, outcome.checked, not self.request.quick))
+        outcome.proofs = self.request.source.proofs
         outcome.problems.looked_at = outcome.checked
         yield outcome
 
@@ -195,10 +196,9 @@ class SplitChecker:
                     reader(number).ask()
                 turns.append(number)
                 answers[number] += 1
-                request.rules.off |= read.rules_off
+                self.outcome.faults |= read.faults
                 if read.marks:
-                    self._marks.add(number, read.marks)
-                    read.problems += request.rules.judge(self._marks)
+                    self._marks.batches.setdefault(number, []).append(read.marks)
                 yield read
             self.outcome.finished = True
 
@@ -241,7 +241,7 @@ class SplitChecker:
         outcome.problems.extend(read.problems)
         outcome.drawn |= read.drawn
         names.merge(source.proofs, read.proofs)
-        self._failed.failed += read.failed
+        self._failed += read.failed
         if read.batch is None:
             outcome.checked += read.count
             return
@@ -250,7 +250,7 @@ class SplitChecker:
         outcome.fields.add(read)
         if source.overrides_iter:
             return
-        outcome.scales.add(batch)
+        scaling.add_batch(outcome.scales, batch)
         if self.request.waits_for_step:
             outcome.read_ahead.append(ReadAhead.of(batch, read))
         if self.trial is not None:
@@ -274,9 +274,10 @@ class SplitChecker:
             yield from self._explain(trial, batch, result, read)
             return
         is_first = self.outcome.good is None
-        yield from self.request.rules.judge(
-            loss.TriedBatch(trial, self.explainer, batch, result, is_first)
-        )
+        tried, facts = loss.TriedBatch(trial, self.explainer, batch, result, is_first), []
+        with best_effort("looking at the loss", noted_in(self.outcome.faults)):
+            facts = tried.facts()
+        yield from map(Problem.of, facts)
         if is_first:
             self.outcome.good = self._good = batch
             # Now there is a batch to compare them with.

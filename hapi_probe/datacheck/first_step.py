@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import paddle
 
 from hapi_probe.bridge import layers, nested
-from hapi_probe.bridge.fields_in_use import FieldsInUse, FieldUses
+from hapi_probe.bridge.fields_in_use import FieldsInUse, FieldUses, Need
 from hapi_probe.bridge.hapi import ModelInputs
 from hapi_probe.bridge.nested import Path
 from hapi_probe.bridge.ranges import Range
 from hapi_probe.bridge.watcher import Watcher
 from hapi_probe.datacheck.batch import Batch
+from hapi_probe.datacheck.explain import messages
+from hapi_probe.datacheck.explain.read_errors import ReadErrorExplainer
+from hapi_probe.datacheck.fields import Kind
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.datacheck.model_trial import ModelTrial, TrialResult
-from hapi_probe.datacheck.problem import Problems
-from hapi_probe.datacheck.read_ahead import id_extremes
-from hapi_probe.datacheck.rules import first_step, loss
-from hapi_probe.step import STEP_EVENTS, LoadedBatch, Step, StepListener, TrainingSetup
+from hapi_probe.datacheck.observe import loss
+from hapi_probe.datacheck.problem import Problem, Problems
+from hapi_probe.datacheck.read_ahead import ReadAhead, id_extremes
+from hapi_probe.rules.facts.data import OutOfRange
+from hapi_probe.schedule import Schedule
+from hapi_probe.step import LoadedBatch, Step, StepListener, TrainingSetup
 
 _MOST_CHECKED_STEPS = 64
 _STEPS_AHEAD = 2  # a loop may fetch a batch one step before it uses it
@@ -33,10 +39,8 @@ class FirstStep(StepListener):
     checked steps have shown to be safe.
     """
 
-    skips_when_quiet = STEP_EVENTS
-
-    def __init__(self, setup: TrainingSetup, guard: DataGuard) -> None:
-        self._setup, self._guard = setup, guard
+    def __init__(self, setup: TrainingSetup, guard: DataGuard, schedule: Schedule) -> None:
+        self._setup, self._guard, self._schedule = setup, guard, schedule
         self._on_device = paddle.get_device() != "cpu"
         self._fields = FieldsInUse(setup.network, refuses=self._on_device)
         self._watcher = Watcher(self._hook_network)
@@ -44,17 +48,15 @@ class FirstStep(StepListener):
         self._outputs: list[Any] = []
         self._is_watching, self._steps_due, self._checked = False, 0, 0
 
-    def wants(self, step: Step) -> bool:
-        return self._steps_due > 0 or step.mode not in self._safe
-
     def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
         if (safe := self._safe.get(batch.mode)) and self._checked < _MOST_CHECKED_STEPS:
             for path, values in _extremes(batch).items():
                 if path in safe and safe[path].outside(values).any():
                     self._steps_due = 1 if self._setup.model is not None else _STEPS_AHEAD
+                    self._schedule.inspect_within(0)
 
     def on_step_begin(self, step: Step) -> None:
-        if self.wants(step):
+        if self._steps_due or step.mode not in self._safe:
             self._steps_due, self._checked = max(self._steps_due - 1, 0), self._checked + 1
             self._is_watching = True
             self._fields.start([] if step.batch is None else nested.fields(step.batch.value))
@@ -66,6 +68,8 @@ class FirstStep(StepListener):
     def on_step_end(self, step: Step) -> None:
         if not self._is_watching:
             return
+        if self._steps_due:
+            self._schedule.inspect_within(0)
         outputs, uses = self._outputs, self._fields.stop()
         self.close()
         is_first, safe = step.mode not in self._safe, self._safe.setdefault(step.mode, {})
@@ -82,9 +86,9 @@ class FirstStep(StepListener):
         self._watcher.stop()
         self._fields.stop()
 
-    def _hook_network(self) -> None:
+    def _hook_network(self, watcher: Watcher) -> None:
         for layer in layers.entry_points(self._setup.network):
-            self._watcher.hooks.after(layer, self._returned)
+            watcher.hooks.after(layer, self._returned)
 
     def _returned(self, layer: Any, inputs: Any, output: Any) -> None:
         self._outputs = nested.as_list(output)
@@ -98,17 +102,57 @@ class FirstStep(StepListener):
             result = TrialResult(outputs=outputs, labels=list(step.labels))
             fed = Batch.of(batch.value, feed.inputs)
             tried = loss.TriedBatch(trial, request.explainer(), fed, result, True)
-            guard.tell(Problems(request.rules.judge(tried)), request.split)
+            guard.tell(Problems(map(Problem.of, tried.facts())), request.split)
         # Only `fit` is known to treat the fields of its splits alike.
         is_fit = model is not None and guard.is_hapis_loop
         for monitor in guard.monitors() if is_fit else [own]:
             batches, monitor.read_ahead = monitor.read_ahead, []
-            request = monitor.request
-            shown = first_step.Shown(
-                request.explainer(), batches, self._setup.network, uses, is_fit
-            )
-            looked_at = sum(len(batch.keys) for batch in batches)
-            guard.tell(Problems(request.rules.judge(shown), looked_at), request.split)
+            explainer, network = monitor.request.explainer(), self._setup.network
+            problems = list(_out_of_range(explainer, batches, network, uses))
+            if is_fit:  # it gives every batch to the model as it is
+                problems = [problem.refuse() for problem in problems]
+                problems += _unfit_kinds(explainer, batches, network, uses)
+            guard.tell(Problems(problems, sum(len(each.keys) for each in batches)), explainer.split)
+
+
+def _out_of_range(
+    explainer: ReadErrorExplainer, batches: list[ReadAhead], network: Any, uses: FieldUses
+) -> Iterator[Problem]:
+    for path, taken in uses.ranges.items():
+        table = messages.table_name(network, taken.table)
+        for batch in batches:
+            values = batch.extremes.get(path, np.empty((0, 1)))
+            for row, column in np.argwhere(taken.outside(values)).tolist():
+                where = explainer.where(batch.keys[row], path)
+                yield Problem.of(OutOfRange(where, int(values[row, column]), taken.size, table))
+
+
+def _unfit_kinds(
+    explainer: ReadErrorExplainer, batches: list[ReadAhead], network: Any, uses: FieldUses
+) -> Iterator[Problem]:
+    for path, need in uses.needs.items():
+        for batch in batches:
+            if path in batch.kinds and (fix := _fix_for(batch.kinds[path], need)):
+                what = f"is {batch.kinds[path]}, which the model cannot take."
+                lines = [f"It goes straight to {messages.named(network, need.layer)}.", fix]
+                key = batch.keys[batch.odd_rows.get(path, 0)]
+                yield explainer.about(key, what, lines=lines, path=path, cause=f"kind {path}")
+
+
+def _fix_for(kind: Kind, need: Need) -> str:
+    """Return the fix, or nothing if the layer takes such rows."""
+    both = {kind.dtype, need.dtype}
+    # Ids may have either width, and AMP casts between the narrow floats.
+    is_alike = (
+        len(both) == 1
+        or both <= {"int32", "int64"}
+        or both <= {"float16", "float32", "uint16", "bfloat16"}
+    )
+    if need.dtype is not None and not is_alike:
+        return f"Fix: make it {need.dtype}, as in the batch that the model took."
+    if need.rank is not None and len(kind.shape or ()) != need.rank - 1:
+        return f"Fix: give each sample {need.rank - 1} axes, as in the batch that the model took."
+    return ""
 
 
 def _extremes(batch: LoadedBatch) -> dict[Path, np.ndarray]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -23,22 +24,24 @@ from hapi_probe.datacheck.batch import Batch, plain
 from hapi_probe.datacheck.checker import CheckResult
 from hapi_probe.datacheck.explain import plain_step, program_step
 from hapi_probe.datacheck.monitor import LoaderMonitor, starts_with_an_array
-from hapi_probe.datacheck.problem import Problems
+from hapi_probe.datacheck.observe import loaders as passes
+from hapi_probe.datacheck.observe import loss
+from hapi_probe.datacheck.problem import Problem, Problems
 from hapi_probe.datacheck.reader import CheckRequest
-from hapi_probe.datacheck.rules import Rules, loss, passes, scaling
 from hapi_probe.errors import (
     OUTSIDE_ERRORS,
-    DataWarning,
     ProbeError,
     also_caught_as,
     best_effort,
     format_error,
-    warn,
 )
 from hapi_probe.options import PATIENCE
-from hapi_probe.record import Finding, Note
+from hapi_probe.record import Note
+from hapi_probe.rerun.apart import LostStep
+from hapi_probe.rules.facts.data import EndedPass, TwoScales
+from hapi_probe.rules.runner import RuleSet, Runner
 from hapi_probe.sandbox import process
-from hapi_probe.step import STEP_EVENTS, LoadedBatch, Reporter, Step, StepListener
+from hapi_probe.step import LoadedBatch, Step, StepListener
 
 
 class _KnownLoader(NamedTuple):
@@ -51,7 +54,7 @@ class _KnownLoader(NamedTuple):
 class DataGuard(StepListener):
     """Checks the loaders of one call of `fit`, `evaluate` or `predict`, or of one loop.
 
-    What it finds is raised or warned of, and with a `reporter` also kept in the run. With
+    It raises its errors, gives its facts to the `runner`'s rules, and its notes to `on_note`. With
     `names_nan` it names the sample whose NaN spoils a step, since no detector will. Without
     `knows_splits`, a loader's data is left alone until `check_in_use`: it may feed no step.
     """
@@ -60,32 +63,29 @@ class DataGuard(StepListener):
         self,
         check: str | bool,
         model: paddle.Model | paddle.nn.Layer | None,
+        runner: Runner,
         *,
-        ignore: Iterable[str] = (),
         patience: float | None = PATIENCE,
         verbose: bool = True,
         ranks: tuple[int, int] | None = None,
-        reporter: Reporter | None = None,
+        on_note: Callable[[Note], None] = lambda note: None,
         names_nan: bool = False,
         knows_splits: bool = True,
         is_hapis_loop: bool = False,
     ) -> None:
         self._knows_splits, self.is_hapis_loop = knows_splits, is_hapis_loop
         self._check, self._model, self._verbose, self._ranks = check, model, verbose, ranks
-        self._ignore, self._reporter, self._names_nan = set(ignore), reporter, names_nan
-        self.skips_when_quiet = () if names_nan else STEP_EVENTS
+        self._runner, self._on_note, self._names_nan = runner, on_note, names_nan
         self.checks, self.times_reading, self.patience = bool(check), verbose, patience
         self.training: LoaderMonitor | None = None  # that of the latest training loader
         # On a device, the detector makes a step wait only for a batch that is known to hold one.
         self.wants_nonfinite = names_nan or paddle.get_device() != "cpu"
         self.wants_extremes = bool(check) and paddle.get_device() != "cpu"
-        self.warnings: dict[tuple[str, str | None], list[DataWarning]] = {}
-        self._rules = Rules()
-        self._rules_noted: set[str] = set()
+        self._rules: dict[str, RuleSet] = collections.defaultdict(lambda: RuleSet(runner))
         self._trained = CheckResult()
         # By the loader's id. The user's own reader may make a DataLoader for each of many files.
         self._known: dict[int, _KnownLoader] = {}
-        self._has_run_again = False
+        self.lost_step = LostStep()
         self.slowest_parts: dict[str, tuple[str, float]] = {}
         self._watched: weakref.WeakSet[WatchedLoader] = weakref.WeakSet()
         self._has_bad_gradient = False
@@ -117,11 +117,11 @@ class DataGuard(StepListener):
         result = self._try(request, deadline)
         # Another rank may have the only batch.
         is_sure = (alone or not request.source.stream) and (request.quick or not self._rank)
-        if result.finished and not result.batches and is_sure:
-            result.problems.extend(
-                self._rules.judge(passes.EndedPass(request.source, request.split, 0))
-            )
-        self.tell(result.problems, request.split, "\n".join(result.notes + result.remarks))
+        footer = "\n".join(result.notes + result.remarks)
+        if result.finished and not result.batches and is_sure and not result.problems.bad:
+            self.end_pass(passes.ended_pass(request.source, request.split, 0))
+        self.tell(result.problems, request.split, footer)
+        self._rules[request.split].check(*result.facts)
         return result
 
     def check_in_use(self, batch: LoadedBatch, split: str, *, reads: bool) -> None:
@@ -138,7 +138,7 @@ class DataGuard(StepListener):
 
     def change_split(self, source: Source, guessed: str, split: str) -> None:
         """A pass that is under way has proved to be of another split."""
-        monitors = self._monitors_of(source)
+        monitors = source.monitors
         if (monitor := monitors.pop(guessed, None)) is not None:
             monitor.request.split, monitor.request.train = split, None
             monitors[split] = monitor
@@ -152,12 +152,10 @@ class DataGuard(StepListener):
     def monitor_of(self, loader: Any, split: str) -> LoaderMonitor:
         """Return the monitor of a loader, or of the source that a batch names, in this split."""
         source = loader if isinstance(loader, Source) else self._source_of(loader, split)
-        monitors = self._monitors_of(source)
+        monitors = source.monitors
         if split not in monitors:
             train = None if split == "train" or self.training is None else self.training.source
-            request = CheckRequest(
-                source, split, train, self._check != "full", self._ranks, self._rules
-            )
+            request = CheckRequest(source, split, train, self._check != "full", self._ranks)
             monitors[split] = LoaderMonitor(request, self)
             if split == "train" and self._knows_splits:
                 self.training = monitors[split]
@@ -166,11 +164,7 @@ class DataGuard(StepListener):
     def monitors(self) -> list[LoaderMonitor]:
         """Return the monitors of all loaders that the script still holds."""
         sources = [known.source for known in list(self._known.values())]
-        return [monitor for source in sources for monitor in self._monitors_of(source).values()]
-
-    def _monitors_of(self, source: Source) -> dict[str, LoaderMonitor]:
-        """They are kept on the source, so that they go with the last batch that names it."""
-        return vars(source).setdefault("monitors", {})
+        return [monitor for source in sources for monitor in source.monitors.values()]
 
     def _source_of(self, loader: Any, split: str) -> Source:
         known, key = self._known, id(loader)
@@ -180,19 +174,29 @@ class DataGuard(StepListener):
             except TypeError:  # a list of batches, of which only each split's latest is kept
                 reference = None
                 for other, earlier in list(known.items()):
-                    if earlier.loader is None and split in self._monitors_of(earlier.source):
+                    if earlier.loader is None and split in earlier.source.monitors:
                         del known[other]
             known[key] = _KnownLoader(reference, WeakSource.of(loader))
         return known[key].source
 
     def tell(self, problems: Problems, split: str, footer: str = "") -> None:
-        """Raise the error among the problems, or else give the warnings."""
+        """Raise the error among the problems, or else give their facts to the rules."""
         if (error := problems.error(split, self._rank, footer)) is not None:
             raise error
-        self._warn(problems, split)
+        self.observe(split, problems.facts)
 
-    def may_warn_again(self, split: str, code: str) -> None:
-        self.warnings.pop((split, code), None)
+    def observe(self, split: str, gather: Callable[[], Iterable[object]]) -> None:
+        """Give the rules the facts that `gather` returns. If it fails, that costs only them."""
+        facts: Iterable[object] = ()
+        with best_effort(f"looking at the {split} data", self._runner.on_fault):
+            facts = gather()
+        self._rules[split].check(*facts)
+
+    def end_pass(self, ended: EndedPass) -> None:
+        """Raise if there is nothing to train on, and else give the fact to the rules."""
+        if ended.split == "train" and not (ended.batches or ended.gave_batches_before):
+            self.tell(Problems([Problem("").refuse(ended)]), ended.split)
+        self._rules[ended.split].check(ended)
 
     def inspect(self, monitor: LoaderMonitor, batch: LoadedBatch) -> None:
         """Judge the first batch of untried data, and one that hapi is about to fail on."""
@@ -206,14 +210,15 @@ class DataGuard(StepListener):
         if is_unfit or (self._check and not monitor.is_tried):
             monitor.is_tried = True
             source = Source.of([plain(batch.value)])
-            problems = self._try(
-                dataclasses.replace(
-                    request, source=source, quick=True, is_optional=not is_unfit and request.quick
-                ),
-                math.inf,
-            ).problems
+            is_optional = not is_unfit and request.quick
+            request = dataclasses.replace(
+                request, source=source, quick=True, is_optional=is_optional
+            )
+            result = self._try(request, math.inf)
             # An error that the step will meet is explained then, with its sample.
-            (self.tell if is_unfit else self._warn)(problems, request.split)
+            if is_unfit:
+                self.tell(result.problems, request.split)
+            self._rules[request.split].check(*result.problems.facts(), *result.facts)
 
     def on_after_backward(self, step: Step | None) -> None:
         if self._names_nan and step and step.batch and step.batch.has_nonfinite and not step.scaler:
@@ -232,11 +237,8 @@ class DataGuard(StepListener):
             step.trace_calls()
         for batch in step.batches if is_spoilt else ():
             explainer = self.monitor_of(batch.source, batch.mode).request.explainer()
-            effect = "The step on its batch was the first whose loss or gradients were not finite."
-            self._warn(
-                Problems(loss.nonfinite_values(explainer, Batch.loaded(batch, 1), effect)),
-                batch.mode,
-            )
+            found = loss.nonfinite_values(explainer, Batch.loaded(batch, 1), in_step=True)
+            self.tell(Problems(map(Problem.of, found)), batch.mode)
         if is_spoilt or any(batch.has_nonfinite for batch in step.batches):
             self._names_nan = self.wants_nonfinite = False
 
@@ -256,8 +258,7 @@ class DataGuard(StepListener):
                 request, feed = self.monitor_of(batch.source, batch.mode).request, failed[0]
                 # In this process, only the first step that raises is run again.
                 runs_here = feed.specs is None and not process.can_fork_with(feed.network)
-                if not (runs_here and self._has_run_again):
-                    self._has_run_again |= runs_here
+                if not runs_here or self.lost_step.take():
                     found = check.blame(request, feed, error, *failed[1:])
                     problems = plain_step.about_samples(found)
         if (blamed := Problems(problems, step.rows).error(step.mode, self._rank)) is not None:
@@ -303,7 +304,7 @@ class DataGuard(StepListener):
         shown = self._verbose and not request.quick and not self._rank
         with (
             best_effort(
-                f"checking the {split} data", self._fault, expected=OUTSIDE_ERRORS
+                f"checking the {split} data", self._runner.on_fault, expected=OUTSIDE_ERRORS
             ) as attempt,
             _progress_bar(
                 f"Checking the {split} data", plan.size_of(request.source), shown
@@ -322,34 +323,12 @@ class DataGuard(StepListener):
         if split == "train":
             self._trained = result
         else:
-            splits = scaling.TwoSplits(self._trained.scales, result.scales, split)
-            result.problems.extend(self._rules.judge(splits))
-        for note in result.notes if self._reporter is not None else ():
-            self._reporter.emit(Note(note))  # type: ignore[union-attr]
+            result.facts.append(TwoScales(self._trained.scales, result.scales))
+        for doing, error in result.faults.items():
+            self._runner.on_fault(doing, error)  # type: ignore[arg-type]
+        for note in result.notes:
+            self._on_note(Note(note))
         return result
-
-    def _fault(self, doing: str, error: BaseException) -> None:
-        if self._reporter is not None:
-            self._reporter.check_fault(doing, error)
-
-    def _warn(self, problems: Problems, split: str) -> None:
-        for code in self._rules.off.keys() - self._rules_noted:
-            self._rules_noted.add(code)
-            self._fault(f"running the rule {code}, which is now off", self._rules.off[code])
-        new = [
-            found
-            for found in problems.warnings(split)
-            if (split, found[0].code) not in self.warnings
-        ]
-        for warning, samples in new:
-            if warning.code in self._ignore:
-                continue
-            self.warnings.setdefault((split, warning.code), []).append(warning)
-            if self._reporter is None:
-                warn(warning)
-            else:
-                finding = Finding(str(warning.code), warning.args[0], samples=samples, mode=split)
-                self._reporter.report(finding, warning)
 
 
 @contextlib.contextmanager

@@ -15,8 +15,10 @@ from hapi_probe.bridge.hapi import ModelInputs
 from hapi_probe.bridge.metrics import twin_of
 from hapi_probe.bridge.nested import as_list
 from hapi_probe.bridge.state import isolated_run
+from hapi_probe.bridge.watcher import Watcher, runs_uncompiled
 from hapi_probe.datacheck.batch import Batch, plain
 from hapi_probe.errors import best_effort
+from hapi_probe.rerun.saved_step import SavedCall, rerun
 
 
 @dataclasses.dataclass
@@ -65,17 +67,9 @@ class ModelTrial:
                 layers.set_training(feed.network, self._trains)
             yield self
 
-    @contextlib.contextmanager
-    def _weights_watched(self) -> Iterator[None]:
-        """For each batch: a hook acts in one `isolated_run`, and a reader may begin another."""
-        hooks = layers.Hooks()
-        try:
-            for layer in self.feed.network.sublayers(include_self=True):
-                if layers.own_parameters(layer):
-                    hooks.after(layer, self._passed)
-            yield
-        finally:
-            hooks.remove()
+    def _hook_weights(self, watcher: Watcher) -> None:
+        for layer in filter(layers.own_parameters, self.feed.network.sublayers(include_self=True)):
+            watcher.hooks.after(layer, self._passed)
 
     def _passed(self, layer: paddle.nn.Layer, inputs: Any, outputs: Any) -> None:
         self._result.past_a_weight = True
@@ -90,7 +84,9 @@ class ModelTrial:
         self.beat()
         self._result = result = TrialResult()
         with (
-            self._weights_watched(),
+            Watcher(
+                self._hook_weights, runs_uncompiled
+            ),  # anew, as a hook acts in one `isolated_run`
             ranges.ranges_checked(),
             paddle.set_grad_enabled(self._trains),
             best_effort("trying a batch", expected=True) as attempt,
@@ -106,12 +102,9 @@ class ModelTrial:
         used = batch.values if judged else batch.values[: batch.inputs]
         tensors = [paddle.to_tensor(value) for value in used]
         result.stage, result.labels = "network", tensors[batch.inputs :]
-        with (
-            amp.cast_as(feed.amp)
-            if feed.amp and self.split == "train"
-            else contextlib.nullcontext()
-        ):
-            result.outputs = as_list((feed.call or feed.network)(*tensors[: batch.inputs]))
+        cast = feed.amp if feed.amp and self.split == "train" else amp.current()
+        call = SavedCall(feed.call or feed.network, tuple(tensors[: batch.inputs]), {}, None, cast)
+        result.outputs = as_list(rerun([call], change=lambda tensor: tensor)[0])
         if not judged:
             return
         given = [*result.outputs, *result.labels]

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -20,13 +20,13 @@ from hapi_probe.bridge.loader.watchdog import Whereabouts
 from hapi_probe.datacheck import check, draws
 from hapi_probe.datacheck.explain.read_errors import death
 from hapi_probe.datacheck.fields import fingerprint
+from hapi_probe.datacheck.observe import aliasing, loaders, splits
 from hapi_probe.datacheck.problem import Problem, Problems
 from hapi_probe.datacheck.read_ahead import ReadAhead, id_extremes
 from hapi_probe.datacheck.reader import CheckRequest
-from hapi_probe.datacheck.rules import aliasing, augmentation, splits, stalls
-from hapi_probe.datacheck.rules.passes import EndedPass
 from hapi_probe.datacheck.timing import TransformTimer
 from hapi_probe.errors import DataError, also_caught_as, best_effort
+from hapi_probe.rules.facts.data import EndedPass, Resumed, Stall
 from hapi_probe.sandbox import writes
 from hapi_probe.sandbox.process import CannotIsolate
 from hapi_probe.step import LoadedBatch
@@ -46,9 +46,13 @@ class Guard(Protocol):
     wants_extremes: bool  # to know each batch's lowest and highest ids and labels
 
     def tell(self, problems: Problems, split: str) -> None:
-        """Raise or warn."""
+        """Raise the error among the problems, or else give their facts to the rules."""
 
-    def may_warn_again(self, split: str, code: str) -> None: ...
+    def observe(self, split: str, gather: Callable[[], Iterable[object]]) -> None:
+        """Give the rules the facts that `gather` returns."""
+
+    def end_pass(self, ended: EndedPass) -> None:
+        """Raise if there is nothing to train on, and else give the fact to the rules."""
 
     def inspect(self, monitor: LoaderMonitor, batch: LoadedBatch) -> None:
         """Judge a batch that is about to reach the loop, if it has to be."""
@@ -71,11 +75,11 @@ class LoaderMonitor:
         self.patience = request.patience = guard.patience
         request.on_stall = functools.partial(self.on_stall, in_trial=True)
         self._explainer = request.explainer()
-        self._marks = aliasing.WorkerMarks(request.source)
+        self._marks = aliasing.no_marks(request.source, request.split)
         self._passes = self._batches = 0
         self._rows = 0.0
         self.samples = splits.SplitSamples(request.source)
-        self._draws = augmentation.Draws(self.samples, request.drawn_in_trial)
+        self._starts: dict[tuple[int, int], dict[str, int]] = {}  # as in `Draws`
         self._comparisons = 0
         self.evaluations = 0  # of a training loader: how many others evaluate it
 
@@ -144,53 +148,51 @@ class LoaderMonitor:
             slowest = max(info.seconds.items(), key=lambda part: part[1])
             self._guard.slowest_parts[self.request.split] = slowest
         if info is not None and info.marks and not self._passes:
-            self._marks.add(info.worker, info.marks)
-            problems = self.request.rules.judge(self._marks)
-            self._draws.is_repeated_by_workers |= bool(problems)
-            self._tell(problems)
+            self._marks.batches.setdefault(info.worker, []).append(info.marks)
+            self._observe(lambda: [self._marks._replace(split=self.request.split)])
         if info is not None and info.facts is not None:
             self.samples.add(batch.indices, info.facts.hashes)
             if info.facts.drawn and self._passes < 2:
-                self._draws.starts[self._passes, info.worker] = info.facts.drawn
+                self._starts[self._passes, info.worker] = info.facts.drawn
 
     def on_stall(self, seconds: float, reader: Whereabouts, in_trial: bool = False) -> None:
-        stall = stalls.Stall(self._explainer, seconds, reader, in_trial)
+        where, stack = self._explainer.where(reader.sample), loaders.stack_of(reader)
         try:
-            self._tell(self.request.rules.judge(stall))
+            self._observe(lambda: [Stall(where, seconds, reader.worker, in_trial, stack)])
         except Warning as warning:  # the user's filter raised it where nobody would see
             text.SafeStream(sys.stderr).write(f"{type(warning).__name__}: {warning}\n")
 
     def on_resumed(self, seconds: float) -> float:
         """The data was only slow. A far longer wait is still news."""
         self.patience = self._guard.patience = max(self.patience or 0, _FAR_LONGER * seconds)
-        self._guard.may_warn_again(self.request.split, "loader-blocks")
+        self._observe(lambda: [Resumed()])
         return self.patience
 
     def on_handed(self, batch: LoadedBatch) -> None:
         self._batches += 1
         if self._batches == 1 and (trained := self._training_to_compare()) is not None:
             trained.evaluations += 1
-            sources = splits.TwoSources(trained.request.source, self.request.source)
-            self._tell(self.request.rules.judge(sources))
+            self._observe(lambda: splits.class_maps(trained.request.source, self.request.source))
         self._guard.inspect(self, batch)
 
     def on_pass_end(self, batches: int) -> None:
         request, rows, self._rows = self.request, self._rows if self._guard.checks else None, 0.0
         self._passes += 1
-        ended = EndedPass(request.source, request.split, batches, rows, self._batches > 0)
-        self._tell(request.rules.judge(ended))
+        had_batches = self._batches > 0
+        self._guard.end_pass(
+            loaders.ended_pass(request.source, request.split, batches, rows, had_batches)
+        )
         self.samples.passes = self._passes
         if self._guard.checks and request.split == "train" and self._passes <= 2:
-            self._tell(request.rules.judge(self._draws))
+            self._observe(
+                lambda: [loaders.draws_of(self.samples, self._starts, request.drawn_in_trial)]
+            )
         trained = self._training_to_compare()
         # After the first training pass, and after the second, which shows whether it is random.
         if trained is not None and self._comparisons < min(trained.samples.passes, 2):
             self._comparisons = trained.samples.passes
-            self._tell(
-                request.rules.judge(
-                    splits.BothSplits(trained.samples, self.samples, trained.evaluations == 1)
-                )
-            )
+            both = splits.BothSplits(trained.samples, self.samples, trained.evaluations == 1)
+            self._observe(lambda: splits.shared_samples(both))
 
     def _training_to_compare(self) -> LoaderMonitor | None:
         return self._guard.training if self._guard.checks and self.request.split == "eval" else None
@@ -217,13 +219,14 @@ class LoaderMonitor:
         for problem in problems:
             problem.error = fault.error
             if not (self._batches or has_rows):
-                problem.code = None if request.split == "train" else problem.code
+                if request.split == "train" and problem.fact is not None:
+                    problem.refuse()
                 if problem.what.startswith("could not be read"):
                     problem.lines = [*problem.lines, *check.only_in_workers(source, problem.index)]
-        self._tell(problems)
+        self._guard.tell(Problems(problems), request.split)
 
-    def _tell(self, problems: list[Problem]) -> None:
-        self._guard.tell(Problems(problems), self.request.split)
+    def _observe(self, gather: Callable[[], Iterable[object]]) -> None:
+        self._guard.observe(self.request.split, gather)
 
 
 def starts_with_an_array(batch: Any) -> bool:

@@ -1,4 +1,4 @@
-"""One thing that is wrong with the data, and the error or warning that tells of it."""
+"""What is wrong with single samples, grouped by cause: errors, and facts for the rules."""
 
 from __future__ import annotations
 
@@ -10,8 +10,11 @@ from typing import Any
 
 from hapi_probe import text
 from hapi_probe.bridge.nested import Path
-from hapi_probe.errors import DataError, DataWarning, format_error
+from hapi_probe.errors import DataError, format_error
 from hapi_probe.privacy import masked
+from hapi_probe.record import Finding
+from hapi_probe.rules.catalog import all_rules
+from hapi_probe.rules.facts.data import Found, SampleFact, Where
 
 _INDICES_KEPT = 1000
 _CAUSES_KEPT = 20
@@ -26,10 +29,23 @@ class Problem:
     index: int | None = None
     path: Path | None = None
     file: str | None = None
-    code: str | None = None  # makes it a warning
-    fatal: bool = False  # from a rule: it gets no code
     cause: str = ""  # the same for samples that are wrong in the same way
     error: BaseException | None = None
+    fact: SampleFact | None = None  # makes it no error: the rules decide whether it is a finding
+
+    @classmethod
+    def of(cls, fact: SampleFact) -> Problem:
+        _, index, file, path, _ = fact.where
+        return cls("", [], index, path, file, f"{type(fact).__name__} {path}", fact=fact)
+
+    def refuse(self, fact: object = None) -> Problem:
+        """Make it an error, in the words of the rule that reads its fact, whatever is ignored."""
+        fact = fact or self.fact
+        rules = (rule() for rule in all_rules().values() if type(fact) in rule.reads)
+        finding = next(filter(None, (rule.check(fact) for rule in rules)))
+        assert isinstance(finding, Finding)
+        self.fact, self.lines = None, finding.message.split("\n  ")
+        return self
 
     @property
     def field(self) -> int | str | None:
@@ -39,12 +55,9 @@ class Problem:
         return keys[-1] if keys else (self.path or (0,))[0]
 
     def message(self, split: str) -> str:
-        subject = f"{split} data" if self.index is None else f"{split} sample {self.index}"
-        if self.file is not None:
-            subject += f" ({self.file})"
-        if self.path is not None:
-            subject += f", {field_name(self.path)}"
-        return masked("\n  ".join(map(text.printable, [f"{subject} {self.what}", *self.lines])))
+        subject = Where(split, self.index, self.file, self.path)
+        lines = [f"{subject} {self.what}"] if self.what else []
+        return masked("\n  ".join(map(text.printable, [*lines, *self.lines])))
 
 
 @dataclasses.dataclass
@@ -55,52 +68,42 @@ class _Group:
     count: int = 0
     indices: set[int] = dataclasses.field(default_factory=set)
 
-    def message(self, split: str, tried: int) -> str:
-        message = self.first.message(split)
-        if self.count < 2 or not self.indices:
-            return message
-        if self.count == tried:
-            return f"{message}\n  All {tried:,} samples that were tried have this fault."
-        shown = ", ".join(map(str, sorted(self.indices)[:100]))
-        rest = self.count - min(len(self.indices), 100)
-        more = f" and {rest:,} more" if rest else ""
-        among = (
-            f"of the {tried:,} samples that were looked at"
-            if tried > self.count
-            else "samples so far"
-        )
-        return f"{message}\n  Found in {self.count:,} {among}: {shown}{more}."
+    def found(self, looked_at: int) -> Found:
+        return Found(self.count, sorted(self.indices), looked_at)
+
+    def message(self, split: str, looked_at: int) -> str:
+        return f"{self.first.message(split)}\n  {self.found(looked_at)}".rstrip()
 
 
 class Problems:
     """The problems of one split, grouped by cause, in bounded memory."""
 
     def __init__(self, problems: Iterable[Problem] = (), looked_at: int = 0) -> None:
-        self._groups: dict[tuple[str | None, str], _Group] = {}
+        self._groups: dict[tuple[type, str], _Group] = {}
         self.bad, self.looked_at = 0, looked_at  # both count samples
         self.extend(problems)
 
     def extend(self, problems: Iterable[Problem]) -> None:
         for problem in problems:
-            key = (problem.code, problem.cause)
+            key = (type(problem.fact), problem.cause)
             if key not in self._groups and len(self._groups) >= _CAUSES_KEPT:
-                key = (problem.code, "others")
+                key = (key[0], "others")
             group = self._groups.setdefault(key, _Group(problem))
             if problem.index in group.indices:
                 continue
             group.count += 1
-            self.bad += problem.code is None
+            self.bad += problem.fact is None
             if problem.index is not None and len(group.indices) < _INDICES_KEPT:
                 group.indices.add(problem.index)
             if _rank(problem) < _rank(group.first):
                 group.first = problem
 
     def first_error(self) -> Problem | None:
-        errors = (group.first for (code, _), group in self._groups.items() if code is None)
+        errors = (group.first for group in self._groups.values() if group.first.fact is None)
         return min(errors, key=_rank, default=None)
 
     def error(self, split: str, rank: int | None, footer: str = "") -> DataError | None:
-        groups = [group for (code, _), group in self._groups.items() if code is None]
+        groups = [group for group in self._groups.values() if group.first.fact is None]
         if not groups:
             return None
         groups.sort(key=lambda group: _rank(group.first))
@@ -116,22 +119,17 @@ class Problems:
                 first.error.__cause__ = Exception("\n".join(notes))
         return error
 
-    def warnings(self, split: str) -> list[tuple[DataWarning, list[int]]]:
-        """Each with the indices of its samples."""
+    def facts(self) -> list[SampleFact]:
+        """Return the first fact of each group, with the indices of all of its samples."""
         return [
-            (DataWarning(group.message(split, self.looked_at), code=code), sorted(group.indices))
-            for (code, _), group in self._groups.items()
-            if code
+            dataclasses.replace(group.first.fact, found=group.found(self.looked_at))
+            for group in self._groups.values()
+            if group.first.fact is not None
         ]
 
 
 def _rank(problem: Problem) -> float:
     return float("inf") if problem.index is None else problem.index
-
-
-def field_name(path: Path) -> str:
-    head, *rest = path or (0,)
-    return f"field {head!r}" + "".join(f"[{key!r}]" for key in rest)
 
 
 def cause_of(error: BaseException) -> str:

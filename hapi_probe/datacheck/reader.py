@@ -21,11 +21,11 @@ from hapi_probe.bridge.loader.source import (
 from hapi_probe.bridge.loader.watchdog import TrialWatch, Whereabouts
 from hapi_probe.bridge.state import generator_restorer, isolated_run
 from hapi_probe.datacheck import access, draws, names, plan, without_fork
-from hapi_probe.datacheck.batch import TrialRead, plain
+from hapi_probe.datacheck.batch import TrialRead, noted_in, plain
 from hapi_probe.datacheck.explain.read_errors import ReadErrorExplainer
 from hapi_probe.datacheck.fields import Layout, layout_of
-from hapi_probe.datacheck.problem import index_of
-from hapi_probe.datacheck.rules import Rules, aliasing, hidden_failures, scaling
+from hapi_probe.datacheck.observe import aliasing, hidden_failures, scaling
+from hapi_probe.datacheck.problem import Problem, index_of
 from hapi_probe.errors import best_effort
 from hapi_probe.sandbox import writes
 from hapi_probe.sandbox.process import CannotIsolate, ForkedGenerator, Heartbeat
@@ -42,7 +42,6 @@ class CheckRequest:
     train: Source | None = None
     quick: bool = True
     ranks: tuple[int, int] | None = None
-    rules: Rules = dataclasses.field(default_factory=Rules)
     only: list[list[Any]] | None = None
     is_optional: bool = False  # nobody asked for it, so it takes no risk with the data
     waits_for_step: bool = False  # the model cannot be forked, so the first step stands in for it
@@ -111,7 +110,7 @@ class Reader:
         self._plan: Iterator[list[Any]] = iter(())
         self._opening = TrialRead()
         self._reads_few = request.is_optional and not forked
-        self._number, self._tracer = number, hidden_failures.ReadTracer(self.source.dataset)
+        self._number, self._tracer = number, hidden_failures.ReadTracer(self.explainer)
         self._prover = names.NameProver(self.source)
         self._claim()
         if forked:
@@ -168,7 +167,7 @@ class Reader:
             yield self._opening
         guarded = functools.partial(writes.thread_guarded, may_write=self.request.may_write)
         for number in range(1) if self._reads_few else itertools.count():
-            read = TrialRead(rules_off=self.request.rules.off)
+            read = TrialRead()
             try:
                 keys = next(self._plan)
             except StopIteration:
@@ -227,7 +226,8 @@ class Reader:
             return
         if source.workers > 1:
             read.marks = aliasing.marks(source, [sample for _, sample in good], number)
-        read.problems += self.request.rules.judge(first) if first.seen else []
+        with best_effort("comparing the first samples", noted_in(read.faults)):
+            read.problems += map(Problem.of, first.facts())
         self._collate(read, good, wanted if self._reads_few else read.count)
 
     def _collate(self, read: TrialRead, good: list[tuple[Any, Any]], rows: int) -> None:

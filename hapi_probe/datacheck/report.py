@@ -13,8 +13,8 @@ from hapi_probe.bridge import nested
 from hapi_probe.bridge.nested import Path
 from hapi_probe.datacheck.batch import TrialRead
 from hapi_probe.datacheck.fields import Kind, row_kind
-from hapi_probe.datacheck.problem import field_name
 from hapi_probe.errors import DataWarning
+from hapi_probe.rules.facts.data import field_name
 
 _FIELDS_KEPT = 64
 _COLUMNS = ("field", "type", "shape", "dtype", "range")

@@ -81,7 +81,7 @@ class AttachedLoader(LoaderStandIn):
             )
         session = attachment.session
         watched = session.watch(self._loader, self._mode, check=True)
-        this_pass = session.begin_pass(self._mode, watched)
+        this_pass = session.passes.begin(self._mode, watched)
         iterator = iter(watched)
-        iterator.on_end = functools.partial(session.loader_ended, self._mode, this_pass)
+        iterator.on_end = functools.partial(session.loader_ended, this_pass)
         return iterator

@@ -38,7 +38,7 @@ class BatchSteps:
 
     def __init__(self, session: Session, suspended: bool = False) -> None:
         self._session, self._model, self.suspended = session, session.setup.model, suspended
-        self._metrics = BatchMetrics(self._model, session.patches, session)
+        self._metrics = BatchMetrics(self._model, session.patches, session.passes)
         session.recorder.add_not_averaged(self._metrics.not_averaged)
         self._is_stock = hapi.has_stock_steps(self._model)
         for mode in MODES:
@@ -51,7 +51,7 @@ class BatchSteps:
 
         inputs = as_list(args[0] if args else kwargs.get("inputs"))
         labels = as_list(args[1] if len(args) > 1 else kwargs.get("labels"))
-        step = session.begin_step(mode, inputs, labels, may_be_quiet=self._is_stock)
+        step = session.begin_step(mode, inputs, labels, can_be_plain=self._is_stock)
         try:
             rates, step.metrics, self._metrics.step = step.metrics, {}, step
             returned = run(*args, **kwargs)

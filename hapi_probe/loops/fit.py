@@ -83,12 +83,12 @@ class FitLoop:
             if callbacks is not self.call.callbacks or session is None or steps is None:
                 return run(loader, callbacks, mode, *args)  # a call that a callback made
             watched = session.watch(loader, mode)
-            session.begin_pass(mode, watched, validation=mode != self.call.mode)
+            session.passes.begin(mode, watched, validation=mode != self.call.mode)
             session.clock.lap()
             steps.suspended = False
             returned = run(watched, callbacks, mode, *args)
             steps.suspended = True
-            session.end_pass(mode)
+            session.passes.end(mode)
             if mode == "predict":  # hapi stacks the outputs next, where an error would go unseen
                 session.close(failed=False, announce=False)
             return returned

@@ -59,7 +59,7 @@ class PlainStep:
         return self._running().recorded
 
     def __enter__(self) -> PlainStep:
-        self._step = self._session.begin_step(self._mode, may_be_quiet=True)
+        self._step = self._session.begin_step(self._mode, can_be_plain=True)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:

@@ -13,9 +13,9 @@ import paddle
 from hapi_probe.bridge import amp, layers, nested, tensors
 from hapi_probe.bridge.rng import RngState
 from hapi_probe.errors import OptionError, UnsupportedError
-from hapi_probe.nonfinite.saved_step import SavedCall, SavedStep
 from hapi_probe.privacy import masked
 from hapi_probe.record import Bundle
+from hapi_probe.rerun.saved_step import SavedCall, SavedStep
 from hapi_probe.text import listing, printable
 
 BUNDLE = "replay"

@@ -17,8 +17,9 @@ from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.errors import HealthError, HealthWarning, UnsupportedError
 from hapi_probe.nonfinite import messages
 from hapi_probe.nonfinite.investigate import Diagnosis, StepState, investigate, untraced
-from hapi_probe.nonfinite.saved_step import SavedCall
 from hapi_probe.record import FINGERPRINTS, NON_FINITE, Note
+from hapi_probe.rerun.apart import LostStep
+from hapi_probe.rerun.saved_step import SavedCall
 from hapi_probe.sandbox import process
 from hapi_probe.step import Call, Reporter, Step, StepListener, TrainingSetup
 
@@ -34,7 +35,9 @@ class NonFiniteDetector(StepListener):
     On a device it makes no step wait unless it is to `stop`, and so may find out late.
     """
 
-    def __init__(self, setup: TrainingSetup, stop: bool, reporter: Reporter) -> None:
+    def __init__(
+        self, setup: TrainingSetup, stop: bool, reporter: Reporter, lost: LostStep
+    ) -> None:
         if stop:
             _check_that_it_can_stop(setup)
         self._setup, self._stop, self._reporter = setup, stop, reporter
@@ -46,7 +49,7 @@ class NonFiniteDetector(StepListener):
         if stop:
             self._statistics += [b for b in setup.network.buffers() if tensors.has_values(b)]
         self._forks = process.can_fork_with(setup.network)
-        self._has_run_again = False
+        self._lost = lost
         self._ways_back: list[Callable[[], None]] = []  # to the start of an update with a closure
         self._state: StepState | None = None
         self._unread: collections.deque[tuple[str, int, dict[str, Any]]] = collections.deque()
@@ -54,15 +57,16 @@ class NonFiniteDetector(StepListener):
         self._waits = 0
         self._last_trained: int | None = None  # of the steps that were not checked ahead
 
-    def on_step_begin(self, step: Step) -> None:
+    def on_step_begin(self, step: Step, sees_calls: bool = True) -> None:
+        """Without `sees_calls`, the step is to call the network once, on its `inputs`."""
         self._state = None
-        if step.mode == "predict" or self._is_silent():
+        if step.mode == "predict" or (self._reporter.runner.traced and not self._stop):
             return
         waits = step.batch is not None and step.batch.has_nonfinite and self._waits < _MOST_WAITS
         self._waits += waits
         ahead = not self._setup.static and (self._stop or not self._on_device or waits)
         self._state = StepState(step, ahead)
-        if step.has_unseen_call:
+        if not sees_calls:
             self._state.rng = RngState.now(self._draws_on_host, self._on_device)
         if step.mode == "train" and ahead and self._statistics:
             self._state.statistics = tensors.copies(self._statistics)
@@ -146,8 +150,7 @@ class NonFiniteDetector(StepListener):
         # hapi always updates with the gradients that it has accumulated.
         under_hapi = self._setup.model is not None and step.mode == "train" and not step.scaler
         is_lost = self._stop or state.reaches_weights or under_hapi
-        runs_here = not self._forks and is_lost and not self._has_run_again
-        self._has_run_again |= runs_here
+        runs_here = not self._forks and is_lost and self._lost.take()
         return investigate(self._setup, state, self._reporter, runs_here=runs_here, **facts)
 
     def _check_losses(self, state: StepState, losses: Sequence[paddle.Tensor]) -> None:
@@ -212,7 +215,7 @@ class NonFiniteDetector(StepListener):
 
     def _check_weights(self) -> Diagnosis | None:
         """After updates that were not checked: a ReLU can hide a NaN from the loss for good."""
-        if self._last_trained is None or self._is_silent():
+        if self._last_trained is None or (self._reporter.runner.traced and not self._stop):
             return None
         named = layers.named_parameters(self._setup.network).items()
         trained = {name: p for name, p in named if not p.stop_gradient and tensors.has_values(p)}
@@ -227,16 +230,16 @@ class NonFiniteDetector(StepListener):
         self._unread.clear()
         stops = self._stop and state is not None
         if diagnosis.elsewhere:
-            reporter.findings.append(finding)  # the rank that holds the cause stores it
+            reporter.runner.traced.append(finding)  # the rank that holds the cause stores it
             reporter.emit(Note(f"Rank {reporter.rank}: {' '.join(finding.message.split())}"))
         else:
             if diagnosis.bundle is not None:
                 reporter.emit(diagnosis.bundle)
             rank = "" if reporter.rank is None else f"rank {reporter.rank}: "
-            is_quiet = stops or self._was_warned_of(diagnosis)
-            reporter.report(
+            is_known = stops or self._was_warned_of(diagnosis)
+            reporter.runner.report_traced(
                 finding,
-                None if is_quiet else HealthWarning(rank + finding.message, code=NON_FINITE),
+                None if is_known else HealthWarning(rank + finding.message, code=NON_FINITE),
             )
         if stops and state is not None:
             self._undo(state)
@@ -262,10 +265,6 @@ class NonFiniteDetector(StepListener):
         metrics = state.step.metrics
         if state.loss is not None and not any(map(_names_a_loss, metrics)):
             metrics["loss"] = state.loss
-
-    def _is_silent(self) -> bool:
-        findings = () if self._stop else self._reporter.findings
-        return bool(findings) and any(finding.code == NON_FINITE for finding in findings)
 
 
 def _are_finite_floats(metrics: dict[str, Any]) -> bool:

@@ -11,16 +11,14 @@ from hapi_probe.bridge import amp, hapi, layers, tensors
 from hapi_probe.bridge.gradients import gradient_of
 from hapi_probe.bridge.loader.recent import arrays_of
 from hapi_probe.bridge.rng import RngState
-from hapi_probe.bridge.state import isolated_run
 from hapi_probe.errors import best_effort, format_error
 from hapi_probe.nonfinite import bundles, messages, origin
 from hapi_probe.nonfinite.origin import Origin
-from hapi_probe.nonfinite.saved_step import SavedCall, SavedStep, has_nonfinite
 from hapi_probe.nonfinite.traced_pass import TracedPass, attempt
 from hapi_probe.record import NON_FINITE, Bundle, Finding
+from hapi_probe.rerun.apart import apart
+from hapi_probe.rerun.saved_step import SavedCall, SavedStep, has_nonfinite
 from hapi_probe.sandbox import process
-from hapi_probe.sandbox.reachable import reason_not_to_try
-from hapi_probe.sandbox.writes import guard_model_fork
 from hapi_probe.step import Call, LoadedBatch, Reporter, Step, TrainingSetup
 
 
@@ -112,7 +110,8 @@ def investigate(
     elif bundle is not None:
         remarks = [*remarks, "replay(run, network, loss) runs this step again."]
     message = messages.joined(lines + remarks)
-    finding = Finding(NON_FINITE, message, found.layer, step.number, found.samples, step.mode)
+    fix = None if elsewhere else messages.FIXES.get(found.kind)
+    finding = Finding(NON_FINITE, message, found.layer, step.number, found.samples, step.mode, fix)
     return Diagnosis(finding, found.kind, bundle, elsewhere)
 
 
@@ -128,21 +127,14 @@ def _traced(
         return (traced is not None and traced.fails) or has_nonfinite(saved.labels)
 
     def trace(forked: bool) -> _Traced:
-        if forked:
-            guard_model_fork()
-        with isolated_run(setup.network, setup.loss, user_hooks=True, forked=forked):
-            tensors.put(state.statistics)
-            chosen = next((n for n, saved in enumerate(candidates[:-1]) if fails(saved)), -1)
-            return _described(candidates, chosen, _origin(candidates[chosen], of_gradient))
+        tensors.put(state.statistics)
+        chosen = next((n for n, saved in enumerate(candidates[:-1]) if fails(saved)), -1)
+        return _described(candidates, chosen, _origin(candidates[chosen], of_gradient))
 
-    if runs_here:
-        return trace(False)
     why = "without a fork, that could change the rest of the run"
-    if process.can_fork_with(setup.network):
+    if runs_here or process.can_fork_with(setup.network):
         try:
-            if reason := reason_not_to_try(setup.network, setup.loss):
-                raise process.ChildFailed(reason)
-            return process.call_forked(lambda: trace(True))
+            return apart(trace, setup.network, setup.loss, forked=not runs_here, user_hooks=True)
         except process.ChildFailed as failure:
             why = str(failure)
     for chosen, saved in enumerate(candidates):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from hapi_probe.bridge import layers
 from hapi_probe.nonfinite.origin import Origin
-from hapi_probe.nonfinite.saved_step import SavedStep
 from hapi_probe.nonfinite.traced_pass import NonFiniteValue
 from hapi_probe.record import Finding
+from hapi_probe.rerun.saved_step import SavedStep
 from hapi_probe.text import counted, listing, printable
 
 AFTER_UPDATE = (
@@ -22,7 +22,7 @@ BATCH_IS_GONE = (
     'health="stop" finds the layer and the samples.'
 )
 _OPERATIONS = "a log, a root or a division at zero or below, or an exp that overflows"
-_FIXES = {
+FIXES = {
     "input": "repair or drop these samples, or fill their gaps in the dataset.",
     "label": "repair or drop these samples, or mask them in the loss.",
     "weight": "check how it was initialised or loaded; else lower the learning rate or clip "
@@ -48,9 +48,9 @@ def of_weight(code: str, name: str, step: int) -> Finding:
     lines = [
         f"The weight '{printable(name)}' was non-finite (NaN or Inf) after train step {step}.",
         "The loss did not show it, as happens when a ReLU follows a NaN in the input.",
-        'Fix: run again with health="stop", which finds the step, the layer and the samples.',
     ]
-    return Finding(code, joined(lines), name, step)
+    fix = 'run again with health="stop", which finds the step, the layer and the samples.'
+    return Finding(code, joined([*lines, f"Fix: {fix}"]), name, step, fix=fix)
 
 
 def layer_of(origin: Origin) -> str | None:
@@ -70,8 +70,8 @@ def explanation(origin: Origin, saved: SavedStep) -> list[str]:
         lines.append("Every sample of the batch is affected, so none of them is to blame.")
     elif origin.rows:
         lines.append(_named_rows(origin.rows, saved))
-    if origin.kind in _FIXES:
-        lines.append(f"Fix: {_FIXES[origin.kind]}")
+    if origin.kind in FIXES:
+        lines.append(f"Fix: {FIXES[origin.kind]}")
     return lines
 
 

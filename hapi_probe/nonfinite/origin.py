@@ -19,8 +19,8 @@ from hapi_probe.bridge.nested import as_list
 from hapi_probe.bridge.state import isolated_run
 from hapi_probe.errors import best_effort
 from hapi_probe.guilty_rows import find_failing_rows
-from hapi_probe.nonfinite.saved_step import SavedStep, has_nonfinite, nonfinite_values
 from hapi_probe.nonfinite.traced_pass import NonFiniteValue, Site, TracedPass, attempt, located
+from hapi_probe.rerun.saved_step import SavedStep, has_nonfinite, nonfinite_values
 
 _MOST_SOURCES = 32  # each takes another pass
 _MOST_CONFIRMED = 8  # rows; so does each of these

@@ -23,9 +23,9 @@ from hapi_probe.errors import (
     best_effort,
 )
 from hapi_probe.nonfinite import bundles, messages, origin
-from hapi_probe.nonfinite.saved_step import SavedStep
 from hapi_probe.nonfinite.traced_pass import TracedPass, attempt
 from hapi_probe.record import Bundle
+from hapi_probe.rerun.saved_step import SavedStep
 from hapi_probe.store.run import Run, open_run
 from hapi_probe.text import printable
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,10 +16,10 @@ from hapi_probe.bridge import amp, layers, tensors
 from hapi_probe.bridge.gradients import gradients_for
 from hapi_probe.bridge.hapi import named_losses
 from hapi_probe.bridge.nested import as_list
-from hapi_probe.bridge.patch import Patches
-from hapi_probe.bridge.state import isolated_run, rewind
+from hapi_probe.bridge.state import isolated_run
+from hapi_probe.bridge.watcher import Watcher, runs_uncompiled
 from hapi_probe.errors import best_effort
-from hapi_probe.nonfinite.saved_step import SavedStep, has_nonfinite, nonfinite_values
+from hapi_probe.rerun.saved_step import SavedStep, has_nonfinite, nonfinite_values, rerun
 
 # What a replaced infinity becomes: as good as infinite to a softmax, and within float16's range.
 _LARGE = 1e4
@@ -95,7 +94,6 @@ class TracedPass:
         self._counts: collections.Counter[str] = collections.Counter()
         self._stack: list[_Frame] = []
         self._followed: dict[int, tuple[Any, Site]] = {}
-        self._thread = threading.get_ident()
         with (
             isolated_run(network, self.saved.loss, user_hooks=True),
             paddle.set_grad_enabled(self.backward),
@@ -115,21 +113,14 @@ class TracedPass:
         return self
 
     def _forward(self) -> None:
-        patches = Patches()
-        patches.wrap(paddle.nn.Layer, "__call__", self._call)
-        try:
-            for call in self.saved.calls:
-                # Copies, since the network may work in place.
-                args, kwargs = tensors.map_tensors(tensors.snapshot, (call.args, call.kwargs))
-                with amp.cast_as(call.amp):
-                    rewind(call.rng)
-                    self.outputs.append(call.layer(*args, **kwargs))
-        finally:
-            patches.remove()
+        with Watcher(
+            lambda watcher: watcher.wrap(paddle.nn.Layer, "__call__", self._call), runs_uncompiled
+        ):
+            self.outputs = rerun(self.saved.calls)
 
     def _call(self, call: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         name = self._names.get(id(layer))
-        if name is None or threading.get_ident() != self._thread:
+        if name is None:
             return call(layer, *args, **kwargs)
         self._counts[name] += 1
         number, frame = self._counts[name], _Frame(name)

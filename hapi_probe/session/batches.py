@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import operator
 from typing import Any
 
 from hapi_probe.bridge import tensors
@@ -20,7 +19,6 @@ _UNCOLLATED = (
     "Some sample indices are -1: the samples could not be followed through collate_fn by their "
     "values. To keep them, have it pass on a number that differs between samples, such as an id."
 )
-_has_nonfinite = operator.attrgetter("has_nonfinite")
 
 
 class BatchTracker(StepListener):
@@ -44,9 +42,6 @@ class BatchTracker(StepListener):
         self._hears_early = True
         self._recent.append(batch)
 
-    def wants(self, step: Step) -> bool:
-        return any(map(_has_nonfinite, self._arrived))
-
     def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
         if not self._hears_early:
             self._recent.append(batch)
@@ -61,8 +56,7 @@ class BatchTracker(StepListener):
             return
         step.trace_calls = functools.partial(self._trace_inputs, step, True)
         step.batch_size = step.batch_size or tensors.first_length(step.inputs) or 0
-        if not step.is_quiet:  # else it is traced only if something goes wrong
-            self._trace_inputs(step, self._matters(step))
+        self._trace_inputs(step, self._matters(step))
 
     def on_forward(self, step: Step, call: Call) -> None:
         if not step.inputs:
@@ -72,8 +66,6 @@ class BatchTracker(StepListener):
             call.size, call.batch = step.batch_size, step.batch if call is step.calls[0] else None
 
     def on_step_end(self, step: Step) -> None:
-        if step.has_unseen_call and step.batch_size and len(self._arrived) < 2:
-            return self._arrived.clear()
         arrived = [batch for batch in self._arrived if batch.mode == step.mode]
         self._arrived.clear()
         if len(arrived) > 1:
@@ -86,6 +78,14 @@ class BatchTracker(StepListener):
             self._reporter.emit(Note(_UNTRACED))
         if step.recorded and any(b.indices is not None and -1 in b.indices for b in step.batches):
             self._reporter.emit(Note(_UNCOLLATED))
+
+    def end_plain_step(self, rows: int) -> bool:
+        """Return False, and change nothing, unless so many rows are plainly all of the step's."""
+        arrived = self._arrived
+        if not rows or len(arrived) > 1 or (arrived and arrived[0].size != rows):
+            return False
+        arrived.clear()
+        return True
 
     def on_step_error(self, step: Step, error: BaseException) -> None:
         self._arrived.clear()

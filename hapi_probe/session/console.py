@@ -121,9 +121,10 @@ class Console:
 
 def _finding_line(finding: Finding) -> str:
     """What was seen, and the fix. The warning and `show` have the lines between."""
-    first, *rest = (line.strip() for line in finding.message.split("\n"))
-    fixes = [line for line in rest if line.startswith("Fix:")]
-    return text.printable(" ".join([f"[{finding.code}]", first, *fixes[:1]]))
+    first = "".join(finding.evidence[:1])
+    place = f" See {finding.line}." if finding.line and finding.line not in first else ""
+    fix = f" Fix: {finding.fix}" if finding.fix else ""
+    return text.printable(f"[{finding.code}] {first}{place}{fix}")
 
 
 def _written(run: Run, dashboard: bool) -> list[str]:

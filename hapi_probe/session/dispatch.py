@@ -15,7 +15,7 @@ from hapi_probe.errors import OUTSIDE_ERRORS, ProbeError, best_effort
 from hapi_probe.interrupts import finish_all
 from hapi_probe.step import Call, Capture, Clock, Reporter, Step, StepListener, TrainingSetup
 
-_EVENTS = [name for name in vars(StepListener) if name.startswith(("on_", "wants"))]
+_EVENTS = [name for name in vars(StepListener) if name.startswith("on_")]
 _Table = dict[str, list[Callable[..., None]]]  # each event's handlers
 
 
@@ -31,25 +31,22 @@ class Dispatcher:
         finds_calls: bool = True,
     ) -> None:
         self._clock, self._reporter = clock, reporter
-        self._tables: dict[tuple[StepListener, ...], tuple[_Table, _Table]] = {}
+        self._tables: dict[tuple[StepListener, ...], _Table] = {}
         self._is_dynamic, self._is_open = not (setup.static and finds_calls), False
         self.use(listeners, setup)
         has_calls = finds_calls and not setup.static
-        self._calls = NetworkCalls(setup.network, self.on_call) if has_calls else None
+        self.calls = NetworkCalls(setup.network, self.on_call) if has_calls else None
         self._unscaled: list[paddle.Tensor] = []
         self.step: Step | None = None
-        self.thread = threading.get_ident()
-
-    @property
-    def hears_clearing(self) -> bool:
-        return bool(self._handlers["on_gradients_cleared"])
+        self.thread: int | None = threading.get_ident()  # None during a plain step
+        self.hears_clearing = True
+        self.on_plain_call: Callable[[Step, Call], None] = lambda step, call: None
 
     def use(self, listeners: Sequence[StepListener], setup: TrainingSetup) -> None:
         """Send the events to these from now on. Those before them are still told of the close."""
         if (key := tuple(listeners)) not in self._tables:
-            self._tables[key] = _table_of(listeners, False), _table_of(listeners, True)
-        self._setup, (self._all, self._when_quiet) = setup, self._tables[key]
-        self._handlers = self._all
+            self._tables[key] = {event: _handlers_of(listeners, event) for event in _EVENTS}
+        self._setup, self._handlers = setup, self._tables[key]
 
     def retire(self, listeners: Sequence[StepListener]) -> None:
         """Close listeners that will get no more events, and let go of them."""
@@ -60,41 +57,51 @@ class Dispatcher:
 
     def open(self) -> None:
         self._is_open = True
-        if self._calls is not None:
-            self._calls.open()
+        if self.calls is not None:
+            self.calls.open()
         self.subscribe()
 
     def subscribe(self) -> None:
         if self._is_dynamic and self._is_open:
             training.unsubscribe(self)
-            clearing = bool(self._all["on_gradients_cleared"])
+            clearing = bool(self._handlers["on_gradients_cleared"])
             training.subscribe(self, self._setup.optimizers, clearing=clearing)
 
     def close(self) -> None:
         self.step, self._is_open = None, False
         training.unsubscribe(self)
-        if self._calls is not None:
-            self._calls.close()
+        if self.calls is not None:
+            self.calls.close()
         everyone = dict.fromkeys(listener for key in self._tables for listener in key)
         self._call_all(_handlers_of(list(everyone), "close"), ())
 
     def begin_step(self, step: Step) -> None:
         self.step, self.thread, self._unscaled = step, threading.get_ident(), []
-        if step.is_quiet:
-            step.is_quiet = not self._call_each(self._all["wants"], (step,))
-        self._handlers = self._when_quiet if step.is_quiet else self._all
         self._call_each(self._handlers["on_step_begin"], (step,))
-        if self._calls is not None and not step.has_unseen_call:
-            self._calls.start(step)
+        if self.calls is not None:
+            self.calls.start(step)
+
+    def join_step(self, step: Step, knows_it: StepListener | None) -> None:
+        """Inspect the rest of a plain step. All but one listener have yet to hear of its start."""
+        self.step, self.thread, self.hears_clearing = step, threading.get_ident(), True
+        calls, step.calls = step.calls, []
+        begins, forwards = (
+            [each for each in self._handlers[event] if each.__self__ is not knows_it]  # type: ignore[attr-defined]
+            for event in ("on_step_begin", "on_forward")
+        )
+        self._call_each(begins, (step,))
+        for call in calls:
+            step.calls.append(call)
+            self._call_each(forwards, (step, call))
 
     def leave_step(self) -> None:
         """From here on, what the listeners do with the network makes no events."""
-        self.step, self._handlers = None, self._all
-        if self._calls is not None:
-            self._calls.stop()
+        self.step = None
+        if self.calls is not None:
+            self.calls.stop()
 
     def end_step(self, step: Step) -> None:
-        self._call_each((self._when_quiet if step.is_quiet else self._all)["on_step_end"], (step,))
+        self._call_each(self._handlers["on_step_end"], (step,))
 
     def send(self, event: str, *args: Any) -> None:
         if handlers := self._handlers[event]:
@@ -103,7 +110,7 @@ class Dispatcher:
 
     def send_to_all(self, event: str, *args: Any) -> None:
         """For the events at which listeners clean up: one that raises holds up no other."""
-        self._call_all(self._all[event], args)
+        self._call_all(self._handlers[event], args)
 
     def between(self, event: str, *args: Any) -> None:
         if handlers := self._handlers[event]:
@@ -128,36 +135,31 @@ class Dispatcher:
         step.calls.append(call)
         if (old := step.call_to_forget()) is not None:
             old.args, old.kwargs, old.output, old.frame = (), {}, None, None
-        self.send("on_forward", step, call)
+        if self.thread is None:
+            self.on_plain_call(step, call)
+        else:
+            self.send("on_forward", step, call)
 
     def _call_all(self, handlers: Sequence[Callable[..., None]], args: tuple[Any, ...]) -> None:
         finish_all(*(functools.partial(self._call_each, [handler], args) for handler in handlers))
 
-    def _call_each(self, handlers: Sequence[Callable[..., Any]], args: tuple[Any, ...]) -> bool:
-        """Returns whether one of them has answered yes."""
-        answer = False
+    def _call_each(self, handlers: Sequence[Callable[..., Any]], args: tuple[Any, ...]) -> None:
         for handler in handlers:
             try:
-                answer = handler(*args) or answer
-            except (ProbeError, Warning):  # meant for the user, whose filter may raise a warning
-                raise
-            except Exception:
-                listener = handler.__self__  # type: ignore[attr-defined]
-                records = isinstance(listener, Capture)
-                on_fault = self._reporter.fault if records else self._reporter.check_fault
-                doing = f"running {type(listener).__name__}.{handler.__name__}"
-                with best_effort(doing, on_fault, expected=OUTSIDE_ERRORS):
-                    raise
-        return answer
+                handler(*args)
+            except Exception as error:
+                self.on_fault(handler, error)
 
-
-def _table_of(listeners: Sequence[StepListener], is_quiet: bool) -> _Table:
-    return {
-        event: _handlers_of(
-            [x for x in listeners if not (is_quiet and event in x.skips_when_quiet)], event
-        )
-        for event in _EVENTS
-    }
+    def on_fault(self, handler: Any, error: Exception) -> None:
+        """Make a note of what a listener's method raised, unless that is meant for the user."""
+        if isinstance(error, ProbeError | Warning):  # the user's filter may raise a warning
+            raise error
+        listener = handler.__self__
+        records = isinstance(listener, Capture)
+        on_fault = self._reporter.fault if records else self._reporter.check_fault
+        doing = f"running {type(listener).__name__}.{handler.__name__}"
+        with best_effort(doing, on_fault, expected=OUTSIDE_ERRORS):
+            raise error
 
 
 def _handlers_of(listeners: Sequence[StepListener], event: str) -> list[Callable[..., None]]:

@@ -1,15 +1,19 @@
-"""A pass over the data, and the metrics that its loop has yet to accumulate."""
+"""A session's passes over the data, which number its steps and its epochs."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from hapi_probe.options import Schedule
-from hapi_probe.record import MODES, Note, PassEnd
+from hapi_probe.interrupts import finish_all
+from hapi_probe.record import MODES, Note, PassEnd, StepRecord
 from hapi_probe.session.dataset_numbers import Identity
+from hapi_probe.session.held_steps import HeldSteps
+from hapi_probe.session.recorder import Recorder
+from hapi_probe.step import Clock, Step
 from hapi_probe.text import listing
 
 _NOT_ACCUMULATED = (
@@ -23,7 +27,7 @@ class Pass:
     """An epoch of one mode."""
 
     mode: str
-    schedule: Schedule
+    is_validation: bool  # it is an evaluation inside `fit`
     loader: Iterable[Any] | None
     epoch: int | None = None  # given with its first step
     steps: int = 0
@@ -41,18 +45,92 @@ class Pass:
         return PassEnd(self.mode, self.epoch or 0, seconds, known, self.dataset)
 
 
-class Unaccumulated:
-    """Holds the latest passes that ended without a metric's value, which may still come."""
+class Passes:
+    """Keeps the running pass of each mode. `on_end` gets each one, and whether it had a loader."""
 
-    def __init__(self) -> None:
-        self._passes: collections.deque[Pass] = collections.deque(maxlen=2 * len(MODES))
+    def __init__(
+        self,
+        recorder: Recorder,
+        clock: Clock,
+        held: HeldSteps,
+        on_end: Callable[[Pass, bool], None],
+    ) -> None:
+        self._recorder, self._clock, self._held, self._on_end = recorder, clock, held, on_end
+        self.running: dict[str, Pass] = {}
+        self.last_mode = ""  # of the latest step
+        # The latest passes that ended without a metric's value, which may still come.
+        self._unaccumulated: collections.deque[Pass] = collections.deque(maxlen=2 * len(MODES))
+        self._is_closed = False
 
-    def add(self, ended: Pass) -> None:
+    def begin(
+        self, mode: str, loader: Iterable[Any] | None = None, *, validation: bool = False
+    ) -> Pass:
+        """Begin an epoch; `validation` marks one inside `fit`."""
+        self.end(mode)
+        self.running[mode] = Pass(mode, validation, loader)
+        return self.running[mode]
+
+    def of_step(self, mode: str, data: Identity | None) -> Pass:
+        """Return the running pass. Without a loader, training or other data begins a new one."""
+        current = self.running.get(mode)
+        was_training, self.last_mode = self.last_mode == "train", mode
+        if current is None:
+            return self.begin(mode)
+        is_unmarked = current.loader is None and mode != "train"
+        if is_unmarked and (was_training or current.data not in (None, data)):
+            return self.begin(mode)
+        return current
+
+    def add(self, step: Step, seconds: tuple[float, float, float] | None) -> StepRecord:
+        """Count a step that has ended, and return its record. By default it lasted until now."""
+        recorder, mode, this_pass = self._recorder, step.mode, self.of_step(step.mode, step.data)
+        if this_pass.epoch is None:
+            this_pass.epoch = recorder.next_epoch[mode]
+            recorder.next_epoch[mode] += 1
+        if this_pass.dataset < 0 and (data := this_pass.data or step.data) is not None:
+            this_pass.data, this_pass.dataset = data, recorder.datasets.number(mode, data)
+        size, seconds = step.batch_size, seconds or self._clock.lap()
+        for batch in step.batches:
+            if (rows := batch.real_rows) is not None:
+                size -= batch.size - len(rows)
+        counters = step.number, this_pass.epoch, recorder.next_step["train"], size
+        record = StepRecord(mode, *counters, step.metrics, seconds, step.entries, step.samples)
+        record.dataset, record.rules = this_pass.dataset, step.rules
+        recorder.next_step[mode] += 1
+        this_pass.steps += 1
+        this_pass.waited += record.seconds[0]
+        this_pass.seconds += sum(record.seconds)
+        return record
+
+    def end(self, mode: str) -> None:
+        if (ended := self.running.pop(mode, None)) is None or ended.epoch is None:
+            return
+        self._held.release()
+        has_loader, ended.loader = ended.loader is not None, None
+        # The time after the last step is the epoch's only while its loader was running.
+        seconds = self._clock.lap() if has_loader else (0.0, 0.0, 0.0)
+        if ended.dataset < 0 and ended.data is not None:
+            ended.dataset = self._recorder.datasets.number(mode, ended.data, is_last_chance=True)
+        self._recorder.emit(ended.end(seconds))
         if None in ended.metrics.values():
-            self._passes.append(ended)
+            self._unaccumulated.append(ended)
+        self._on_end(ended, has_loader)
 
-    def notes(self, not_averaged: Iterable[str]) -> list[Note]:
-        """Return a note on those of these metrics whose value never came."""
-        late = {n for one in self._passes for n, value in one.metrics.items() if value is None}
-        names = sorted(late.intersection(not_averaged))
+    def set_metrics(self, its_pass: Pass, values: dict[str, float]) -> None:
+        """Set metrics of a whole pass, which may have ended."""
+        is_late = self.running.get(its_pass.mode) is not its_pass and its_pass.epoch is not None
+        is_news = is_late and any(its_pass.metrics.get(name) is None for name in values)
+        its_pass.metrics.update(values)
+        if is_news and not self._is_closed:
+            self._recorder.emit(its_pass.end())
+
+    def close(self) -> None:
+        self._is_closed = True
+        finish_all(*(functools.partial(self.end, mode) for mode in self.running))
+
+    def notes(self) -> list[Note]:
+        """Return a note on the metrics that are no mean of batches, and whose value never came."""
+        passes = self._unaccumulated
+        late = {name for one in passes for name, value in one.metrics.items() if value is None}
+        names = sorted(late.intersection(self._recorder.not_averaged))
         return [Note(_NOT_ACCUMULATED.format(listing(names)))] if names else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from hapi_probe.bridge.loader.recent import arrays_of
 from hapi_probe.capture.excerpts import excerpts_of, rows_on_host
 from hapi_probe.capture.hardest import HardestSamples, Origin
 from hapi_probe.record import NAMED, ORDINARY, Excerpt, Finding, Preview, Previews, hardest_set
+from hapi_probe.schedule import Schedule
 from hapi_probe.session.dataset_facts import DatasetFacts
 from hapi_probe.step import Call, LoadedBatch, Reporter, Step, StepListener
 
@@ -49,8 +51,10 @@ class PreviewTaker(StepListener):
     just one watched loader: with several, an index does not say of which dataset.
     """
 
-    def __init__(self, reporter: Reporter, has_one_loader: Callable[[str], bool]) -> None:
-        self._reporter, self._has_one_loader = reporter, has_one_loader
+    def __init__(
+        self, reporter: Reporter, schedule: Schedule, has_one_loader: Callable[[str], bool]
+    ) -> None:
+        self._reporter, self._schedule, self._has_one_loader = reporter, schedule, has_one_loader
         self._known = list(reporter.findings)  # an earlier call's may be of another dataset
         self._wanted: list[_Wanted] = []
         self._ordinary: list[Preview] = []
@@ -63,11 +67,15 @@ class PreviewTaker(StepListener):
         self._versions: dict[int, int] = {}
         self._step: Step | None = None
 
-    def wants(self, step: Step) -> bool:
-        return self._wants_ordinary or bool(self._wanted)
-
     def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
         self._latest[batch.mode] = batch.indices, batch.source
+        if self._wanted or len(self._reporter.findings) != len(self._known):
+            self._note_findings()
+            named = (wanted.indices for wanted in self._wanted if wanted.finding.mode == "train")
+            if batch.indices is not None and not set(batch.indices.tolist()).isdisjoint(
+                itertools.chain(*named)
+            ):
+                self._schedule.inspect_within(0)
 
     def on_step_begin(self, step: Step) -> None:
         if self._step is not None:
@@ -83,10 +91,9 @@ class PreviewTaker(StepListener):
         self._step = None
 
     def on_step_end(self, step: Step) -> None:
-        if step.is_quiet and len(self._reporter.findings) == len(self._known):
-            self._step = None
-        else:
-            self._take_step()
+        self._take_step()
+        if self._wants_ordinary:
+            self._schedule.inspect_within(0)
 
     def on_pass_end(self, mode: str) -> None:
         if (ended := self._passes.pop(mode, None)) is not None:

@@ -13,7 +13,6 @@ import paddle
 
 from hapi_probe._version import __version__
 from hapi_probe.bridge import ranks
-from hapi_probe.bridge.functions import line_of_error
 from hapi_probe.errors import (
     ProbeWarning,
     RecordingError,
@@ -22,10 +21,12 @@ from hapi_probe.errors import (
     format_error,
     warn,
 )
-from hapi_probe.health.monitor import HealthMonitor
+from hapi_probe.interrupts import finish_all
+from hapi_probe.lines import line_of_error
 from hapi_probe.options import Options
 from hapi_probe.privacy import map_texts, masked
 from hapi_probe.record import MODES, Event, Fact, Finding, Note
+from hapi_probe.rules.runner import Runner
 from hapi_probe.session import writer_thread
 from hapi_probe.session.budget import Budget
 from hapi_probe.session.dataset_numbers import DatasetNumbers
@@ -35,6 +36,7 @@ from hapi_probe.store import claim
 from hapi_probe.store.folder import Folder
 from hapi_probe.store.location import folder_at
 from hapi_probe.store.marker import read_marker
+from hapi_probe.trace.listener import NetworkStates
 
 DEFAULT_PARENT = "runs"
 _MOST_FAULTS = 100
@@ -62,7 +64,8 @@ class Recorder:
         self.is_waiting = self._is_claiming = self._has_failed = False
         self._early: list[Event] = []  # emitted while there was no writer yet
         self._layer_classes: dict[str, str] = {}
-        self._monitor: HealthMonitor | None = None
+        self.runner = Runner(options.ignore, self.add_finding, self.check_fault)
+        self.networks = NetworkStates(self.runner)
         self._writer: WriterThread | None = None
         self._budget: Budget | None = None
         self._sessions: set[object] = set()
@@ -88,11 +91,6 @@ class Recorder:
         return self.is_waiting or (self._writer is not None and self._writer.keeps_tensors)
 
     @property
-    def found_codes(self) -> set[str]:
-        from_health = () if self._monitor is None else self._monitor.reported
-        return {*(finding.code for finding in self.findings), *from_health}
-
-    @property
     def room(self) -> int:
         queued = 0 if self._writer is None else self._writer.queued_bytes
         return writer_thread.QUEUE_BYTES // 2 - queued  # summarising takes memory too
@@ -112,6 +110,7 @@ class Recorder:
                 return self.deliver()
             check, self.root, self._faults, self._warned = lambda: None, None, set(), set()
             self.findings = [event for event in self._early if isinstance(event, Finding)]
+            self.runner.forget(but=self.findings)
         self.next_step, self.next_epoch = dict.fromkeys(MODES, 0), dict.fromkeys(MODES, 0)
         self.datasets.start({})
         self.not_averaged = {}
@@ -131,9 +130,10 @@ class Recorder:
         elif self.is_waiting or (not self.is_open and isinstance(event, Finding | Note)):
             self._early.append(event)
 
-    def report(self, finding: Finding, warning: ProbeWarning | None) -> None:
-        if (message := masked(finding.message)) != finding.message:
-            finding = dataclasses.replace(finding, message=message)
+    def add_finding(self, finding: Finding, warning: ProbeWarning | None) -> None:
+        """Store a finding that the runner has let through, and warn of it."""
+        texts = {name: getattr(finding, name) for name in ("message", "fix", "line")}
+        finding = dataclasses.replace(finding, **map_texts(masked, texts))
         if finding not in self.findings:
             self.findings.append(finding)
             self.emit(finding)
@@ -147,10 +147,22 @@ class Recorder:
             self.not_averaged = dict.fromkeys(names, segment) | self.not_averaged
             self.emit(Fact("not_averaged", self.not_averaged))
 
+    def check_summaries(self) -> None:
+        """Wait for the writer thread's summaries, and give them to the rules."""
+        if (writer := self._writer) is not None and self.options.health and not self.rank:
+            writer.catch_up(commits=False)
+            self._give_summaries(writer)
+
+    def _give_summaries(self, writer: WriterThread) -> None:
+        while writer.summaries:
+            rules, facts = writer.summaries.popleft()
+            rules.check(*facts)
+
     def commit(self) -> None:
         """Wait until all that was emitted can be read."""
+        self.check_summaries()
         if (writer := self._writer) is not None:
-            writer.commit()
+            writer.catch_up(commits=True)
 
     def end_now(self, failed: bool) -> None:
         """Write what is queued and close the run, from any thread: the process is ending."""
@@ -175,6 +187,8 @@ class Recorder:
     def deliver(self) -> None:
         """Pass on, in the user's thread, what the writer thread has to say."""
         writer = self._writer
+        if writer is not None and writer.summaries:
+            self._give_summaries(writer)
         while writer is not None and writer.inbox:
             message = writer.inbox.popleft()
             if isinstance(message, ProbeWarning):
@@ -196,13 +210,14 @@ class Recorder:
             if self._is_claiming and self.folder is not None and self._writer is None:
                 claim.release(self.folder, self.rank or 0)
             self.findings = [finding for finding in self.findings if finding not in self._early]
+            self.runner.forget(but=self.findings)
             self.is_waiting, self._is_claiming, self._early = False, False, []
             self._faults.clear()
         self._has_failed = failed
         if failed and (error := _ending_error()):
             self.emit(Fact("error", error))
-        self.end_now(failed)
         try:
+            finish_all(self.check_summaries, self._report_the_rest, lambda: self.end_now(failed))
             self.deliver()
         except RecordingError:
             if not failed:  # else the user's own exception is on its way
@@ -211,6 +226,9 @@ class Recorder:
             self._writer = None
             if self.options.strict:
                 self._warned.clear()
+
+    def _report_the_rest(self) -> None:
+        self.runner.report_due(everything=True)
 
     def _fault(self, what: str, error: BaseException, incomplete: bool) -> None:
         """Each distinct fault gets a note, and the first of each sort a warning."""
@@ -277,9 +295,6 @@ class Recorder:
         for mode in MODES:  # a run that has waited began at 0, and may have taken steps since
             self.next_step[mode] += segment["first_step"][mode]
             self.next_epoch[mode] += segment["first_epoch"][mode]
-        self._monitor = None
-        if self.options.health and rank == 0:
-            self._monitor = HealthMonitor(self.options.ignore, lambda: self.found_codes)
         if rank >= segment["ranks"]:
             self.is_waiting = False
             return self.fault("joining the run", TimeoutError(f"rank 0 began without rank {rank}"))
@@ -311,7 +326,6 @@ class Recorder:
             self.root,
             self.rank or 0,
             self.options,
-            self._monitor,
             self._budget,
         )
         self._writer.start()

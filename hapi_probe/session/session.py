@@ -11,13 +11,11 @@ from typing import Any
 
 import paddle
 
-from hapi_probe.bridge import compat, hapi, ranks
-from hapi_probe.bridge.functions import line_of
+from hapi_probe.bridge import compat, hapi, ranks, training
 from hapi_probe.bridge.gradients import learning_rates
 from hapi_probe.bridge.loader.watched import WatchedLoader
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.capture.sample_rows import EvalSamples
-from hapi_probe.causes.finder import CauseFinder
 from hapi_probe.datacheck.first_step import FirstStep
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.errors import (
@@ -28,21 +26,25 @@ from hapi_probe.errors import (
     warn,
 )
 from hapi_probe.interrupts import finish_all
+from hapi_probe.lines import line_of
 from hapi_probe.nonfinite.detector import NonFiniteDetector
-from hapi_probe.options import check_choice, is_due
-from hapi_probe.record import MODES, NON_FINITE, Lack, Note, StepRecord
+from hapi_probe.options import check_choice
+from hapi_probe.record import MODES, NON_FINITE, Lack, Note
 from hapi_probe.sandbox.process import can_fork_with, end_lost_children
+from hapi_probe.schedule import Schedule
 from hapi_probe.session import shutdown
 from hapi_probe.session.batches import BatchTracker
 from hapi_probe.session.console import Console, Plan
 from hapi_probe.session.dataset_numbers import Identity
 from hapi_probe.session.dispatch import Dispatcher
 from hapi_probe.session.held_steps import HeldSteps
-from hapi_probe.session.passes import Pass, Unaccumulated
+from hapi_probe.session.passes import Pass, Passes
+from hapi_probe.session.plain_steps import PlainSteps
 from hapi_probe.session.previews import PreviewTaker
 from hapi_probe.session.profiling import Profiling
 from hapi_probe.session.recorder import Recorder, WriterWaker
 from hapi_probe.step import Call, Capture, Clock, LoadedBatch, Step, StepListener, TrainingSetup
+from hapi_probe.trace.listener import Tracing
 
 
 class Session:
@@ -66,7 +68,7 @@ class Session:
         compat.warn_if_untested(paddle.__version__)
         self.recorder, self.setup, self.capture = recorder, setup, capture
         self.options = options = recorder.options
-        self.clock, self.patches = Clock(), Patches()
+        self.clock, self.patches, self.schedule = Clock(), Patches(), Schedule(options)
         self.is_open = False
         # Whether nothing will close it any more, so that it makes way for this recorder's run.
         self.is_abandoned: Callable[[Recorder], bool] = lambda successor: False
@@ -81,11 +83,11 @@ class Session:
         self.guard = DataGuard(
             options.check,
             setup.model,
-            ignore=options.ignore,
+            recorder.runner,
             patience=options.patience,
             verbose=verbose,
             ranks=None if recorder.rank is None else ranks.rank_and_count(),
-            reporter=recorder,
+            on_note=recorder.emit,
             names_nan=setup.static or not self._detects,
             knows_splits=loop is None,
             is_hapis_loop=is_hapis_loop,
@@ -93,28 +95,35 @@ class Session:
         self._tracker = BatchTracker(recorder, may_change=not is_hapis_loop)
         self._loop = [] if loop is None else [loop]
         self._profiling = [] if options.profile is None else [Profiling(options.profile, recorder)]
-        previews = [PreviewTaker(recorder, self._has_one_loader)] if options.previews else []
+        previews = (
+            [PreviewTaker(recorder, self.schedule, self._has_one_loader)]
+            if options.previews
+            else []
+        )
         self._last: list[StepListener] = [*previews, WriterWaker(recorder)]
         self._followed: dict[Capture, list[StepListener]] = {}
         if finds_calls := loop is None:
             self._followed[capture] = self._listeners_for(setup, capture)
         listeners = self._followed.get(capture, self._loop)
         self._events = Dispatcher(listeners, setup, self.clock, recorder, finds_calls)
+        detector = next((each for each in listeners if isinstance(each, NonFiniteDetector)), None)
+        self._plain = PlainSteps(
+            self._events, self._tracker, detector, self.clock, recorder.wake_writer
+        )
         self._console = Console(recorder, plan or {}) if verbose else None
-        self._passes: dict[str, Pass] = {}
         # Weakly: a pass holds its own, and the script may drop a loader after it.
         self._watched: weakref.WeakSet[WatchedLoader] = weakref.WeakSet()
         self._sources: dict[str, set[object]] = {}  # up to two for each mode
         self._data: dict[str, Identity] = {}  # of each mode's latest batch
-        self._held, self._unaccumulated = HeldSteps(recorder), Unaccumulated()
-        self._last_mode = ""
+        self._held = HeldSteps(recorder)
+        self.passes = Passes(recorder, self.clock, self._held, self._pass_ended)
         self._have_recorded: set[Capture] = set()
         self.is_closed = False
 
     @property
     def step(self) -> Step | None:
         """The running step."""
-        return self._events.step
+        return self._plain.step or self._events.step
 
     def open(self, loaders: Mapping[str, Iterable[Any]]) -> None:
         """Check the data, then take the run's folder."""
@@ -127,6 +136,8 @@ class Session:
                 self._console = None
             self.recorder.open(self, check, self.capture, waits=self.waits)
             self._events.open()
+            if self._events.calls is not None:
+                training.subscribe(self._plain, self.setup.optimizers, clearing=False)
             self.clock.lap()
         except BaseException:
             self.close(failed=True, announce=False)
@@ -155,6 +166,9 @@ class Session:
     def hand_over(self, batch: LoadedBatch) -> None:
         """Notify the listeners that `batch` will feed the next step."""
         self._data[batch.mode] = self.recorder.datasets.of_batch(batch)
+        if batch.has_nonfinite:
+            self._plain.inspect()
+            self.schedule.inspect_within(0)
         self._events.between("on_batch", batch)
 
     def on_call(self, step: Step, call: Call) -> None:
@@ -180,51 +194,19 @@ class Session:
     def _has_one_loader(self, mode: str) -> bool:
         return len(self._sources.get(mode, ())) == 1
 
-    def begin_pass(
-        self, mode: str, loader: Iterable[Any] | None = None, *, validation: bool = False
-    ) -> Pass:
-        """Begin an epoch; `validation` marks one inside `fit`, which records as rarely as it."""
-        self.end_pass(mode)
-        schedule = self.options.every
-        if mode != "train":
-            schedule = self.options.eval_every or (schedule if validation else 1)
-        self._passes[mode] = Pass(mode, schedule, loader)
-        return self._passes[mode]
-
-    def loader_ended(self, mode: str, its_pass: Pass, batches: int) -> None:
+    def loader_ended(self, its_pass: Pass, batches: int) -> None:
         """End the pass once it has a step for each of so many batches: a loop may read ahead."""
         its_pass.batches = batches
-        is_running = self.is_open and self._passes.get(mode) is its_pass
+        is_running = self.is_open and self.passes.running.get(its_pass.mode) is its_pass
         if is_running and self.step is None and its_pass.steps >= batches:
-            self.end_pass(mode)
+            self.passes.end(its_pass.mode)
 
-    def end_pass(self, mode: str) -> None:
-        if (ended := self._passes.pop(mode, None)) is None or ended.epoch is None:
-            return
-        self._held.release()
-        has_loader, ended.loader = ended.loader is not None, None
-        # The time after the last step is the epoch's only while its loader was running.
-        seconds = self.clock.lap() if has_loader else (0.0, 0.0, 0.0)
-        if ended.dataset < 0 and ended.data is not None:
-            ended.dataset = self.recorder.datasets.number(mode, ended.data, is_last_chance=True)
-        self.recorder.emit(ended.end(seconds))
-        self._unaccumulated.add(ended)
+    def _pass_ended(self, ended: Pass, had_loader: bool) -> None:
         if not ended.is_told:
-            self.tell_pass_end(mode)
-        if self._console is not None and has_loader and ended.seconds:
-            slowest = self.guard.slowest_parts.get(mode)
-            self._console.pass_ended(mode, ended.waited / ended.seconds, slowest)
-
-    def running_pass(self, mode: str) -> Pass | None:
-        return self._passes.get(mode)
-
-    def set_pass_metrics(self, its_pass: Pass, values: dict[str, float]) -> None:
-        """Set metrics of a whole pass, which may have ended."""
-        is_late = self._passes.get(its_pass.mode) is not its_pass and its_pass.epoch is not None
-        is_news = is_late and any(its_pass.metrics.get(name) is None for name in values)
-        its_pass.metrics.update(values)
-        if is_news and self.is_open:
-            self.recorder.emit(its_pass.end())
+            self.tell_pass_end(ended.mode)
+        if self._console is not None and had_loader and ended.seconds:
+            slowest = self.guard.slowest_parts.get(ended.mode)
+            self._console.pass_ended(ended.mode, ended.waited / ended.seconds, slowest)
 
     def flush(self) -> None:
         """Hand every finished step to the writer, also those whose values are still on a device."""
@@ -232,7 +214,8 @@ class Session:
             self._held.release()
 
     def tell_pass_end(self, mode: str) -> None:
-        """By itself, for a pass whose last steps cannot be stored yet."""
+        """Send `on_pass_end`. A loop may do so early, while the pass's last steps are pending."""
+        self._plain.report()
         self._events.send("on_pass_end", mode)
 
     def begin_step(
@@ -242,27 +225,32 @@ class Session:
         labels: Sequence[Any] = (),
         batch_size: int = 0,
         *,
-        may_be_quiet: bool = False,
+        can_be_plain: bool = False,
     ) -> Step:
-        """With `inputs`, a step `may_be_quiet` only if its one call of the network is on those."""
+        """Start a step. With `inputs`, it `can_be_plain` only if its one call is on those."""
         clock = self.clock
         if mode not in MODES:
             check_choice("mode", mode, MODES)
-        if self._events.step is not None:
+        if self._events.step is not None or self._plain.step is not None:
             raise OptionError("A step cannot begin inside another. Close the first one before.")
-        running = self._passes.get(mode)
+        running = self.passes.running.get(mode)
         data = self._data_of(mode, running is not None and running.loader is not None, inputs)
-        this_pass = self._pass_for(mode, data)
+        this_pass = self.passes.of_step(mode, data)
         if this_pass.loader is None:  # between the steps of an unwatched loop, data is fetched
             clock.data = time.perf_counter() - clock.lap_start - clock.probe
+        number, setup = self.recorder.next_step[mode], self.setup
+        step = Step(
+            mode, number, False, not this_pass.recorded, clock, inputs, labels, batch_size, data
+        )
+        if can_be_plain and mode == "train" and self.schedule.is_plain(number, setup.in_train_mode):
+            step.metrics = learning_rates(setup.optimizers)
+            self._plain.begin(step)
+            return step
         with clock:
-            number, schedule = self.recorder.next_step[mode], this_pass.schedule
             count = number if mode == "train" else this_pass.steps
-            recorded = is_due(schedule, count) and self.recorder.is_writing
-            is_first = not this_pass.recorded
-            step = Step(mode, number, recorded, is_first, clock, inputs, labels, batch_size, data)
-            step.is_quiet = may_be_quiet and mode == "train" and not recorded
-            this_pass.recorded |= recorded
+            is_due = self.schedule.records(mode, count, validation=this_pass.is_validation)
+            step.recorded = is_due and self.recorder.is_writing
+            this_pass.recorded |= step.recorded
             self._start(step)
         return step
 
@@ -274,8 +262,10 @@ class Session:
             self._start(step)
 
     def _start(self, step: Step) -> None:
+        self._plain.report()
         if step.mode == "train":
             step.metrics = learning_rates(self.setup.optimizers)
+            self.schedule.inspecting(step.number, self.setup.in_train_mode)
         if step.recorded:
             step.held_metrics = [held.metrics for held in self._held.records]
             step.held_samples = [held.samples for held in self._held.records]
@@ -289,6 +279,15 @@ class Session:
         self, error: BaseException | None = None, keep: Callable[[Step], None] | None = None
     ) -> None:
         """Store the step, or give it to `keep`. Any error but a health check's drops it."""
+        if (step := self._plain.step) is not None:
+            try:
+                if error is None and self._plain.end(step):
+                    self.store(step)
+                    return self._after_step(step)
+            except BaseException as raised:  # from the NaN check, or Ctrl-C
+                self.end_step(None if isinstance(raised, Warning) else raised)
+                raise
+            self._plain.inspect()
         if (step := self._events.step) is None:
             return
         with self.clock:
@@ -309,10 +308,13 @@ class Session:
                 self._events.send_to_all("on_step_error", step, interrupt)
                 raise
             (keep or self.store)(step)
-            if keep is None and (this_pass := self._passes[step.mode]).steps == this_pass.batches:
-                self.end_pass(step.mode)
-            if error is None:
-                self.recorder.deliver()
+            self._after_step(step, ends_pass=keep is None, delivers=error is None)
+
+    def _after_step(self, step: Step, ends_pass: bool = True, delivers: bool = True) -> None:
+        if ends_pass and (this_pass := self.passes.running[step.mode]).steps == this_pass.batches:
+            self.passes.end(step.mode)
+        if delivers:
+            self.recorder.deliver()
 
     def close(self, failed: bool, announce: bool = True) -> None:
         """Leave nothing behind. If it is interrupted, another call goes on with it."""
@@ -325,8 +327,13 @@ class Session:
             self.patches.remove,
             end_lost_children,
             *(watched.close for watched in self._watched),
+            lambda: training.unsubscribe(self._plain),
+            self._plain.leave,
+            self._held.release,
+            self._plain.report,
+            self.recorder.check_summaries,
             self._events.close,
-            lambda: finish_all(*(functools.partial(self.end_pass, mode) for mode in self._passes)),
+            self.passes.close,
             lambda: missing.extend(self._note_missing(failed)),
             lambda: self.recorder.close(self, failed),
             lambda: shutdown.unregister(self),
@@ -346,17 +353,20 @@ class Session:
     def _listeners_for(self, setup: TrainingSetup, capture: Capture) -> list[StepListener]:
         options, recorder = self.options, self.recorder
         listeners: list[StepListener] = [*self._loop, self._tracker]
-        if options.health:  # ahead of the capture, whose own calls of the loss it is not to see
-            listeners.append(CauseFinder(setup, options, recorder))
+        # Ahead of the capture, whose own calls of the loss it is not to see. Every rank runs the
+        # same script, so the first speaks for all.
+        if options.health and not recorder.rank:
+            state = recorder.networks.of(setup.network)
+            listeners.append(Tracing(setup, options, recorder, state, self.schedule))
         listeners += [capture, EvalSamples(setup, recorder)]
         if options.check == "quick" and not (setup.static or can_fork_with(setup.network)):
-            listeners.append(FirstStep(setup, self.guard))
+            listeners.append(FirstStep(setup, self.guard, self.schedule))
         listeners += [self.guard, *self._profiling]
         if self._detects:
             # A network that was found without an optimizer may only be evaluated.
             can_stop = bool(not self._loop or setup.optimizers or setup.static)
             stops = options.health == "stop" and can_stop
-            listeners.append(NonFiniteDetector(setup, stops, recorder))
+            listeners.append(NonFiniteDetector(setup, stops, recorder, self.guard.lost_step))
         return [*listeners, *self._last]
 
     def _data_of(self, mode: str, is_fed: bool, inputs: Sequence[Any] = ()) -> Identity | None:
@@ -366,36 +376,9 @@ class Session:
         line = None if mode == "train" else line_of(sys._getframe())
         return self.recorder.datasets.of_line(line, inputs[0] if inputs and line else None)
 
-    def _pass_for(self, mode: str, data: Identity | None) -> Pass:
-        """Return the running pass. Without a loader, training or other data begins a new one."""
-        current = self._passes.get(mode)
-        was_training, self._last_mode = self._last_mode == "train", mode
-        if current is None:
-            return self.begin_pass(mode)
-        is_unmarked = current.loader is None and mode != "train"
-        if is_unmarked and (was_training or current.data not in (None, data)):
-            return self.begin_pass(mode)
-        return current
-
     def store(self, step: Step, seconds: tuple[float, float, float] | None = None) -> None:
         """Add a step that has ended to its pass. `seconds` are its own, if it has waited."""
-        recorder, mode, this_pass = self.recorder, step.mode, self._pass_for(step.mode, step.data)
-        if this_pass.epoch is None:
-            this_pass.epoch = recorder.next_epoch[mode]
-            recorder.next_epoch[mode] += 1
-        if this_pass.dataset < 0 and (data := this_pass.data or step.data) is not None:
-            this_pass.data, this_pass.dataset = data, recorder.datasets.number(mode, data)
-        size, seconds = step.batch_size, seconds or self.clock.lap()
-        for batch in step.batches:
-            if (rows := batch.real_rows) is not None:
-                size -= batch.size - len(rows)
-        counters = step.number, this_pass.epoch, recorder.next_step["train"], size
-        record = StepRecord(mode, *counters, step.metrics, seconds, step.entries, step.samples)
-        record.dataset = this_pass.dataset
-        recorder.next_step[mode] += 1
-        this_pass.steps += 1
-        this_pass.waited += record.seconds[0]
-        this_pass.seconds += sum(record.seconds)
+        recorder, record = self.recorder, self.passes.add(step, seconds)
         self.forget_calls(step)
         if recorder.is_waiting and not (self.waits or self.capture.has_unknown_names):
             recorder.take_folder(together=step.recorded)
@@ -414,11 +397,11 @@ class Session:
         # What one network or program lacks, another may have given.
         each = [own.missing_outputs() for own in self._followed if own in self._have_recorded]
         lines = [line for line in (each[0] if each else ()) if all(line in own for own in each)]
-        if not (self._last_mode or failed) and self.if_no_steps is not None:
+        if not (self.passes.last_mode or failed) and self.if_no_steps is not None:
             lines.append(f"Nothing was recorded, because the loop had no steps. {self.if_no_steps}")
         for line in lines:
             self.recorder.emit(line if isinstance(line, Lack) else Note(line))
-        for note in self._unaccumulated.notes(self.recorder.not_averaged):
+        for note in self.passes.notes():
             self.recorder.emit(note)
         if self.recorder.is_waiting and not failed:
             self.recorder.take_folder(together=True)

@@ -1,4 +1,4 @@
-"""The writer thread: summarise, store, draw and judge, behind a bounded queue."""
+"""The writer thread: summarise, store and draw, behind a bounded queue."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import collections
 import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,25 +14,24 @@ import numpy as np
 from hapi_probe.dashboard.live import LiveDashboard
 from hapi_probe.errors import (
     OUTSIDE_ERRORS,
-    HealthWarning,
     ProbeWarning,
     RecordingWarning,
     best_effort,
     format_error,
     logger,
 )
-from hapi_probe.health.monitor import HealthMonitor
 from hapi_probe.options import Options
 from hapi_probe.record import (
     NAMED,
     Bundle,
     Event,
-    Finding,
     Note,
     Previews,
     StepRecord,
     Trace,
 )
+from hapi_probe.rules.facts.values import facts_of
+from hapi_probe.rules.runner import RuleSet
 from hapi_probe.session.budget import SUMMARIES, TENSORS, Budget
 from hapi_probe.stats.fingerprint import fingerprint
 from hapi_probe.stats.summary import digest
@@ -62,7 +61,7 @@ class WriterFault(NamedTuple):
 
 
 class WriterThread:
-    """Takes events from the training thread, and leaves warnings and faults in `inbox` for it."""
+    """Takes events from the training thread, and leaves it `summaries` and an `inbox` of faults."""
 
     def __init__(
         self,
@@ -70,12 +69,12 @@ class WriterThread:
         root: dict[str, Any],
         rank: int,
         options: Options,
-        monitor: HealthMonitor | None,
         budget: Budget,
     ) -> None:
         self.inbox: collections.deque[ProbeWarning | WriterFault] = collections.deque()
+        self.summaries: collections.deque[tuple[RuleSet, Sequence[object]]] = collections.deque()
         self.broken = False
-        self._folder, self._monitor = folder, monitor
+        self._folder = folder
         self._store = RunWriter(folder, root, rank)
         self._budget = budget
         self._dashboard: LiveDashboard | None = None
@@ -85,7 +84,7 @@ class WriterThread:
                 self._dashboard = LiveDashboard(folder, root)
         budget.start(self._used_bytes, self._store.commit)
         self._committed_bytes = 0  # as `_bytes_in` counts them, at the last commit on request
-        self._commits_asked: collections.deque[threading.Event] = collections.deque()
+        self._asked: collections.deque[tuple[threading.Event, bool]] = collections.deque()
         self._previews: dict[str, Previews] = {}  # only the latest at each commit is encoded
         self._queue: collections.deque[tuple[Event, int, int, float]] = collections.deque()
         # Each counter has one thread that writes it, so an ordinary step takes no lock.
@@ -136,15 +135,16 @@ class WriterThread:
             self._awaits_backward = False
             self._wake.set()
 
-    def commit(self) -> None:
-        """Wait until all that has been submitted is committed."""
+    def catch_up(self, *, commits: bool) -> None:
+        """Wait until all that has been submitted is summarised, and with `commits` can be read."""
         submitted = self._bytes_in
-        if submitted > self._committed_bytes and threading.current_thread() is not self._thread:
-            self._commits_asked.append(done := threading.Event())
+        is_behind = submitted > (self._committed_bytes if commits else self._bytes_out)
+        if is_behind and self._thread.ident not in (None, threading.get_ident()):
+            self._asked.append((done := threading.Event(), commits))
             self._wake.set()
-            while not (done.wait(0.05) or self._done.is_set()):
+            while not (done.wait(0.05) or self._done.is_set() or self.broken):
                 pass
-            self._committed_bytes = submitted
+            self._committed_bytes = submitted if commits else self._committed_bytes
 
     def close(self, state: str) -> None:
         """Write all that is queued, and mark how the training ended."""
@@ -185,7 +185,7 @@ class WriterThread:
         committed = time.monotonic()
         due = committed + COMMIT_SECONDS
         while True:
-            state, asked = self._final_state, len(self._commits_asked)
+            state, asked = self._final_state, len(self._asked)
             if self._queue:
                 started = time.monotonic()
                 made = self._handle_next()
@@ -195,9 +195,10 @@ class WriterThread:
             elif state is not None:
                 break
             elif asked:
-                self._commit("running")
-                for _ in range(asked):
-                    self._commits_asked.popleft().set()
+                done, commits = self._asked.popleft()
+                if commits:
+                    self._commit("running")
+                done.set()
             else:
                 self._wake.wait(_NAP_SECONDS)
                 self._wake.clear()
@@ -206,8 +207,6 @@ class WriterThread:
                 self._commit("running")
                 self._draw(lambda dashboard: dashboard.flush())
                 committed = time.monotonic()
-        if self._monitor is not None and (findings := self._monitor.finish()):
-            self._write([], findings)
         self._commit(state)
         self._draw(lambda dashboard: dashboard.close(state == "finished", self._budget.room()))
 
@@ -228,26 +227,22 @@ class WriterThread:
     def _handle_next(self) -> float:
         """Returns when the event was made."""
         event, size, entries, made = self._queue.popleft()
-        findings: list[Finding] = []
         started = time.monotonic()
         if isinstance(event, Previews):
             if event.name == NAMED and NAMED in self._previews:
                 event.samples[:0] = self._previews[NAMED].samples
             self._previews[event.name] = event
-        if isinstance(event, Finding) and self._monitor is not None:
-            self._monitor.on_cause(event)
-        if isinstance(event, StepRecord) and event.mode == "train" and self._monitor is not None:
-            self._monitor.progress.add(event.metrics.get("loss"))
         if isinstance(event, StepRecord) and event.entries:
             self._summarise(event)
-            if self._monitor is not None:
-                findings = self._monitor.observe(event, self._check_failed)
+            # In eval mode, BatchNorm's young statistics give scales that mean nothing.
+            if event.rules is not None and event.mode == "train":
+                self.summaries.append((event.rules, facts_of(event)))
         admitted, notes = self._budget.admit(event)
         self.inbox.extend(RecordingWarning(note.text) for note in notes)
         if notes and SUMMARIES in self._budget.stopped:
             self._draw(lambda dashboard: dashboard.flush())
             self._dashboard = None
-        self._write([*notes] if admitted is None else [*notes, admitted], findings)
+        self._write([*notes] if admitted is None else [*notes, admitted])
         self._bytes_out += size
         self._entries_out += entries
         if size > _LIGHT_BYTES:
@@ -257,11 +252,7 @@ class WriterThread:
             self._last_done = now
         return made
 
-    def _write(self, events: list[Event], findings: list[Finding]) -> None:
-        """`findings` are the health rules', of which the user is still to be warned."""
-        for finding in findings:
-            events.append(finding)
-            self.inbox.append(HealthWarning(finding.message, code=finding.code))
+    def _write(self, events: list[Event]) -> None:
         for each in events:
             self._store.add(each)
         self._draw(lambda dashboard: dashboard.extend(events))

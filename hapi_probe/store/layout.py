@@ -7,7 +7,7 @@ import hashlib
 import inspect
 import json
 import re
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from hapi_probe.errors import RunNotFoundError
 from hapi_probe.record import MAX_DIMENSIONS, MODES
@@ -37,32 +37,35 @@ _PLAIN = re.compile(r"[a-z0-9]([a-z0-9_.-]{0,62}[a-z0-9_])?")
 _RESERVED = re.compile(r"zarr\.json.*|(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
 
 
-def _is_date(value: Any) -> bool:
+MODE: Any = Literal[MODES]  # type: ignore[valid-type]
+COUNTERS = schema.named(MODE, schema.STEP)
+_OF_EACH_MODE = schema.fields(dict.fromkeys(MODES, schema.STEP))
+_GAP = schema.fields({"rank": schema.RANK, "mode": MODE, "start": schema.STEP, "stop": schema.STEP})
+_SEGMENT = schema.fields(
+    {
+        "started": schema.TIME,
+        "ranks": schema.integer(1, schema.MAX_RANKS),
+        "first_step": _OF_EACH_MODE,
+        "first_epoch": _OF_EACH_MODE,
+    },
+    gaps=schema.items(_GAP),
+)
+_ROOT = schema.fields(
+    {"id": str, "created": str, "segments": schema.items(_SEGMENT, 1, schema.MAX_SEGMENTS)},
+    options=schema.fields({}, capture=list[str]),
+    versions=dict,
+    device=str,
+    layers=dict[str, str],
+)
+_GROUP = schema.fields({"attributes": dict})
+_VERSIONED = schema.fields({"format_version": schema.integer(1, 2**31)})
+
+
+def _is_date(value: str) -> bool:
     try:
         return 1 < datetime.datetime.fromisoformat(value).year < 9999  # in any time zone
-    except (TypeError, ValueError):
+    except ValueError:
         return False
-
-
-MODE = schema.one_of(*MODES)
-COUNTERS = schema.Named(MODE, schema.STEP)
-_GAP = {"rank": schema.RANK, "mode": MODE, "start": schema.STEP, "stop": schema.STEP}
-_SEGMENT = {
-    "started": schema.TIME,
-    "ranks": schema.integer(1, schema.MAX_RANKS),
-    "first_step": dict.fromkeys(MODES, schema.STEP),
-    "first_epoch": dict.fromkeys(MODES, schema.STEP),
-    "gaps?": schema.Items(_GAP),
-}
-_ROOT = {
-    "id": schema.TEXT,
-    "created": schema.Value("a date in ISO 8601", _is_date),
-    "options?": {"capture?": schema.Items(schema.TEXT)},
-    "versions?": {},
-    "device?": schema.TEXT,
-    "layers?": schema.Named(schema.TEXT, schema.TEXT),
-    "segments": schema.Items(_SEGMENT, 1, schema.MAX_SEGMENTS),
-}
 
 
 def key_for(name: str) -> str:
@@ -96,7 +99,7 @@ def group_metadata(attributes: dict[str, Any] | None = None) -> bytes:
 
 def attributes_of(content: bytes, where: str) -> dict[str, Any]:
     document = schema.decode(content, where)
-    schema.check(document, {"attributes": {}}, where)
+    schema.check(document, _GROUP, where)
     return document["attributes"]
 
 
@@ -119,11 +122,13 @@ def decode_root(content: bytes | None, folder: Folder) -> dict[str, Any]:
     root = attributes_of(content, where)
     if root.get("format") != FORMAT:
         raise RunNotFoundError(f"{folder} is not a run: it is a zarr store of another program.")
-    schema.check(root, {"format_version": schema.integer(1, 2**31)}, where)
+    schema.check(root, _VERSIONED, where)
     if (version := root["format_version"]) > FORMAT_VERSION:
         raise schema.UnreadableError(
             f"{folder} has format version {version!r}, which is newer than the version "
             f"{FORMAT_VERSION} that this hapi-probe reads. Upgrade hapi-probe to open it."
         )
     schema.check(root, _ROOT, where)
+    if not _is_date(root["created"]):
+        raise schema.damaged(where, "`created` is no date in ISO 8601")
     return root

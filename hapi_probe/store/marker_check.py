@@ -3,66 +3,70 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from hapi_probe.record import BINS, MAX_DIMENSIONS, MODES, STEP_COLUMNS, TIMES
 from hapi_probe.store import layout, schema
-from hapi_probe.store.schema import COUNT, FLAG, TEXT, TIME, Items, Named, damaged
+from hapi_probe.store.schema import COUNT, TIME, damaged, fields, integer, items, named
 
 _ITEM_BYTES = {
     np.dtype(code).name: np.dtype(code).itemsize
     for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
 }
-_DTYPE = schema.one_of(*_ITEM_BYTES)
-_PATH = schema.matching("a path inside the run", r"rank\d{1,5}(/[a-z0-9][a-z0-9_.~-]{0,99}){2,5}")
-_SHAPE = Items(COUNT, most=MAX_DIMENSIONS)
-_INTEGER = schema.integer(-(2**63), 2**63)
-_SERIES = {
-    **dict.fromkeys(("name", "kind", "layer_class", "dtype"), TEXT),
-    "mode": layout.MODE,
-    "shape": _SHAPE,
-    "path": _PATH,
-    "arrays": Items(TEXT, most=len(_ITEM_BYTES) + 1),
-    "batch_first": FLAG,
-    "row_form?": (_DTYPE, _SHAPE),
-    "number?": schema.integer(0, 2**31 - 1),
-}
-_FINDING = {
-    "code": TEXT,
-    "message": TEXT,
-    "layer?": schema.or_null(TEXT),
-    "step?": schema.or_null(_INTEGER),
-    "samples?": Items(_INTEGER),
-    "mode?": layout.MODE,
-}
-_BUNDLE = {"arrays": Named(TEXT, {"path": _PATH, "shape": Items(COUNT, most=32)}), "attributes": {}}
-_DATASET = {"name": TEXT, "length": schema.or_null(COUNT), "first": schema.or_null(TEXT)}
-_WRITER = {"machine": TEXT, "pid": schema.integer(0, 2**31 - 1), "started": TIME}
-_MARKER = {
-    "state": schema.one_of("running", "finished", "failed"),
-    "incomplete?": FLAG,
-    "segment?": schema.integer(0, schema.MAX_SEGMENTS - 1),
-    "heartbeat?": TIME,
-    "writer?": {},
-    "next_step?": layout.COUNTERS,
-    "next_epoch?": layout.COUNTERS,
-    "stored_bytes?": schema.BYTES,
-    "arrays": Named(_PATH, (COUNT, _DTYPE, _SHAPE, schema.integer(1, schema.MAX_CHUNK_BYTES))),
-    "tables?": Named(TEXT, Items(TEXT)),
-    "series": Items(_SERIES),
-    "bundles?": Named(TEXT, _BUNDLE),
-    "findings?": Items(_FINDING),
-    "notes?": Items(TEXT),
-    "previews?": Named(TEXT, schema.BYTES),
-    "lacks?": Items(
-        {"text": TEXT, "names": Items(TEXT), "kinds": Items(TEXT), "mode?": schema.or_null(TEXT)}
-    ),
-    "error?": Named(TEXT, TEXT),
-    "datasets?": Named(layout.MODE, Items(_DATASET)),
-    "not_averaged?": Named(TEXT, schema.integer(0, schema.MAX_SEGMENTS - 1)),
-}
+_DTYPE: Any = Literal[tuple(_ITEM_BYTES)]  # type: ignore[valid-type]
+_PATH = schema.matching(r"rank\d{1,5}(/[a-z0-9][a-z0-9_.~-]{0,99}){2,5}")
+_SHAPE = items(COUNT, most=MAX_DIMENSIONS)
+_INTEGER, _SEGMENT = integer(-(2**63), 2**63 - 1), integer(0, schema.MAX_SEGMENTS - 1)
+_SERIES = fields(
+    {
+        **dict.fromkeys(("name", "kind", "layer_class", "dtype"), str),
+        "mode": layout.MODE,
+        "shape": _SHAPE,
+        "path": _PATH,
+        "arrays": items(str, most=len(_ITEM_BYTES) + 1),
+        "batch_first": bool,
+    },
+    row_form=tuple[_DTYPE, _SHAPE],  # type: ignore[valid-type]
+    number=integer(0, 2**31 - 1),
+)
+_FINDING = fields(
+    {"code": str, "message": str},
+    **dict.fromkeys(("layer", "fix", "line"), str | None),
+    step=_INTEGER | None,
+    samples=items(_INTEGER),
+    mode=layout.MODE,
+)
+_ARRAY = tuple[COUNT, _DTYPE, _SHAPE, integer(1, schema.MAX_CHUNK_BYTES)]  # type: ignore[valid-type,misc]
+_BUNDLED = fields({"path": _PATH, "shape": items(COUNT, most=32)})
+_DATASET = fields({"name": str, "length": COUNT | None, "first": str | None})
+_WRITER = fields(
+    {"writer": fields({"machine": str, "pid": integer(0, 2**31 - 1), "started": TIME})}
+)
+_MARKER = fields(
+    {
+        "state": Literal["running", "finished", "failed"],
+        "arrays": named(_PATH, _ARRAY),
+        "series": items(_SERIES),
+    },
+    incomplete=bool,
+    segment=_SEGMENT,
+    heartbeat=TIME,
+    writer=dict,
+    next_step=layout.COUNTERS,
+    next_epoch=layout.COUNTERS,
+    stored_bytes=schema.BYTES,
+    tables=dict[str, list[str]],
+    bundles=named(str, fields({"arrays": named(str, _BUNDLED), "attributes": dict})),
+    findings=items(_FINDING),
+    notes=list[str],
+    previews=named(str, schema.BYTES),
+    lacks=items(fields({"text": str, "names": list[str], "kinds": list[str]}, mode=str | None)),
+    error=dict[str, str],
+    datasets=named(layout.MODE, items(_DATASET)),
+    not_averaged=named(str, _SEGMENT),
+)
 _INDEX = "samples", "index"
 # Each table's own columns. Any other column of `steps` is a metric.
 _TABLES = {
@@ -77,7 +81,7 @@ def check_marker(marker: dict[str, Any], rank: int, where: str) -> None:
     """Check each field's form, and then that the fields agree with each other."""
     schema.check(marker, _MARKER, where)
     if marker.get("writer"):
-        schema.check(marker["writer"], _WRITER, where, "writer")
+        schema.check(marker, _WRITER, where)
     arrays, top = _Arrays(marker["arrays"], where), layout.rank_key(rank)
     arrays.check_sizes(marker.get("stored_bytes") or math.inf)
     for mode in MODES:

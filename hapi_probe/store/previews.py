@@ -8,7 +8,7 @@ from typing import Any
 from hapi_probe.record import NAMED, ORDINARY, Note
 from hapi_probe.store import layout, schema
 from hapi_probe.store.folder import Folder
-from hapi_probe.store.schema import COUNT, FLAG, TEXT, Items, Named, or_null
+from hapi_probe.store.schema import COUNT, fields, items
 from hapi_probe.store.snapshot import Snapshot
 from hapi_probe.store.tree import RankTree
 
@@ -18,28 +18,25 @@ _MOST_NAMED = 48
 _MOST_FILE_BYTES = 8 * SET_BYTES
 _NO_ROOM = "Some previews have no picture: a run keeps only a few megabytes of them."
 
-_NUMBER = schema.integer(-1, 2**63)
-_FIELD = {
-    "role": TEXT,
-    "shape": Items(COUNT, most=32),
-    "dtype": TEXT,
-    "text": TEXT,
-    "class?": TEXT,
-    "changed_in_place?": FLAG,
-    "png?": schema.matching(
-        "a PNG in base64", r"(?=iVBORw0KGgo)(?=(?:.{4})*$)[A-Za-z0-9+/]*={0,2}"
-    ),
-}
-_SAMPLE = {
-    "mode": layout.MODE,
-    "step": _NUMBER,
-    "index": _NUMBER,
-    "loss": or_null(schema.Value("a number", lambda value: type(value) in (int, float))),
-    "finding": or_null(TEXT),
-    "file": or_null(TEXT),
-    "fields": Items(_FIELD, most=16),
-}
-_SET = {"step": _NUMBER, "classes": Named(TEXT, TEXT), "samples": Items(_SAMPLE, most=1000)}
+_NUMBER = schema.integer(-1, 2**63 - 1)
+_FIELD = fields(
+    {"role": str, "shape": items(COUNT, most=32), "dtype": str, "text": str},
+    changed_in_place=bool,
+    png=schema.matching(r"(?=iVBORw0KGgo)(?=(?:.{4})*$)[A-Za-z0-9+/]*={0,2}"),
+    **{"class": str},
+)
+_SAMPLE = fields(
+    {
+        "mode": layout.MODE,
+        "step": _NUMBER,
+        "index": _NUMBER,
+        "loss": float | None,
+        "finding": str | None,
+        "file": str | None,
+        "fields": items(_FIELD, most=16),
+    }
+)
+_SET = fields({"step": _NUMBER, "classes": dict[str, str], "samples": items(_SAMPLE, most=1000)})
 
 
 def write_set(

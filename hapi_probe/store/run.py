@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from hapi_probe import display
 from hapi_probe.errors import OptionError, UnknownNameError
 from hapi_probe.options import check_choice
 from hapi_probe.record import FINGERPRINTS, KINDS, MODES, WEIGHT_KINDS, Bundle, Finding
@@ -64,9 +66,7 @@ class Run:
         return f"<Run {printable(snapshot.folder)}: {', '.join(facts)}>"
 
     def _repr_html_(self) -> str:
-        from hapi_probe.views.page import page_of
-
-        return page_of(self, compact=True)
+        return display.html_of["Run"](self)
 
     def snapshot(self) -> Snapshot:
         """What is committed now, for a view that reads several parts of one moment."""
@@ -141,7 +141,7 @@ class Run:
     def findings(self) -> list[Finding]:
         """What went wrong, in the order of steps, and then what belongs to no step."""
         snapshot = self._source.snapshot()
-        found = [from_fields(Finding, f) for m in snapshot.viewed.values() for f in m.findings]
+        found = [_finding(f) for m in snapshot.viewed.values() for f in m.findings]
         found.sort(key=lambda f: (f.step is None, MODES.index(f.mode), f.step or 0, not f.samples))
         if len(snapshot.ranks) > 1:  # every rank sees a fault that has spread
             firsts = {
@@ -244,3 +244,9 @@ def _unknown_series(snapshot: Snapshot, name: str, kind: str, mode: str) -> Unkn
     return UnknownNameError(
         f"{snapshot.folder} has no {mode} {kind} named '{printable(name)}'. {' '.join(hints)}"
     )
+
+
+def _finding(stored: dict[str, Any]) -> Finding:
+    """Formats 1 and 2 hold a finding's fix only as a line of its message."""
+    line = re.search(r"^\s*Fix: (.*)", stored["message"], re.MULTILINE)
+    return from_fields(Finding, {"fix": line and line[1], **stored})

@@ -1,14 +1,12 @@
-"""The limits of a stored run, and a way to state and check the form of its JSON documents."""
+"""The limits of a stored run, and the check of its JSON documents against their types."""
 
 from __future__ import annotations
 
 import json
 import math
-import re
-import reprlib
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from hapi_probe.errors import StoreError
 
@@ -24,9 +22,6 @@ MAX_JSON_ITEMS = 10_000_000
 MAX_JSON_DEPTH = 100
 MAX_COMPRESSION = 2**15  # zstd's own: a block takes 4 bytes or more, and holds at most 128 KiB
 
-_short = reprlib.Repr()
-_short.maxlevel, _short.maxstring = 2, 80
-
 
 class UnreadableError(StoreError):
     """A file is within reach, and is damaged or of a newer format."""
@@ -36,59 +31,31 @@ def damaged(where: object, problem: str) -> StoreError:
     return UnreadableError(f"{where} is damaged: {problem}.")
 
 
-@dataclass(frozen=True)
-class Value:
-    """A test of one value, and the words for what passes it."""
-
-    description: str
-    accepts: Callable[[Any], object]
+def integer(least: int, most: int) -> Any:
+    return Annotated[int, msgspec.Meta(ge=least, le=most)]
 
 
-@dataclass(frozen=True)
-class Items:
-    """A list of values of one form."""
-
-    item: Form
-    least: int = 0
-    most: int = MAX_JSON_ITEMS
+def matching(pattern: str) -> Any:
+    return Annotated[str, msgspec.Meta(pattern=rf"\A(?:{pattern})\Z")]
 
 
-@dataclass(frozen=True)
-class Named:
-    """An object with any number of keys of one form, and values of another."""
-
-    key: Value
-    item: Form
+def items(kind: Any, least: int = 0, most: int = MAX_JSON_ITEMS) -> Any:
+    return Annotated[list[kind], msgspec.Meta(min_length=least, max_length=most)]
 
 
-# A dict gives an object's known fields, where a final "?" marks one that may be absent. A tuple
-# gives the items of a list of fixed length.
-Form = Value | Items | Named | dict[str, Any] | tuple[Any, ...]
+def named(key: Any, value: Any) -> Any:
+    return dict[key, value]
 
 
-def integer(least: int, most: int) -> Value:
-    words = f"an integer from {least:,} to {most:,}"
-    return Value(words, lambda value: type(value) is int and least <= value <= most)
+def fields(required: dict[str, Any], **optional: Any) -> Any:
+    """Return the type of an object with these fields. It may have others too."""
+    kinds: list[Any] = [*required.items(), *((name, kind, None) for name, kind in optional.items())]
+    return msgspec.defstruct("Fields", kinds)
 
 
-def one_of(*choices: str) -> Value:
-    return Value(f"one of {', '.join(map(repr, choices))}", lambda value: value in choices)
-
-
-def matching(description: str, pattern: str) -> Value:
-    match = re.compile(pattern).fullmatch
-    return Value(description, lambda value: isinstance(value, str) and match(value))
-
-
-def or_null(form: Value) -> Value:
-    return Value(f"{form.description} or null", lambda value: value is None or form.accepts(value))
-
-
-TEXT = Value("a string", lambda value: isinstance(value, str))
-FLAG = Value("true or false", lambda value: isinstance(value, bool))
-TIME = Value("a Unix time", lambda value: type(value) in (int, float) and 0 <= value < 1e11)
+TIME = Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
 STEP, RANK = integer(0, MAX_STEPS), integer(0, MAX_RANKS - 1)
-COUNT, BYTES = integer(0, MAX_VALUES), integer(0, 2**63)
+COUNT, BYTES = integer(0, MAX_VALUES), integer(0, 2**63 - 1)
 
 
 def decode(content: bytes, where: str) -> Any:
@@ -117,38 +84,9 @@ def _finite(text: str) -> float:
     return number
 
 
-def check(value: Any, form: Form, where: str, field: str = "") -> None:
-    """Raise a StoreError that names the first field which does not have its form."""
-    if isinstance(form, Value):
-        if form.accepts(value):
-            return
-        expected = form.description
-    elif isinstance(form, dict | Named):
-        if isinstance(value, dict):
-            return _check_object(value, form, where, field)
-        expected = "an object"
-    else:
-        least, most = (form.least, form.most) if isinstance(form, Items) else (len(form),) * 2
-        if isinstance(value, list) and least <= len(value) <= most:
-            for n, item in enumerate(value):
-                check(
-                    item, form.item if isinstance(form, Items) else form[n], where, f"{field}[{n}]"
-                )
-            return
-        expected = f"a list of {least if least == most else f'{least} to {most:,}'} items"
-    name = f"`{field.lstrip('.')}`" if field else "its content"
-    raise damaged(where, f"{name} is {_short.repr(value)}, and must be {expected}")
-
-
-def _check_object(value: Any, form: dict[str, Any] | Named, where: str, field: str) -> None:
-    if isinstance(form, Named):
-        for key, item in value.items():
-            check(key, form.key, where, f"{field}[...]")
-            check(item, form.item, where, f"{field}[{key[:200]!r}]")
-        return
-    for name, inner in form.items():
-        key = name.removesuffix("?")
-        if key in value:
-            check(value[key], inner, where, f"{field}.{key}")
-        elif key == name:
-            raise damaged(where, f"`{f'{field}.{key}'.lstrip('.')}` is missing")
+def check(value: Any, kind: Any, where: str) -> None:
+    """Raise a StoreError that names the first field which is not of its type."""
+    try:
+        msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+        raise damaged(where, str(error).replace("`$.", "`")[:400]) from None

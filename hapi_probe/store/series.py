@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hapi_probe import display
 from hapi_probe.errors import OptionError, ShapeError, UnknownNameError
 from hapi_probe.record import Digest, Summary
 from hapi_probe.stats.summary import bin_edges, merge_digests, merge_summaries
@@ -51,9 +52,7 @@ class Series:
         )
 
     def _repr_html_(self) -> str:
-        from hapi_probe.views import notebook
-
-        return notebook.of_series(self)
+        return display.html_of["Series"](self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.values, dtype)

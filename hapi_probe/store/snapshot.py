@@ -28,6 +28,8 @@ from hapi_probe.store.marker import (
 _RANKS_TRIED = 32
 _SHARED_CHUNK_BYTES = 128 * 1024 * 1024
 
+_COLUMNS = schema.fields({"columns": list[str]})
+
 
 @dataclass
 class Snapshot:
@@ -157,7 +159,7 @@ class RunSource:
         if table not in self._columns and (content := self.folder.read(key)):
             where = f"{self.folder}/{key}"
             attributes = layout.attributes_of(content, where)
-            schema.check(attributes, {"columns": schema.Items(schema.TEXT)}, where)
+            schema.check(attributes, _COLUMNS, where)
             self._columns[table] = attributes["columns"]
         return self._columns.get(table)
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hapi_probe.globs import split_series
-from hapi_probe.health.units import DEAD_BELOW, SATURATED_BELOW
 from hapi_probe.record import MODES, NON_FINITE, Finding
+from hapi_probe.rules.values.dead_units import DEAD_BELOW
+from hapi_probe.rules.values.saturated_units import SATURATED_BELOW
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
 

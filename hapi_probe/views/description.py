@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from typing import Any
 
 import numpy as np
@@ -67,11 +66,9 @@ def _ending(facts: dict[str, Any]) -> list[str]:
 
 
 def _finding(finding: Finding, samples: RunSamples) -> dict[str, Any]:
-    lines = [line.strip() for line in finding.message.split("\n") if line.strip()]
-    fixes = [line for line in lines if re.match(r"Fix\b", line)]
     return dataclasses.asdict(finding) | {
-        "evidence": [line for line in lines if line not in fixes],
-        "fixes": [line.removeprefix("Fix: ") for line in fixes],
+        "evidence": finding.evidence,
+        "fixes": [finding.fix] if finding.fix else [],
         "previews": samples.named_by(finding),
     }
 

@@ -20,7 +20,8 @@ from paddle.vision.transforms import Compose
 from hapi_probe.bridge.loader.channel import readers_paused
 from hapi_probe.bridge.loader.in_thread import drop_reader
 from hapi_probe.datacheck.guard import DataGuard
-from hapi_probe.errors import DataError, DataWarning
+from hapi_probe.errors import DataError, DataWarning, warn
+from hapi_probe.rules.runner import Runner
 from tests.datacheck.parts import (
     Computed,
     Listed,
@@ -43,7 +44,9 @@ both_readers = pytest.mark.parametrize("workers", [0, pytest.param(2, marks=need
 
 
 def watch(loader, split="train"):
-    return DataGuard(False, None).watch(loader, split)
+    return DataGuard(False, None, Runner((), lambda finding, warning: warn(warning), None)).watch(
+        loader, split
+    )
 
 
 def drain(loader):
@@ -395,7 +398,7 @@ def test_the_slowest_step_is_named(workers):
         return blur(blur(default_collate_fn(samples)))
 
     def slowest(loader):
-        guard = DataGuard(False, None)
+        guard = DataGuard(False, None, Runner((), lambda finding, warning: warn(warning), None))
         drain(guard.watch(loader, "train"))
         return guard.slowest_parts["train"]
 

@@ -30,6 +30,7 @@ from tests.datacheck.parts import (
     rows,
 )
 from tests.platforms import needs_fork
+from tests.rules.traces import new_runner
 
 pytestmark = pytest.mark.compat
 
@@ -109,7 +110,9 @@ def test_a_full_check_of_an_endless_stream_ends_and_says_so(monkeypatch):
 
 
 def test_a_full_check_shows_its_progress(capsys):
-    DataGuard("full", None).check_before({"train": DataLoader(rows(), batch_size=8)})
+    DataGuard("full", None, new_runner()[0]).check_before(
+        {"train": DataLoader(rows(), batch_size=8)}
+    )
     assert "40/40" in capsys.readouterr().err
 
 
@@ -132,7 +135,9 @@ def test_a_full_check_is_split_between_the_ranks():
     loader, found = DataLoader(failing_at(21, lambda: None), batch_size=4), []
     for rank in range(3):
         try:
-            DataGuard("full", None, verbose=False, ranks=(rank, 3)).check_before({"eval": loader})
+            DataGuard("full", None, new_runner()[0], verbose=False, ranks=(rank, 3)).check_before(
+                {"eval": loader}
+            )
         except DataError as error:
             found.append((error.rank, error.split, error.index))
     assert found == [(2, "eval", 21)]

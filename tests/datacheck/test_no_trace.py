@@ -33,6 +33,7 @@ from tests.datacheck.parts import (
     rows,
 )
 from tests.platforms import needs_fork
+from tests.rules.traces import new_runner
 
 pytestmark = pytest.mark.compat
 
@@ -232,7 +233,9 @@ def test_a_fork_does_not_wait_for_the_reader_thread_that_it_left_behind(monkeypa
         yield process.call_forked(lambda: "answered")
 
     monkeypatch.setattr(channel, "_PAUSE_PATIENCE_SECONDS", 1e4)
-    watched = DataGuard(False, None).watch(DataLoader(rows(), batch_size=1), "train")
+    watched = DataGuard(False, None, new_runner()[0]).watch(
+        DataLoader(rows(), batch_size=1), "train"
+    )
     for _ in watched:
         with process.ForkedGenerator(fork_again, threaded=True) as child:
             assert next(child) == "answered"
@@ -260,7 +263,9 @@ def test_a_mapped_file_that_reading_changes_is_read_only_on_request():
         stored[i] /= 2
         return stored[i], 0
 
-    DataGuard("quick", None).check_before({"train": DataLoader(Computed(40, halve), batch_size=8)})
+    DataGuard("quick", None, new_runner()[0]).check_before(
+        {"train": DataLoader(Computed(40, halve), batch_size=8)}
+    )
     assert (stored == 8).all()
     assert [w.code for w in check_data(Computed(40, halve)).warnings] == ["changed-by-reading"]
     assert (stored <= 4).all()  # it was asked to read, and no write is dropped

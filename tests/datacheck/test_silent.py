@@ -4,7 +4,6 @@ import itertools
 import queue
 import ssl
 import warnings
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -20,7 +19,7 @@ from benchmarks.training_rules.faults import FAULTS
 from hapi_probe import DataWarning, OptionError, check_data
 from hapi_probe.datacheck import checker
 from hapi_probe.datacheck.guard import DataGuard
-from hapi_probe.datacheck.rules import WARNING_CODES
+from hapi_probe.rules.catalog import all_rules
 from tests.datacheck.parts import (
     Calls,
     Computed,
@@ -38,6 +37,7 @@ from tests.datacheck.parts import (
     rows,
 )
 from tests.platforms import needs_fork
+from tests.rules.traces import new_runner
 
 pytestmark = pytest.mark.compat
 
@@ -167,12 +167,10 @@ def test_a_silent_fault_gets_one_warning(name):
     assert words in str(outcome.warnings[0])
 
 
-def test_every_code_is_tested_and_documented():
-    page = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
+def test_every_code_is_tested():
     tested = {case()[0] for case in SILENT.values()} | {case.code for case in FAULTS.values()}
     tested.add("out-of-range")  # in tests/harm/test_without_a_fork.py
-    assert tested >= set(WARNING_CODES)
-    assert [code for code in WARNING_CODES if f"| `{code}` |" not in page] == []
+    assert tested >= {code for code, rule in all_rules().items() if rule.warning is DataWarning}
 
 
 def test_a_warning_is_silenced_by_its_code():
@@ -227,10 +225,9 @@ def codes_for(train, held_out, **options):
         "train": DataLoader(train, batch_size=32, shuffle=True, **options),
         "eval": DataLoader(held_out, batch_size=32, **options),
     }
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        DataGuard("quick", None).check_before(loaders)
-    return [w.message.code for w in caught if isinstance(w.message, DataWarning)]
+    runner, findings = new_runner()
+    DataGuard("quick", None, runner).check_before(loaders)
+    return [finding.code for finding in findings]
 
 
 @pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "diabetes", "digits"])

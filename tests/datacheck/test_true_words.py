@@ -128,7 +128,7 @@ def test_the_failing_line_is_named_wherever_the_dataset_is(folder):
     lines = ["import json", "class Data:", "  def __len__(self): return 8"]
     path.write_text("\n".join([*lines, "  def __getitem__(self, i): return json.loads('')"]))
     data = runpy.run_path(str(path), run_name="data")["Data"]()
-    assert "At data.py, line 4: def __getitem__" in str(error_of(data))
+    assert "data.py, line 4 (`def __getitem__" in str(error_of(data))
 
 
 class Files(paddle.io.Dataset):

@@ -11,7 +11,7 @@ from paddle.nn import functional as F
 
 from hapi_probe import DataError, DataWarning, HealthWarning, Probe, check_data, replay
 from hapi_probe.bridge.ranges import OutOfRange
-from hapi_probe.causes.losses import LossReader
+from hapi_probe.trace.losses import LossReader
 from tests.datacheck.parts import Calls, Listed
 from tests.nonfinite.parts import Apply
 from tests.platforms import needs_fork

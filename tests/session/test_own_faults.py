@@ -20,10 +20,11 @@ from hapi_probe import (
 )
 from hapi_probe.bridge import hapi
 from hapi_probe.dashboard.live import LiveDashboard
-from hapi_probe.datacheck import checker, rules
+from hapi_probe.datacheck import checker
 from hapi_probe.errors import best_effort
-from hapi_probe.health import monitor
 from hapi_probe.nonfinite.detector import NonFiniteDetector
+from hapi_probe.rules.catalog import all_rules
+from hapi_probe.rules.values.exploding_activations import ExplodingActivations
 from tests.platforms import FORKS
 from tests.support import Rows, mlp, other_notes, prepared, table
 
@@ -69,9 +70,7 @@ def test_best_effort_logs_and_raises_only_our_own_faults_and_only_when_debugging
 
 def test_a_health_rule_that_raises_is_switched_off_and_the_rest_go_on(monkeypatch):
     calls = []
-    row = monitor.RULES["exploding-activations"]
-    failing = row._replace(make=lambda: lambda summaries: broken(calls.append(1)))
-    monkeypatch.setitem(monitor.RULES, "exploding-activations", failing)
+    monkeypatch.setattr(ExplodingActivations, "check", lambda *given: broken(calls.append(1)))
     model = prepared()
     model.network[0].bias.set_value(np.full(12, -100, "float32"))
     run, said = fit(Probe(every=1), table(400), model)
@@ -87,22 +86,40 @@ def flat_targets():
     return Rows(x, x[:, 0]), prepared(lambda: nn.Linear(6, 1), nn.MSELoss())
 
 
-@pytest.mark.parametrize("code", sorted(set(rules.RULES) - {"broadcast-target", "loader-blocks"}))
+@pytest.mark.parametrize(
+    "code",
+    [
+        "augmentation-repeats",
+        "class-maps-differ",
+        "early-end",
+        "empty-epoch",
+        "eval-scale",
+        "failed-reads-hidden",
+        "repeated-by-workers",
+        "scaled-twice",
+        "splits-overlap",
+        "unscaled-pixels",
+    ],
+)
 def test_a_data_rule_that_raises_is_switched_off_and_the_rest_go_on(code, monkeypatch):
-    if code == "repeated-by-workers" and not FORKS:
-        pytest.skip("Paddle forks a DataLoader's workers only on Linux")
-    monkeypatch.setitem(rules.RULES, code, (rules.RULES[code][0], broken))
-    if code == "out-of-range":  # it is judged only where the first step stands in for the trial
-        monkeypatch.setattr(paddle, "get_device", lambda: "gpu:0")
+    monkeypatch.setattr(all_rules()[code], "check", broken)
     data, model = flat_targets()
-    workers = 2 * (code == "repeated-by-workers")
-    run, _ = fit(Probe(), data, model, eval_data=data, num_workers=workers)
+    run, _ = fit(Probe(), data, model, eval_data=data)
     assert [(f.code, f.mode) for f in run.findings] == [
         ("broadcast-target", m) for m in ("train", "eval")
     ]
     (note,) = other_notes(run)
     assert code in note and "KeyError: 'a bug'" in note
     assert run.status == "finished"
+
+
+@pytest.mark.parametrize("part", ["aliasing.FirstSamples.facts", "splits.shared_samples"])
+def test_a_fault_in_gathering_facts_costs_only_those(part, monkeypatch):
+    monkeypatch.setattr(f"hapi_probe.datacheck.observe.{part}", broken)
+    data, model = flat_targets()
+    run, _ = fit(Probe(), data, model, eval_data=data)
+    assert [finding.code for finding in run.findings] == ["broadcast-target"] * 2
+    assert "KeyError: 'a bug'" in other_notes(run)[0] and run.status == "finished"
 
 
 def test_a_data_warning_is_a_finding_with_the_same_code_and_text():

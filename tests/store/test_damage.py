@@ -177,7 +177,7 @@ def test_any_one_cell_may_be_damaged(where, cell, value):
         (("arrays", f"{SHARED}/summary", 0), 2, "have from 2 to 3 rows"),
         (("arrays", f"{SHARED}/series"), GONE, "does not list the array"),
         (("series", 0, "number"), GONE, "does not list the array"),
-        (("series", 0, "number"), -1, r"number` is -1"),
+        (("series", 0, "number"), -1, r">= 0 - at `series.0..number`"),
     ],
 )
 def test_shared_tables_must_agree_with_their_series(path, value, words):
@@ -206,20 +206,25 @@ def test_findings_and_bundles_may_be_damaged():
 @pytest.mark.parametrize(
     ("file", "path", "value", "words"),
     [
-        (ROOT, ("segments", 0, "ranks"), 3_000_000, "`segments[0].ranks` is 3000000"),
-        (ROOT, ("segments",), [], "`segments` is []"),
-        (ROOT, ("segments",), [0] * 100_001, "1 to 100,000 items"),
-        (ROOT, ("segments", 1, "first_step", "eval"), GONE, "first_step.eval` is missing"),
+        (ROOT, ("segments", 0, "ranks"), 3_000_000, "<= 65536 - at `segments[0].ranks`"),
+        (ROOT, ("segments",), [], "length >= 1 - at `segments`"),
+        (ROOT, ("segments",), [0] * 100_001, "length <= 100000"),
+        (
+            ROOT,
+            ("segments", 1, "first_step", "eval"),
+            GONE,
+            "field `eval` - at `segments[1].first_step`",
+        ),
         (ROOT, ("options", "x"), json.loads("[" * 200 + "]" * 200), "nested"),
-        (MARKER, ("state",), "paused", "`state` is 'paused'"),
+        (MARKER, ("state",), "paused", "'paused' - at `state`"),
         (MARKER, ("segment",), 2, "no such segment"),
-        (MARKER, ("next_step", "train"), 10**15, "next_step['train']"),
-        (MARKER, ("arrays", VALUES, 3), 0, "values'][3]` is 0"),
+        (MARKER, ("next_step", "train"), 10**15, "at `next_step[...]`"),
+        (MARKER, ("arrays", VALUES, 3), 0, ">= 1 - at `arrays[...][3]`"),
         (MARKER, ("arrays", VALUES, 3), 2**25, "a chunk of"),
         (MARKER, ("arrays", VALUES, 0), 10**12, "more than is stored"),
         (MARKER, ("arrays", VALUES, 1), "int32", "must be ['float32', [2]]"),
         (MARKER, ("arrays", "rank0/train/steps/loss", 0), 4, "from 3 to 4 rows"),
-        (MARKER, ("series", 1, "path"), "rank0/../../x", "a path inside the run"),
+        (MARKER, ("series", 1, "path"), "rank0/../../x", "at `series[1].path`"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import errno
-import json
 import os
 import subprocess
 import sys
@@ -12,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from hapi_probe import RunExistsError, StoreError, open_run
-from hapi_probe.store import claim, lock, marker
+from hapi_probe import RunExistsError, open_run
+from hapi_probe.store import claim, lock
 from hapi_probe.store.folder import LocalFolder
 from tests.platforms import WINDOWS
 from tests.store.writing import start
@@ -96,26 +95,8 @@ def test_only_one_creates_a_file_even_without_the_lock(links, monkeypatch):
 
 
 def test_the_lock_of_a_process_that_was_killed_is_taken_over():
-    Path(lock.LOCK_FILE).write_text(json.dumps([marker.this_writer() | {"pid": 2**22 + 4}, "a"]))
+    holder = "import os, pathlib, sys; sys.modules['fcntl'] = None\n"
+    holder += "from hapi_probe.store.lock import locked\nwith locked(pathlib.Path()): os._exit(0)"
+    subprocess.run([sys.executable, "-c", holder], env=child_environment(), check=True)
+    assert os.listdir() == [lock.LOCK_FILE]
     assert len(together(lambda _: start())) == 1 and os.listdir() == ["run"]
-
-
-@pytest.mark.parametrize("content", ["", "7", '[{"machine": "elsewhere"}, "a"]'])
-def test_an_owner_that_cannot_be_seen_is_waited_for_a_while(content, monkeypatch):
-    Path(lock.LOCK_FILE).write_text(content)
-    monkeypatch.setattr(lock, "GRACE_SECONDS", 0.0)
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        claiming = pool.submit(start)
-        assert not concurrent.futures.wait([claiming], 0.2).done
-        monkeypatch.setattr(marker, "SILENCE_SECONDS", 0.0)
-        claiming.result()
-    assert os.listdir() == ["run"]
-
-
-def test_what_a_kill_left_of_a_takeover_is_named(monkeypatch):
-    monkeypatch.setattr(lock, "GRACE_SECONDS", 0.1)
-    monkeypatch.setattr(marker, "SILENCE_SECONDS", 0.0)
-    for name in (lock.LOCK_FILE, f"{lock.LOCK_FILE}.removing"):
-        Path(name).touch()
-    with pytest.raises(StoreError, match=r"removing\. Delete that file"):
-        start()

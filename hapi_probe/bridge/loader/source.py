@@ -53,6 +53,8 @@ class Source:
     overrides_iter: bool = False  # a subclass of DataLoader handles each batch before the model
     # Whether the trial's reads matched the dataset's list of "files", and that of its "classes".
     proofs: dict[str, bool] = dataclasses.field(default_factory=dict)
+    # The data guard's monitor for each split. They go with the last batch that names this source.
+    monitors: dict[str, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls: type[S], loader: Any) -> S:
@@ -74,7 +76,11 @@ class Source:
 
     def changed(self, **changes: Any) -> Source:
         """Return a copy with some other parts, which holds all of its parts."""
-        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        own = {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if field.init
+        }
         return Source(**own | changes)
 
     def collate(self, samples: list[Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hapi_probe.datacheck.batch import Batch
-from hapi_probe.datacheck.problem import field_name
+from hapi_probe.rules.facts.data import field_name
 
 _USUAL_SIZES = (28, 32, 64, 96, 112, 128, 224, 227, 256, 299)
 

@@ -14,8 +14,8 @@ from hapi_probe.datacheck import datasets
 from hapi_probe.datacheck.batch import Batch
 from hapi_probe.datacheck.fields import Kind, kind_of
 from hapi_probe.datacheck.model_trial import ModelTrial, TrialResult
-from hapi_probe.datacheck.problem import field_name
 from hapi_probe.errors import format_error
+from hapi_probe.rules.facts.data import field_name
 
 
 def feeding(trial: ModelTrial, batch: Batch) -> list[str]:
@@ -47,25 +47,13 @@ def named(network: paddle.nn.Layer, layer: paddle.nn.Layer) -> str:
     return f"{'the network' if name is None else f'layer {name}'} ({_layer(layer)})"
 
 
-def out_of_range(network: paddle.nn.Layer, size: int, table: Any, found: int) -> tuple[str, str]:
-    """Say what is wrong with a label, or with an id of the embedding whose weight is `table`.
-
-    Returns that sentence and the fix.
-    """
+def table_name(network: paddle.nn.Layer, table: Any) -> str | None:
+    """Name the embedding whose weight is `table`. None stands for the classes of a loss."""
     if table is None:
-        noun, limit = "label", f"the network gives {text.counted(size, 'class', 'classes')}"
-        other = "give the network more outputs, or pass it to the loss as ignore_index"
-    else:
-        inside = network.named_sublayers()
-        name = next((n for n, layer in inside if getattr(layer, "weight", None) is table), None)
-        owner = "an embedding" if name is None else f"layer {name} (Embedding)"
-        noun, limit = "id", f"{owner} has {size} rows"
-        other = "map it to an id for unknown tokens, or enlarge the embedding"
-    if found < 0:  # no larger layer has room for it
-        other = "or pass it to the loss as ignore_index"
-        other = other if table is None else "or map it to an id for unknown tokens"
-    what = f"has the {noun} {found}, but {limit}: {noun}s must be from 0 to {size - 1}."
-    return what, f"Fix: correct the {noun}, {other}."
+        return None
+    inside = network.named_sublayers()
+    name = next((n for n, layer in inside if getattr(layer, "weight", None) is table), None)
+    return "an embedding" if name is None else f"layer {name} (Embedding)"
 
 
 def _kind(value: Any) -> Kind:

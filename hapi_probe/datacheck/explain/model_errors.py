@@ -24,6 +24,7 @@ from hapi_probe.datacheck.model_trial import ModelTrial, TrialResult
 from hapi_probe.datacheck.problem import Problem, cause_of
 from hapi_probe.errors import best_effort
 from hapi_probe.guilty_rows import SEARCH_SECONDS, find_failing_rows
+from hapi_probe.rules.facts import data as facts
 
 
 def guilty_rows(batch: Batch, fails: Callable[[Batch], bool]) -> list[int]:
@@ -118,8 +119,13 @@ class ModelErrorExplainer:
             lines.append(f"If the {noun}s count from 1, subtract 1: this batch then runs.")
         for row in np.flatnonzero(bad.reshape(len(bad), -1).any(1)).tolist():
             found = np.ravel(value[row])[np.ravel(bad[row])][0]
-            what, fix = messages.out_of_range(self.trial.feed.network, size, table, found)
-            yield self._about(row, what, lines=[*lines, fix], path=path, cause=f"range {path}")
+            key, name = self.batch.key(row), messages.table_name(self.trial.feed.network, table)
+            fact = facts.OutOfRange(self.explainer.where(key, path), int(found), size, name)
+            problem = Problem.of(fact).refuse()
+            problem.lines[1:1] = [f"It is row {row} of its batch."] * bool(
+                row and key is None
+            ) + lines
+            yield problem
 
     def _odd_sample(self) -> list[Problem]:
         """One sample of another dtype changes the whole batch's."""

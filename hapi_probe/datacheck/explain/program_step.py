@@ -13,8 +13,8 @@ from hapi_probe.bridge.static.index_ranges import ranges_in
 from hapi_probe.datacheck.batch import keys_of
 from hapi_probe.datacheck.explain.read_errors import ReadErrorExplainer
 from hapi_probe.datacheck.problem import Problem
+from hapi_probe.rules.facts.data import OutOfRange
 from hapi_probe.step import LoadedBatch
-from hapi_probe.text import counted
 
 
 def out_of_range(
@@ -31,14 +31,8 @@ def out_of_range(
         same = (path for path, field in fields if np.array_equal(np.ravel(field), values.ravel()))
         if (path := next(same, None)) is None:  # the loop has made it, and may have moved its rows
             continue
-        noun, limit = "id", f"the embedding that {name!r} feeds has {counted(size, 'row')}"
-        if is_label:
-            noun, limit = "label", f"the program gives {counted(size, 'class', 'classes')}"
+        table = None if is_label else f"the embedding that {name!r} feeds"
         bad = ((values < 0) | (values >= size)) & (values != ignored)
         for row in np.flatnonzero(bad.any(1)).tolist():
-            found = values[row][bad[row]][0]
-            what = f"has the {noun} {found}, but {limit}: {noun}s must be from 0 to {size - 1}."
-            fix = f"Fix: correct the {noun}, or make room for it in the program."
-            details: dict[str, Any] = {"lines": [fix], "path": path, "cause": f"range {path}"}
-            key = None if keys is None else keys[row]
-            yield Problem(what, **details) if key is None else explainer.about(key, what, **details)
+            where = explainer.where(None if keys is None else keys[row], path)
+            yield Problem.of(OutOfRange(where, int(values[row][bad[row]][0]), size, table)).refuse()

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import copy
 import dataclasses
-import linecache
 import os
 import re
 import traceback
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from hapi_probe import text
-from hapi_probe.bridge import functions, nested
+from hapi_probe.bridge import nested
 from hapi_probe.bridge.loader.source import ReadFailure, Source
 from hapi_probe.bridge.nested import Path
 from hapi_probe.datacheck import datasets, names, plan
@@ -29,6 +28,8 @@ from hapi_probe.datacheck.explain.transform_fixes import (
 from hapi_probe.datacheck.fields import Kind, described, kind_of, layout_of, value_at
 from hapi_probe.datacheck.problem import Problem, cause_of, index_of
 from hapi_probe.errors import best_effort, format_error
+from hapi_probe.lines import line_of_error
+from hapi_probe.rules.facts.data import ReadStopped, Where
 from hapi_probe.sandbox import process
 
 _PEERS, _READS_AGAIN = 7, 8
@@ -64,17 +65,20 @@ class ReadErrorExplainer:
         key, what = failure.keys[len(failure.samples)], f"could not be read: {format_error(error)}"
         return [self.about(key, what, lines=_users_line(error), cause=cause_of(error))]
 
+    def where(self, key: Any, path: Any = None, error: str = "") -> Where:
+        """Name the sample that has this key, or this place in a stream. None stands for any."""
+        source, split = self.source, self.split
+        if key is None or source.stream:
+            return Where(split, key if source.workers < 2 else None, path=path)
+        index, listed = index_of(key), names.listed_file(source.dataset, key)
+        file = listed if listed is not None and listed in error else names.file_of(source, key)
+        return Where(split, index, file, path, repr(key) if index is None else None)
+
     def about(self, key: Any, what: str, **details: Any) -> Problem:
-        """A problem with the sample that has this key, or this place in a stream."""
-        source = self.source
-        if source.stream:
-            return Problem(what, index=key if source.workers < 2 else None, **details)
-        index = index_of(key)
-        what = what if index is not None else f"at key {key!r} {what}"
-        listed = names.listed_file(source.dataset, key)
-        is_in_error = listed is not None and listed in what
-        file = listed if is_in_error else names.file_of(source, key)
-        return Problem(what, index=index, file=file, **details)
+        """Return a problem with the sample that has this key."""
+        where = self.where(key, error=what)
+        what = what if where.key is None else f"at key {where.key} {what}"
+        return Problem(what, index=where.index, file=where.file, **details)
 
     def _worker(self, failure: ReadFailure) -> list[Problem]:
         error = failure.error or RuntimeError("collate_fn returned None")
@@ -105,12 +109,15 @@ class ReadErrorExplainer:
         error, key, source = failure.error, failure.keys[len(failure.samples)], self.source
         assert error is not None
         if isinstance(error, StopIteration):
-            lines = [*_users_line(error), "Fix: give next() a default, or leave this sample out."]
-            what = "raised StopIteration, which ends the epoch there without an error."
-            if source.workers:
-                what = "could not be read: it raised StopIteration."
-            code = None if source.workers else "early-end"
-            return [self.about(key, what, lines=lines, code=code, cause="stop")]
+            problem = Problem.of(ReadStopped(self.where(key), line_of_error(error)))
+            if not source.workers:
+                return [problem]
+            lines = problem.refuse().lines[1:]
+            return [
+                self.about(
+                    key, "could not be read: it raised StopIteration.", lines=lines, cause="stop"
+                )
+            ]
         if (first := _error_before_recursion(error)) is not None:
             return [self._retried(key, first)]
         cause, failed = cause_of(error), _failed_step(error)
@@ -163,14 +170,11 @@ class ReadErrorExplainer:
 
     def _none(self, failure: ReadFailure) -> list[Problem]:
         keys = failure.keys[: len(failure.samples)]
-        what = f"made collate_fn ({datasets.name_of(self.source.collate_fn)}) return None"
-        what += ", which ends the epoch there without an error."
-        lines = ["Fix: always return a batch from collate_fn, and leave bad samples out earlier."]
+        name = datasets.name_of(self.source.collate_fn)
         alone = [k for k, s in zip(keys, failure.samples, strict=True) if not self._batches(s, s)]
         if not alone or len(alone) == len(keys) > 1:
-            what = f"(the batch of samples {text.listing(keys)}) {what}"
-            return [Problem(what, lines, code="early-end", cause="none")]
-        return [self.about(k, what, lines=lines, code="early-end", cause="none") for k in alone]
+            return [Problem.of(ReadStopped(self.where(None), None, name, text.listing(keys)))]
+        return [Problem.of(ReadStopped(self.where(key), None, name)) for key in alone]
 
     def _collate(self, failure: ReadFailure) -> list[Problem]:
         source, samples = self.source, failure.samples
@@ -337,10 +341,7 @@ def _error_before_recursion(error: BaseException) -> BaseException | None:
 
 def _users_line(error: BaseException) -> list[str]:
     """The last line of the user's own code on the traceback."""
-    if (line := functions.line_of_error(error)) is None:
-        return []
-    code = linecache.getline(*line).strip()
-    return [f"At {os.path.basename(line.file)}, line {line.number}" + f": {code}" * bool(code)]
+    return [] if (line := line_of_error(error)) is None else [f"At {line}"]
 
 
 def _hints(source: Source, error: BaseException, key: Any = None) -> list[str]:

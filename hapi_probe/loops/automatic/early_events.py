@@ -6,10 +6,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from hapi_probe.causes.finder import CauseFinder
-from hapi_probe.session.dispatch import Dispatcher
+from hapi_probe.errors import best_effort
+from hapi_probe.rules.facts.loop import Progress
+from hapi_probe.rules.facts.weights import StateLoaded
+from hapi_probe.rules.runner import RuleSet
 from hapi_probe.session.recorder import Recorder
-from hapi_probe.step import Clock, TrainingSetup
+from hapi_probe.trace.weights import state_loaded
 
 
 class EarlyEvents:
@@ -28,8 +30,8 @@ class EarlyEvents:
         on_late_update: Callable[[Any], None],
     ) -> None:
         self._recorder, self._is_alone, self._on_late_update = recorder, is_alone, on_late_update
-        self.thread = threading.get_ident()
-        self._rules: Dispatcher | None = None
+        self.thread: int | None = threading.get_ident()
+        self._loads: list[StateLoaded] = []
         self._began_alone = False
 
     def loss_scaled(self, scaler: Any, loss: Any) -> None: ...
@@ -43,14 +45,11 @@ class EarlyEvents:
         elif event == "on_after_update" and self._began_alone and not self._is_alone():
             self._on_late_update(*args)
         elif event == "on_state_loaded" and recorder.options.health and self._is_alone():
-            if self._rules is None:
-                setup = TrainingSetup(args[0])
-                finder = CauseFinder(setup, recorder.options, recorder)
-                self._rules = Dispatcher([finder], setup, Clock(), recorder, finds_calls=False)
-            self._rules.between(event, *args)
+            with best_effort("reading a checkpoint's keys", recorder.check_fault):
+                self._loads.append(state_loaded(id(args[0]), *args))
 
     def judge(self) -> None:
-        """Only now, since a script may load a checkpoint again under other names."""
-        rules, self._rules = self._rules, None
-        if rules is not None:
-            rules.close()
+        """Report on the checkpoints. This is late because a script may retry with renamed keys."""
+        loads, self._loads = self._loads, []
+        if loads and not self._recorder.rank:
+            RuleSet(self._recorder.runner).check(*loads, Progress(ended="call"))

@@ -11,7 +11,6 @@ from typing import Any
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.loaders import Feed, Fetched, LoaderPass, Loaders
 from hapi_probe.loops.automatic.recording import Recording
-from hapi_probe.options import is_due
 from hapi_probe.record import Note, is_learning_rate
 from hapi_probe.session.passes import Pass
 from hapi_probe.step import Step
@@ -150,7 +149,7 @@ class PendingSteps:
         for mode, leader in list(self._leaders.items()):
             if leader is not None and leader.is_exhausted and not self._loaders.is_waiting(leader):
                 del self._leaders[mode]
-                self._recording.session.end_pass(mode)
+                self._recording.session.passes.end(mode)
 
     def _tell_pass_end(self) -> None:
         """The rules count passes, also in a loop whose update never comes."""
@@ -174,9 +173,7 @@ class PendingSteps:
         return None
 
     def _is_due(self, mode: str, number: int, place: int) -> bool:
-        if mode == "train":
-            return is_due(self._options.every, number)
-        return is_due(self._options.eval_every or 1, place)
+        return self._recording.session.schedule.records(mode, number if mode == "train" else place)
 
     def _store(self, outcome: Outcome, mode: str) -> None:
         step, session = outcome.step, self._recording.session
@@ -212,5 +209,5 @@ class PendingSteps:
                 return
         self._leaders[mode] = source
         loader = None if source is None else ()
-        self._epochs[mode] = self._recording.session.begin_pass(mode, loader)
+        self._epochs[mode] = self._recording.session.passes.begin(mode, loader)
         self._epochs[mode].is_told = source is not None and source.is_told

@@ -151,7 +151,7 @@ class Recording:
             findings = list(self.recorder.findings)
             session.close(failed=is_stray, announce=not is_stray)
             for finding in findings:
-                self.recorder.report(finding, None)
+                self.recorder.add_finding(finding, None)
         self._session = None
 
     def _make_way(self, successor: Recorder) -> bool:

@@ -1,1 +1,0 @@
-"""The training rules, which name the cause when a run trains and does not learn."""

@@ -1,1 +1,0 @@
-"""Health rules, which read step records and need no Paddle."""

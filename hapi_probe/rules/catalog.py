@@ -1,0 +1,57 @@
+"""Find every rule, and describe them for `hapi-probe explain` and for the docs."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import pkgutil
+from typing import NamedTuple
+
+from hapi_probe.errors import OptionError
+from hapi_probe.rules.base import Rule
+from hapi_probe.text import closest
+
+_GROUPS = ("network", "loop", "labels", "data", "values")
+
+
+class Explanation(NamedTuple):
+    """What a rule's own file says about it."""
+
+    code: str
+    group: str  # its title
+    summary: str
+    text: str  # the rest of the docstring, with the example
+
+
+@functools.cache
+def all_rules() -> dict[str, type[Rule]]:
+    """Return each rule by its code, group by group."""
+    found = {}
+    for group in _GROUPS:
+        package = importlib.import_module(f"{__package__}.{group}")
+        for file in pkgutil.iter_modules(package.__path__):
+            module = importlib.import_module(f"{package.__name__}.{file.name}")
+            for _, kind in inspect.getmembers(module, inspect.isclass):
+                if issubclass(kind, Rule) and kind.__module__ == module.__name__:
+                    found[kind.code] = kind
+    return found
+
+
+def explain(code: str) -> Explanation:
+    """Describe a code. An unknown one raises an OptionError that offers the nearest."""
+    if (rule := all_rules().get(code)) is None:
+        raise OptionError(f"There is no code {code!r}. {closest(code, all_rules())}")
+    summary, _, text = inspect.cleandoc(rule.__doc__ or "").partition("\n\n")
+    group = importlib.import_module(rule.__module__.rpartition(".")[0]).__doc__ or ""
+    return Explanation(code, group.partition(":")[0], " ".join(summary.split()), text)
+
+
+def table_of_codes() -> str:
+    """Return the Markdown table that `docs/findings.md` holds."""
+    rows, group = ["| Code | What was found |", "|---|---|"], None
+    for each in map(explain, all_rules()):
+        if each.group != group:
+            rows.append(f"| **{(group := each.group)}** | |")
+        rows.append(f"| `{each.code}` | {each.summary} |")
+    return "\n".join(rows)

@@ -1,0 +1,1 @@
+"""The data: samples that train without an error, and teach the wrong thing."""

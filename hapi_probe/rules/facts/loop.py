@@ -1,0 +1,82 @@
+"""Facts about the training loop: its backward passes, updates and clears, and its progress."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hapi_probe.lines import Line
+
+
+class Backward(NamedTuple):
+    """A backward pass has run, in a training step or between steps."""
+
+    step: int  # how many training steps had ended
+    # Whether it left a gradient. This is looked at only in a loop that never calls `clear_grad`.
+    has_gradient: bool | None
+
+
+class Update(NamedTuple):
+    """An optimizer is about to update its weights."""
+
+    optimizer: int
+    kind: str
+    line: Line | None
+    # The gradients of its last update were still there at each backward pass since.
+    is_stale: bool
+    has_moved: bool  # its last update was stale too, and moved the weights
+    has_gradient: bool | None  # looked at only after a clear, or if no clear has ever been seen
+
+
+class Clear(NamedTuple):
+    """An optimizer's `clear_grad`, or a layer's `clear_gradients`, has run."""
+
+    optimizer: int | None  # None for a layer
+    is_whole: bool  # it has cleared all that the optimizers hold
+    line: Line | None
+
+
+class StepEvents(NamedTuple):
+    """The events up to a step's end, in order. While a rule reads them, none is missed."""
+
+    events: list[Backward | Update | Clear]
+
+
+class Scheduler(NamedTuple):
+    """An optimizer's schedule for its learning rate."""
+
+    number: int
+    kind: str
+    last_epoch: int  # how often it has been stepped
+    warmup_steps: int
+    learning_rate: float
+    waits_for_plateau: bool
+
+
+class OptimizerState(NamedTuple):
+    """An optimizer that the user named, or that was seen to update."""
+
+    number: int
+    kind: str
+    is_named: bool
+    has_updated: bool
+    is_still: bool  # it has not updated, and its weights are known not to have moved otherwise
+    scheduler: Scheduler | None
+
+
+class Progress(NamedTuple):
+    """How far a network's training has come, over all calls. Each step is in just one."""
+
+    steps: int = 0  # the training steps that have ended
+    passes: int = 0  # the training passes that have ended
+    ended: str | None = None  # the mode of the pass that has just ended, or "call"
+    losses: Sequence[float] = ()  # of each step since the last Progress; NaN where it is not known
+    learning_rates: Sequence[float] = ()  # the highest at each of those steps, or NaN
+    optimizers: Sequence[OptimizerState] = ()
+    has_loader: bool = False  # else there are no passes to count
+    is_hapi: bool = False
+    is_static: bool = False
+
+    @property
+    def schedulers(self) -> list[Scheduler]:
+        return [each.scheduler for each in self.optimizers if each.is_named and each.scheduler]

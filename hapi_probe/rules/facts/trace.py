@@ -1,0 +1,213 @@
+"""A closely watched step: the layers that ran, the functions called, and the graph of the loss."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from hapi_probe.lines import Line
+from hapi_probe.rules.facts.weights import Weight
+from hapi_probe.text import listing, sentence
+
+DROPOUTS = (
+    *("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"),
+    "scaled_dot_product_attention",
+)
+# Each of these functions gives values that have no gradient.
+CUTS = ("numpy", "detach", "item", "tolist", "__array__", "argmax", "argmin", "to_tensor")
+# Operations whose gradient is zero everywhere.
+FLAT = frozenset(("Round", "Floor", "Ceil", "Sign", "Trunc"))
+# Operations that move, copy or drop values, and leave the rest as they are.
+MOVING = frozenset(
+    (
+        *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "ViewShape", "Contiguous"),
+        *("Cast", "Assign", "Slice", "StridedSlice", "Gather", "GatherNd", "IndexSelect"),
+        *("MaskedSelect", "IndexElementwiseGet", "Dropout", "BilinearInterp", "NearestInterp"),
+    )
+)
+
+
+@dataclass
+class Graph:
+    """The autograd graph. A node is a number, and 0 stands for a tensor that has no gradient."""
+
+    kinds: list[str] = field(default_factory=lambda: [""])  # of each node, such as "Softmax"
+    sources: list[tuple[int, ...]] = field(default_factory=lambda: [()])
+
+    def trail(self, node: int, through: Collection[str] = MOVING) -> list[int]:
+        """Return the node and those before it, up to the first that is not of these kinds."""
+        found = []
+        while node:
+            found.append(node)
+            node = next(iter(self.sources[node]), 0) if self.kinds[node] in through else 0
+        return found
+
+    def upstream(self, nodes: Iterable[int], ends: Collection[str] = ()) -> set[int]:
+        """Return the nodes and all that lead to them, but nothing before the kinds in `ends`."""
+        found = set(nodes)
+        waiting = list(found)
+        while waiting:
+            if self.kinds[node := waiting.pop()] not in ends:
+                waiting += (new := set(self.sources[node]) - found)
+                found |= new
+        return found - {0}
+
+
+class LayerName(NamedTuple):
+    """A layer's name in the network, which is None if it is no sublayer, and its class."""
+
+    name: str | None
+    kind: str
+
+    def __str__(self) -> str:
+        if self.name is None:
+            return sentence("a {kind}", kind=self.kind)
+        return f"'{self.name}' ({self.kind})"
+
+
+def name_of(layer: LayerName | None) -> str | None:
+    return None if layer is None else layer.name
+
+
+@dataclass(eq=False)
+class LayerRun:
+    """A layer that ran, and has weights or a mode. Its inputs are those of its first call."""
+
+    layer: LayerName
+    weights: list[Weight]  # its own
+    has_gradient: bool  # it did not run under `no_grad`
+    network_training: bool  # the mode of the network that was called
+    input_has_graph: bool
+    input_is_new: bool  # floats that were neither given to the network nor to an earlier layer
+    follows_mode: bool  # it acts differently in train mode and in eval mode
+    momentum: float | None = None  # of a BatchNorm
+    statistics: tuple[int, ...] = ()  # the numbers of its running mean and variance
+    modes: set[bool] = field(default_factory=set)  # the values of `training`
+    nodes: list[int] = field(default_factory=list)  # of its outputs
+    learns: bool = False  # a gradient has reached it
+
+    @property
+    def trainable(self) -> list[Weight]:
+        return [weight for weight in self.weights if weight.is_trainable]
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether an optimizer holds one of its trainable weights."""
+        return any(weight.is_held for weight in self.trainable)
+
+
+def listed(runs: Iterable[LayerRun]) -> str:
+    return listing((run.layer for run in runs), 4)
+
+
+@dataclass(eq=False)
+class FunctionCall:
+    """A call of one of Paddle's functions."""
+
+    name: str
+    shape: tuple[int, ...]  # of the first argument
+    given: dict[str, Any]  # the arguments that are plain values
+    source: int  # the node of the first argument
+    node: int  # that of the result
+    layer: LayerName | None  # the innermost that was running
+    line: Line | None  # if the user's code called it directly
+    network_training: bool
+    layers_before: int  # how many had run by then
+    rows: int  # of the batch
+
+    def __str__(self) -> str:
+        """Name the call by the user's line, or else by its layer."""
+        if self.line is not None:
+            return sentence("{name}() at {line}", name=self.name, line=self.line)
+        return self.name + "()" if self.layer is None else str(self.layer)
+
+
+class MadeWeight(NamedTuple):
+    """A weight that was made while a layer's `forward` ran, and that got a gradient."""
+
+    owner: str | None  # the class of the layer that it belongs to
+    maker: LayerName
+    line: Line
+    is_held: bool
+    checksum: int  # of its first values
+
+
+class MetricInput(NamedTuple):
+    """The predictions that one of Paddle's own metrics was given."""
+
+    metric: str  # its class
+    shape: tuple[int, ...]
+    lowest: float | None  # of the floats that `update` got, if they were on the host
+    topk: int | None  # of an Accuracy
+    line: Line | None
+
+
+class HiddenWeights(NamedTuple):
+    """Weights that got gradients, and sit in a plain container in an attribute of a layer."""
+
+    attribute: str
+    container: str  # "dict", "list" and the like
+    weights: list[Weight]
+
+
+@dataclass(eq=False)
+class StepTrace:
+    """What was seen of one step. Only a training step has a graph."""
+
+    mode: str
+    graph: Graph = field(default_factory=Graph)
+    runs: list[LayerRun] = field(default_factory=list)  # in order
+    calls: list[FunctionCall] = field(default_factory=list)
+    made: list[MadeWeight] = field(default_factory=list)
+    metrics: list[MetricInput] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)  # the nodes of the network's float outputs
+    network_calls: int = 0
+    rows_are_samples: bool = False  # the network's output has a row for each sample of a loader
+    backwards: int = 0
+    reached: set[int] = field(default_factory=set)  # all that a gradient flows back to
+    is_whole: bool = True  # no part was compiled, or too large to follow
+    held: list[Weight] = field(default_factory=list)  # by the optimizers
+    # Those of them that are trainable, are not the network's, and take no part in the loss.
+    strangers: list[Weight] = field(default_factory=list)
+    hidden: list[HiddenWeights] = field(default_factory=list)
+    # By name, the network's tensors that are no parameters, get gradients and have no optimizer.
+    plain_tensors: dict[str, Weight] = field(default_factory=dict)
+
+    @property
+    def is_plain_evaluation(self) -> bool:
+        """Whether it evaluates, and neither adapts the network nor samples it several times."""
+        return self.mode == "eval" and not self.backwards and self.network_calls < 3
+
+    def run_behind(self, node: int, through: Collection[str] = MOVING) -> LayerRun | None:
+        """Return the layer whose output this node is, apart from such operations."""
+        trail = set(self.graph.trail(node, through))
+        return next((run for run in self.runs if not trail.isdisjoint(run.nodes)), None)
+
+    def dropouts(self, *, active: bool) -> list[FunctionCall]:
+        """Return the dropouts with a rate above zero that were on, or those that were off."""
+        return [
+            call
+            for call in self.calls
+            if call.name in DROPOUTS
+            and call.given.get("p", 0.5 if "dropout" in call.name else 0)
+            and bool(call.given.get("training", True)) == active
+        ]
+
+
+class Mixing(NamedTuple):
+    """The trial has changed some rows of a batch, and the outputs of the others changed too.
+
+    That begins `inside` a layer of Paddle's, or `after` one layer and `before` another. It is sent
+    ahead of the trace of each early training step.
+    """
+
+    shape: tuple[int, ...]  # of the network's output
+    inside: LayerName | None = None
+    given: tuple[int, ...] = ()  # the shape of that layer's input
+    after: LayerName | None = None
+    before: LayerName | None = None
+    is_even: bool = False  # the rows' places in the batch make no difference
+    has_samples: bool = False  # a loader has shown that the rows are samples
+    is_consecutive: bool = False  # and they follow each other in their dataset
+    input_sum: float = 0.0  # of this step's first input

@@ -1,0 +1,1 @@
+"""The loop: faults in how it uses its optimizers, modes and metrics."""

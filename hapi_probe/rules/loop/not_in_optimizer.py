@@ -1,0 +1,105 @@
+"""The rule `not-in-optimizer`."""
+
+from __future__ import annotations
+
+from hapi_probe.record import Finding
+from hapi_probe.rules.base import STILL
+from hapi_probe.rules.facts.trace import LayerRun, StepTrace, listed
+from hapi_probe.rules.facts.weights import Weight, size_of
+from hapi_probe.rules.left_out import LeftOut
+from hapi_probe.text import listing, sentence
+
+
+class NotInOptimizer(LeftOut):
+    """A layer gets gradients, is in no optimizer, and was plainly meant to learn.
+
+    It comes after layers that are trained, it was replaced after the optimizer was made, or the
+    optimizer holds another network. To leave out the first layers, or most of a network, is how a
+    head or an adapter is trained, and is not reported.
+
+    Example:
+        optimizer = paddle.optimizer.Adam(parameters=network.parameters())
+        network.head = nn.Linear(512, 10)
+
+    Use instead:
+        network.head = nn.Linear(512, 10)
+        optimizer = paddle.optimizer.Adam(parameters=network.parameters())
+    """
+
+    code = "not-in-optimizer"
+    hides = (*STILL, "exploding-gradients")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._plain: dict[str, Weight] = {}
+
+    def suspect(self, trace: StepTrace) -> tuple[list[Weight], Finding] | None:
+        if not (trace.is_whole and trace.held):  # the user's own optimizer may show no weights
+            return None
+        runs = [run for run in trace.runs if run.learns and run.trainable and True in run.modes]
+        left = [run for run in runs if not run.is_trained]
+        trained = [run for run in runs if run.is_trained]
+        if not left:
+            return self._plain_tensors(trace)
+        strangers, held = trace.strangers, [w for w in trace.held if w.is_trainable]
+        if strangers and not trained and len(strangers) == len(held):
+            why = sentence(
+                "The optimizer holds other weights, which get no gradient: another network's."
+            )
+        elif replaced := _replaced(left, {weight.shape for weight in strangers}):
+            left = replaced
+            why = sentence("The optimizer holds weights that are no longer in the network.")
+        elif (after := _after(trace, left, trained)) and _are_few(left, trained):
+            left, why = after, sentence("The layers before are trained.")
+        else:
+            return None
+        evidence = sentence(
+            "{layers}: trainable and given gradients, but in no optimizer. {why}",
+            layers=listed(left),
+            why=why,
+        )
+        fix = sentence(
+            "make the optimizer from network.parameters(), once the network is complete. If the "
+            "weights are meant to stay, set their `stop_gradient`."
+        )
+        weights = [weight for run in left for weight in run.trainable]
+        return weights, self.finding(evidence, fix, layer=left[0].layer.name)
+
+    def _plain_tensors(self, trace: StepTrace) -> tuple[list[Weight], Finding] | None:
+        """An input that the network keeps gets a gradient too, but is another on each step."""
+        earlier, self._plain = self._plain, trace.plain_tensors
+        if not (found := {name: w for name, w in self._plain.items() if earlier.get(name) == w}):
+            return None
+        evidence = sentence(
+            "{names}: given gradients, but a plain tensor, so parameters() leaves it out and it is "
+            "in no optimizer.",
+            names=listing(map(repr, found), 4),
+        )
+        fix = sentence("make it with self.create_parameter(...).")
+        return list(found.values()), self.finding(evidence, fix, layer=next(iter(found)))
+
+
+def _replaced(left: list[LayerRun], shapes: set[tuple[int, ...]]) -> list[LayerRun]:
+    """Return the layers with a matrix that differs from a stranger's in one length at most."""
+    return [
+        run
+        for run in left
+        if any(
+            len(weight.shape) == len(shape) > 1
+            and sum(a != b for a, b in zip(weight.shape, shape, strict=True)) < 2
+            for weight in run.trainable
+            for shape in shapes
+        )
+    ]
+
+
+def _after(trace: StepTrace, left: list[LayerRun], trained: list[LayerRun]) -> list[LayerRun]:
+    """Return those that work on a trained layer's output. A norm is often left on purpose."""
+    nodes = {node for run in trained for node in run.nodes}
+    matrices = [run for run in left if any(len(weight.shape) > 1 for weight in run.trainable)]
+    return [run for run in matrices[-8:] if not nodes.isdisjoint(trace.graph.upstream(run.nodes))]
+
+
+def _are_few(left: list[LayerRun], trained: list[LayerRun]) -> bool:
+    sizes = [size_of(w for run in runs for w in run.trainable) for runs in (left, trained)]
+    return sizes[0] < 2 * sizes[1] or 2 * len(left) < len(trained) or len(left) == 1 < len(trained)

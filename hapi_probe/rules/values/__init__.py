@@ -1,0 +1,1 @@
+"""The values: symptoms in the outputs, gradients and weights of recorded steps."""

@@ -1,0 +1,133 @@
+"""The one schedule: which steps are recorded, which are traced, and so which are inspected.
+
+An inspected step goes to every listener. Any other training step is plain: it is checked for a NaN,
+and adds a row of metrics. Evaluation and prediction steps are always inspected.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from hapi_probe.options import Options
+from hapi_probe.rules.facts.loop import StepEvents
+from hapi_probe.rules.facts.losses import EvalSample, LossSample, StepLabels
+from hapi_probe.rules.facts.trace import StepTrace
+
+_LONGEST_GAP = 128  # so that the rules hear of the run's progress, however rarely it records
+# This many steps are traced at first. Compiled steps show nothing, so recorded ones may follow.
+_FIRST_TRACES, _MOST_TRIES = 3, 8
+_TRACES_IN_EVAL_MODE = 6
+_EVAL_SAMPLES = 32
+_LAST_OF_ALL_LABELS, _LABELS_STRIDE = 2048, 16
+
+
+class Schedule:
+    """Decides, ahead of each step of one call, whether it is recorded and whether it is plain."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._is_function = options, callable(options.every)
+        self._upcoming = self._next_inspected = 0  # both are numbers of training steps
+        self._answer = -1, False  # the user's function is asked once for each step
+        self.traces_in_eval_mode = _TRACES_IN_EVAL_MODE  # that are left
+
+    def records(self, mode: str, count: int, *, validation: bool = False) -> bool:
+        """`count` is a training step's number, or another step's place in its pass.
+
+        A `validation` pass is one inside `fit`, which by default records as rarely as training.
+        """
+        every = self._options.every
+        if mode != "train":
+            every = self._options.eval_every or (every if validation else 1)
+        if not callable(every):
+            return count % every == 0
+        if mode != "train":
+            return bool(every(count))
+        if self._answer[0] != count:
+            self._answer = count, bool(every(count))
+        return self._answer[1]
+
+    def is_plain(self, number: int, in_train_mode: bool) -> bool:
+        if number >= self._next_inspected or not (in_train_mode or self.traces_in_eval_mode <= 0):
+            return False
+        return not (self._is_function and self.records("train", number))
+
+    def inspecting(self, number: int, in_train_mode: bool) -> None:
+        """Note that this training step is inspected, and count down to the next one that is."""
+        every, profile = self._options.every, self._options.profile
+        self._upcoming, self._next_inspected = number + 1, number + _LONGEST_GAP
+        self.traces_in_eval_mode -= not in_train_mode
+        if not callable(every):
+            self.inspect_within(-self._upcoming % every)
+        if profile is not None and self._upcoming < profile.stop:
+            self.inspect_within(max(profile.start - self._upcoming, 0))
+
+    def inspect_within(self, steps: int = 0) -> None:
+        """Let at most so many plain steps follow the latest inspected training step."""
+        self._next_inspected = min(self._next_inspected, self._upcoming + steps)
+
+
+class FactSchedule:
+    """Decides which facts a network's steps give to the rules, in one call.
+
+    Steps are traced early and then ever more rarely, and no fact is gathered that no rule reads.
+    """
+
+    def __init__(self, schedule: Schedule, earlier_steps: int) -> None:
+        self._schedule, self._earlier = schedule, earlier_steps
+        self.steps = 0  # the training steps of this call that have ended
+        self.next_due = self.whole_traces = self.eval_passes = self._tries = 0
+        self._next_trace = 16
+        self._traced_after, self._evaluations = -1, 0
+        self._sampled_after, self._eval_samples = -1, 0
+
+    def due(
+        self, mode: str, recorded: bool, in_train_mode: bool, read: Collection[type]
+    ) -> set[type]:
+        """Return the kinds of fact that a step which begins now is to give, of those `read`."""
+        if mode == "eval":
+            due = {StepTrace: self._traces_evaluation(), EvalSample: self._samples_evaluation(read)}
+        else:
+            due = {
+                StepTrace: self._traces_training(recorded, in_train_mode),
+                StepLabels: not self._steps_to(StepLabels),
+                LossSample: not self._steps_to(LossSample),
+            }
+        return {kind for kind, is_due in due.items() if is_due and kind in read}
+
+    def plan(self, read: Collection[type]) -> None:
+        """Work out `next_due`, the count of `steps` at which one of these facts is next due."""
+        kinds = [kind for kind in (StepEvents, StepTrace, StepLabels, LossSample) if kind in read]
+        self.next_due = self.steps + min(map(self._steps_to, kinds), default=_LONGEST_GAP)
+
+    def _steps_to(self, kind: type) -> int:
+        steps, total = self.steps, self._earlier + self.steps
+        if kind is LossSample:  # 32 samples each time that the steps double
+            return -total % (4 << max(0, total.bit_length() - 8))
+        if kind is StepLabels and steps >= _LAST_OF_ALL_LABELS:
+            return -steps % _LABELS_STRIDE
+        return (
+            max(self._next_trace - steps, 0) if kind is StepTrace and steps >= _FIRST_TRACES else 0
+        )
+
+    def _traces_training(self, recorded: bool, in_train_mode: bool) -> bool:
+        if self.steps >= self._next_trace:
+            self._next_trace *= 4
+            return True
+        is_early = self.whole_traces < _FIRST_TRACES and self._tries < _MOST_TRIES
+        if is_early and (self.steps < _FIRST_TRACES or recorded):
+            self._tries += 1
+            return True
+        return not in_train_mode and self._schedule.traces_in_eval_mode >= 0
+
+    def _traces_evaluation(self) -> bool:
+        """An evaluation begins with a pass, or after more training. The 1st, 2nd, 4th... count."""
+        if (mark := self.eval_passes + self.steps) == self._traced_after:
+            return False
+        self._traced_after, self._evaluations = mark, self._evaluations + 1
+        return self._evaluations.bit_count() == 1
+
+    def _samples_evaluation(self, read: Collection[type]) -> bool:
+        if self._sampled_after != self.steps:
+            self._sampled_after, self._eval_samples = self.steps, 0
+        self._eval_samples += EvalSample in read
+        return self._eval_samples <= _EVAL_SAMPLES

@@ -1,0 +1,132 @@
+"""The plain steps of a session, which most training steps are."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+import paddle
+
+from hapi_probe.bridge import tensors, training
+from hapi_probe.nonfinite.detector import NonFiniteDetector
+from hapi_probe.session.batches import BatchTracker
+from hapi_probe.session.dispatch import Dispatcher
+from hapi_probe.step import Call, Clock, Step
+
+
+class PlainSteps:
+    """Runs the NaN check on a plain step, and sends no events. It subscribes to `bridge.training`.
+
+    A step that goes wrong, or is unusual, is handed to the listeners by `inspect`.
+    """
+
+    hears_clearing = False
+
+    def __init__(
+        self,
+        events: Dispatcher,
+        tracker: BatchTracker,
+        detector: NonFiniteDetector | None,
+        clock: Clock,
+        wake_writer: Any,
+    ) -> None:
+        self._events, self._tracker, self._detector = events, tracker, detector
+        self._clock, self._wake_writer = clock, wake_writer
+        events.on_plain_call = self._called
+        self.step: Step | None = None
+        self.thread: int | None = None  # set during a plain step
+        self._scaled: list[paddle.Tensor] = []
+        self._metrics: list[dict[str, Any]] = []  # both are of the steps since the last `report`
+        self._updates: list[Any] = []
+
+    def begin(self, step: Step) -> None:
+        """A step with `inputs` is one of hapi's, which calls the network once, on those."""
+        events = self._events
+        self.step, self.thread, step.trace_calls = step, threading.get_ident(), self._trace_calls
+        events.thread, events.hears_clearing = None, False
+        if self._detector is not None:
+            self._check(self._detector.on_step_begin, step, not step.inputs)
+        if not step.inputs and events.calls is not None:
+            events.calls.start(step)
+
+    def end(self, step: Step) -> bool:
+        """Check the step's metrics. Return False if the step has to be inspected after all."""
+        loss, calls = step.metrics.get("loss"), step.calls
+        if (type(loss) is float and not math.isfinite(loss)) or len(calls) > 1 or step.per_sample:
+            return False
+        rows = calls[0].size if calls else tensors.first_length(step.inputs) or 0
+        if self._detector is not None:
+            self._check(self._detector.on_step_end, step)
+        if self.step is None or not self._tracker.end_plain_step(rows):
+            return False
+        step.batch_size = step.batch_size or rows
+        self._metrics.append(step.metrics)
+        self.leave()
+        return True
+
+    def leave(self) -> None:
+        events = self._events
+        if events.calls is not None:
+            events.calls.stop()
+        self.step = self.thread = None
+        events.thread, events.hears_clearing = threading.get_ident(), True
+
+    def inspect(self) -> None:
+        """Hand the running plain step, if there is one, to the listeners."""
+        if (step := self.step) is not None:
+            self.step = self.thread = None
+            with self._clock:
+                self.report()
+                self._events.join_step(step, self._detector)
+
+    def report(self) -> None:
+        """Notify the listeners of the plain steps that have ended."""
+        if self._metrics:
+            metrics, updates, self._metrics, self._updates = self._metrics, self._updates, [], []
+            self._events.send("on_plain_steps", metrics, updates)
+
+    def loss_scaled(self, scaler: paddle.amp.GradScaler, loss: paddle.Tensor) -> None:
+        if self.step is not None:
+            self.step.scaler = scaler
+            self._scaled.append(loss)
+
+    def before_backward(self, roots: Sequence[paddle.Tensor]) -> None:
+        losses, self._scaled = self._scaled or roots, []
+        if self._detector is not None:
+            self._check(self._detector.on_before_backward, self.step, losses)
+        if training.here.running:  # inside an update, as with LBFGS
+            self.inspect()
+        self._wake_writer()
+
+    def between(self, event: str, *args: Any) -> None:
+        if self.step is None:  # it has been inspected since this event began
+            self._events.between(event, *args)
+        elif event == "on_before_update":
+            self._updates.append(args[0])
+            if self._detector is not None:
+                self._check(self._detector.on_before_update, self.step, args[0])
+        elif event == "on_state_loaded":
+            self._events.between(event, *args)
+
+    def _called(self, step: Step, call: Call) -> None:
+        call.size = tensors.first_length([*call.args, call.kwargs]) or 0
+        if self._detector is not None:
+            self._check(self._detector.on_forward, step, call)
+
+    def _check(self, method: Any, *args: Any) -> None:
+        clock, started = self._clock, perf_counter()
+        spent = clock.probe
+        try:
+            method(*args)
+        except Exception as error:
+            self._events.on_fault(method, error)
+        clock.probe = spent + perf_counter() - started
+
+    def _trace_calls(self) -> None:
+        if (step := self.step) is not None:
+            step.trace_calls = lambda: None
+            self.inspect()
+            step.trace_calls()

@@ -1,0 +1,262 @@
+"""The listener that gathers the facts of a network's steps, and gives them to its rules."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+from paddle.optimizer import Optimizer
+
+from hapi_probe.bridge import gradients, layers, tensors
+from hapi_probe.errors import OUTSIDE_ERRORS, best_effort
+from hapi_probe.options import Options
+from hapi_probe.record import is_learning_rate
+from hapi_probe.rules.facts.loop import Progress, StepEvents
+from hapi_probe.rules.facts.trace import Mixing, StepTrace
+from hapi_probe.rules.facts.weights import WeightDrift
+from hapi_probe.rules.runner import RuleSet, Runner
+from hapi_probe.schedule import FactSchedule, Schedule
+from hapi_probe.step import Call, Reporter, Step, StepListener, TrainingSetup
+from hapi_probe.trace.losses import LossReader
+from hapi_probe.trace.mixing_trial import mixing_in
+from hapi_probe.trace.step_trace import StepTracer
+from hapi_probe.trace.updates import UpdateLog
+from hapi_probe.trace.weights import Numbers, OpenWatch, WeightSample, state_loaded
+
+_STEPS_IN_A_PROGRESS = 16
+
+
+@dataclass
+class NetworkState:
+    """What is kept of one network from call to call. It holds no layer and no weight."""
+
+    rules: RuleSet
+    numbers: Numbers = field(default_factory=Numbers)
+    steps: int = 0
+    passes: int = 0
+    stepped: set[int] = field(default_factory=set)  # the optimizers that have updated
+    watches: list[OpenWatch] = field(default_factory=list)
+    start: tuple[int, WeightSample] | None = None  # an optimizer, and its weights at its first step
+
+
+class NetworkStates:
+    """The state of each network of a run, so that the folds of a cross-validation do not mix."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._states: dict[int, tuple[Any, NetworkState]] = {}
+
+    def of(self, network: Layer | None) -> NetworkState:
+        """Return the network's state. None stands for a static program."""
+        states, key = self._states, id(network := layers.unwrapped(network))
+        if key not in states:
+            gone = (
+                None if network is None else weakref.ref(network, lambda _: states.pop(key, None))
+            )
+            states[key] = gone, NetworkState(RuleSet(self._runner))
+        return states[key][1]
+
+
+class Tracing(StepListener):
+    """Gathers facts during the steps of one call, and gives them to the rules between steps."""
+
+    def __init__(
+        self,
+        setup: TrainingSetup,
+        options: Options,
+        reporter: Reporter,
+        state: NetworkState,
+        schedule: Schedule,
+    ) -> None:
+        self._setup, self._options, self._reporter, self._state = setup, options, reporter, state
+        self._schedule, self._looks = schedule, FactSchedule(schedule, state.steps)
+        self._rules, self._losses = state.rules, LossReader()
+        self._rules.begin_call()
+        self._updates = UpdateLog(setup.optimizers, state.numbers, state.stepped)
+        self._tracer = StepTracer(setup, reporter, self._losses, self._updates, state.numbers)
+        self._due: set[type] = set()
+        self._facts: list[object] = []  # of the running step
+        self._rows: list[
+            dict[str, Any]
+        ] = []  # the metrics of the steps that are in no Progress yet
+        self._mixing: Mixing | None = None
+        self._may_try = bool(options.check)
+        self._has_loader = self._has_loaded = False
+
+    def on_step_begin(self, step: Step) -> None:
+        step.rules, setup, looks = self._rules, self._setup, self._looks
+        if setup.static or step.mode == "predict":
+            return
+        in_train_mode = setup.in_train_mode
+        if (
+            step.recorded
+            or looks.steps >= looks.next_due
+            or step.mode == "eval"
+            or not in_train_mode
+        ):
+            self._due = looks.due(step.mode, step.recorded, in_train_mode, self._rules.reads)
+        if self._due:
+            self._tracer.start(step, closely=StepTrace in self._due)
+
+    def on_forward(self, step: Step, call: Call) -> None:
+        if StepTrace not in self._due or call is not step.calls[0] or step.mode != "train":
+            return
+        if Mixing not in self._rules.reads:
+            return
+        if self._may_try:
+            self._may_try = False
+            self._mixing = mixing_in(self._setup, self._options, self._reporter, step, call)
+        if self._mixing is not None and (given := tensors.arrays_in([call.args, call.kwargs])):
+            total = 0 if self._mixing.has_samples else tensors.to_numpy(given[0]).sum(dtype=float)
+            self._facts.append(self._mixing._replace(input_sum=float(total)))
+
+    def on_before_backward(self, step: Step | None, losses: Sequence[paddle.Tensor]) -> None:
+        if self._due:
+            self._tracer.before_backward(losses)
+        if self._updates.is_on:
+            self._updates.before_backward()
+
+    def on_after_backward(self, step: Step | None) -> None:
+        if self._due:
+            self._tracer.after_backward()
+        if self._updates.is_on and (step is None or step.mode == "train"):
+            self._updates.after_backward(self._state.steps)
+
+    def on_before_update(self, step: Step | None, optimizer: Optimizer) -> None:
+        self._updates.before_update(optimizer)
+        for watch in self._state.watches:
+            watch.count(optimizer)
+
+    def on_gradients_cleared(self, step: Step | None, owner: Optimizer | Layer) -> None:
+        if self._updates.is_on:
+            self._updates.cleared(owner)
+
+    def on_state_loaded(
+        self, step: Step | None, layer: Layer, state: Mapping[str, Any], unused: Sequence[str]
+    ) -> None:
+        self._facts.append(state_loaded(self._state.numbers.of(layer), layer, state, unused))
+        self._has_loaded = True
+        self._schedule.inspect_within(0)
+
+    def on_plain_steps(
+        self, metrics: Sequence[dict[str, Any]], updates: Sequence[Optimizer]
+    ) -> None:
+        self._count(metrics)
+        for optimizer in updates:
+            self._updates.add_optimizer(optimizer)
+            for watch in self._state.watches:
+                watch.count(optimizer)
+
+    def on_step_error(self, step: Step, error: BaseException) -> None:
+        self._due = set()
+        self._tracer.stop()
+        self._losses.end_step((), 0)
+        self._schedule.inspect_within(0)
+
+    def on_step_end(self, step: Step) -> None:
+        due, self._due, trains = self._due, set(), step.mode == "train"
+        if due:
+            if (trace := self._tracer.stop(has_ended=True)) is not None:
+                self._facts.append(trace)
+                self._looks.whole_traces += trains and trace.is_whole
+            self._losses.end_step(due, self._state.steps)
+            self._read_losses(waiting=False)
+        if trains:
+            self._count([step.metrics])
+            self._has_loader |= step.batch is not None
+            if due:
+                self._sample_weights()
+            if self._state.watches:
+                self._answer_watches(may_wait=False)
+        if self._updates.is_on and (trains or self._updates.events):
+            self._facts.append(StepEvents(self._updates.events))
+            self._updates.events = []
+        if StepTrace in due or self._has_loaded or len(self._rows) >= _STEPS_IN_A_PROGRESS:
+            self._add_progress(None)
+        if self._facts or self._looks.steps > self._looks.next_due:
+            self._hand_over(step.number if trains else None)
+        self._schedule.inspect_within(self._looks.next_due - self._looks.steps)
+        self._reporter.runner.step_inspected()
+
+    def on_pass_end(self, mode: str) -> None:
+        self._state.passes += mode == "train"
+        self._looks.eval_passes += mode == "eval"
+        self._end(mode)
+
+    def close(self) -> None:
+        self._tracer.stop()
+        self._end("call")
+
+    def _end(self, ended: str) -> None:
+        self._read_losses(waiting=True)
+        self._answer_watches(may_wait=True)
+        self._add_progress(ended)
+        self._hand_over(None)
+        self._schedule.inspect_within(self._looks.next_due - self._looks.steps)
+        self._reporter.runner.report_due(everything=True)
+
+    def _hand_over(self, step: int | None) -> None:
+        rules, state, facts, self._facts = self._rules, self._state, self._facts, []
+        try:
+            rules.check(*facts, step=step)
+            if WeightDrift in rules.reads:
+                rules.check(
+                    WeightDrift(state.start[1].largest_change() if state.start else math.nan)
+                )
+        finally:
+            while rules.watches:
+                state.watches.append(OpenWatch(rules.watches.pop(), state.numbers))
+            self._updates.is_on = StepEvents in (reads := rules.reads)
+            self._looks.plan(
+                [*reads, *[StepEvents] * any(each.is_urgent for each in state.watches)]
+            )
+
+    def _count(self, metrics: Sequence[dict[str, Any]]) -> None:
+        self._rows += metrics
+        self._state.steps += len(metrics)
+        self._looks.steps += len(metrics)
+
+    def _add_progress(self, ended: str | None) -> None:
+        """A loss that is still on a device is waited for, unless a pass or the call has `ended`."""
+        losses = [metrics.get("loss", math.nan) for metrics in self._rows]
+        unread = (n for n, loss in enumerate(losses) if type(loss) is not float and not ended)
+        count, state, setup = next(unread, len(losses)), self._state, self._setup
+        if self._rows and not (count or self._has_loaded):
+            return
+        rows, self._rows, self._has_loaded = self._rows[:count], self._rows[count:], False
+        names = [name for row in rows[-1:] for name in row if is_learning_rate(name)]
+        progress = Progress(
+            state.steps - len(self._rows),
+            state.passes,
+            ended,
+            [loss if type(loss) is float else math.nan for loss in losses[:count]],
+            [max([row.get(name, math.nan) for name in names] or [math.nan]) for row in rows],
+            self._updates.states(),
+            has_loader=self._has_loader or bool(state.passes),
+            is_hapi=setup.model is not None,
+            is_static=setup.static,
+        )
+        self._facts.append(progress)
+
+    def _read_losses(self, *, waiting: bool) -> None:
+        with best_effort("reading the labels", self._reporter.check_fault, expected=OUTSIDE_ERRORS):
+            self._facts += self._losses.take(waiting=waiting)
+
+    def _answer_watches(self, *, may_wait: bool) -> None:
+        for watch in list(self._state.watches):
+            if (answer := watch.answer(self._updates.optimizers, may_wait=may_wait)) is not None:
+                self._state.watches.remove(watch)
+                self._facts.append(answer)
+
+    def _sample_weights(self) -> None:
+        state = self._state
+        for optimizer in self._updates.optimizers[:1] if not self._setup.static else ():
+            if state.start is None or state.start[0] != state.numbers.of(optimizer):
+                held = gradients.parameters_of(optimizer)
+                matrices = [each for each in held if len(each.shape) > 1 and not each.stop_gradient]
+                state.start = state.numbers.of(optimizer), WeightSample(matrices, 8)

@@ -1,0 +1,139 @@
+"""Read the labels as they flow into Paddle's losses, with the loss and the predictions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import paddle
+from paddle.nn import functional
+
+from hapi_probe.bridge import functions, tensors
+from hapi_probe.bridge.functions import ReturnedCall
+from hapi_probe.bridge.loader.recent import arrays_of
+from hapi_probe.bridge.transfer import Transfer
+from hapi_probe.rules.facts.losses import BINARY, CLASSES, VALUES, LossCall, Losses
+from hapi_probe.step import Step
+
+_KINDS = {
+    "cross_entropy": CLASSES,
+    "nll_loss": CLASSES,
+    "binary_cross_entropy": BINARY,
+    "binary_cross_entropy_with_logits": BINARY,
+    "mse_loss": VALUES,
+    "forward": VALUES,  # MSELoss does not call the function
+}
+_MOST_LABELS = 65_536
+_MOST_CALLS = 8  # of a step
+_MOST_SCORES = 1 << 20
+_MOST_STEPS, _MOST_VALUES = 32, 1 << 22  # of what waits on a device
+
+
+def watched_losses(modules: Iterable[Any]) -> list[tuple[Any, str, str]]:
+    squared = [(functional, "mse_loss"), (paddle.nn.MSELoss, "forward")]
+    return functions.operations(" ".join(_KINDS)) + functions.with_imports(squared, modules)
+
+
+class _Unread(NamedTuple):
+    """A call's tensors, outside autograd. Holding them runs nothing on a device."""
+
+    loss: LossCall
+    labels: paddle.Tensor
+    version: int
+    axis: int  # of the classes
+    scores: paddle.Tensor | None
+    result: paddle.Tensor | None
+    terms: int  # how many labels' losses the result adds up
+
+    @property
+    def size(self) -> int:
+        return sum(
+            tensors.count_of(t) for t in (self.labels, self.scores, self.result) if t is not None
+        )
+
+    def send(self, transfer: Transfer) -> None:
+        wanted, labels = {}, self.labels
+        with tensors.no_grad_eager():
+            if self.loss.kind == CLASSES and labels.is_floating_point():
+                labels = labels.argmax(self.axis)
+            wanted["labels"] = tensors.thinned(labels, _MOST_LABELS)
+            if self.scores is not None:
+                wanted["predictions"] = self.scores.argmax(self.axis).reshape([-1])
+            if self.result is not None:
+                wanted["mean"] = self.result.astype("float32").sum() / self.terms
+        for name, tensor in wanted.items():
+            transfer.add(tensor, functools.partial(setattr, self.loss, name))
+
+
+class LossReader:
+    """Collects the calls of each watched step. Those on a device are read together, and rarely."""
+
+    def __init__(self) -> None:
+        self._calls: list[LossCall] = []
+        self._steps: list[list[Losses]] = []
+        self._unread: list[_Unread] = []
+
+    def reads(self, call: ReturnedCall) -> bool:
+        return call.name in _KINDS and len(self._calls) < _MOST_CALLS
+
+    def add(self, step: Step, call: ReturnedCall, has_own_head: bool) -> None:
+        kind, given = _KINDS[call.name], call.given
+        scores, labels = given.get("input", call.first), given.get("label", ())
+        if not all(
+            isinstance(t, paddle.Tensor) and t.ndim and tensors.count_of(t)
+            for t in (scores, labels)
+        ):
+            return
+        axis = 1 if call.name == "nll_loss" else given.get("axis", -1)
+        width = scores.shape[axis] if kind == CLASSES else 0
+        is_soft = kind == CLASSES and labels.is_floating_point()
+        count = tensors.count_of(labels) // (width if is_soft else 1)
+        batch = [] if step.batch is None else arrays_of(step.batch)
+        loss = LossCall(
+            kind,
+            width,
+            step.rows,
+            ignored=given.get("ignore_index", -100) if kind == CLASSES else None,
+            from_data=has_own_head or any(tensors.share_memory(labels, field) for field in batch),
+            is_per_row=count == step.rows <= _MOST_LABELS,
+            has_zeros=call.name == "cross_entropy",
+        )
+        reduction = getattr(given.get("self"), "reduction", given.get("reduction", "mean"))
+        is_weighted = any(given.get(name) is not None for name in ("weight", "pos_weight"))
+        is_plain = not (is_soft or is_weighted or reduction == "none")
+        is_mean = reduction == "mean" and call.name in ("nll_loss", "mse_loss", "forward")
+        predicts = kind == CLASSES and loss.is_per_row and tensors.count_of(scores) <= _MOST_SCORES
+        unread = _Unread(
+            loss,
+            labels.detach(),
+            labels.inplace_version,
+            axis,
+            scores.detach() if predicts else None,
+            call.result.detach() if is_plain else None,
+            1 if is_mean else count,
+        )
+        self._calls.append(loss)
+        if tensors.on_host(labels) and tensors.on_host(scores):
+            unread.send(Transfer())
+        else:
+            self._unread.append(unread)
+
+    def end_step(self, kinds: Iterable[type], steps: int) -> None:
+        """Keep the step's calls as a fact of each of these `kinds`."""
+        calls, self._calls = self._calls, []
+        if facts := [kind(steps, calls) for kind in kinds if issubclass(kind, Losses)]:
+            self._steps.append(sorted(facts, key=lambda fact: type(fact).__name__))
+
+    def take(self, *, waiting: bool) -> list[Losses]:
+        """Return the ended steps' facts. On a device they come with `waiting`, or once many."""
+        is_few = len(self._steps) < _MOST_STEPS and sum(u.size for u in self._unread) < _MOST_VALUES
+        if self._unread and is_few and not waiting:
+            return []
+        steps, unread, transfer = self._steps, self._unread, Transfer()
+        self._steps, self._unread = [], []
+        for each in unread:
+            if each.labels.inplace_version == each.version:
+                each.send(transfer)
+        transfer.run()
+        return [f for facts in steps for f in facts if all(c.labels is not None for c in f.calls)]

@@ -1,0 +1,130 @@
+"""Follow a loop's backward passes, updates and clears, and what becomes of its optimizers.
+
+A loop may clear and set gradients by hand, so their values count. Reading them waits for a device,
+and is done only where the calls alone look wrong.
+"""
+
+from __future__ import annotations
+
+import collections
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import paddle
+from paddle.nn import Layer
+from paddle.optimizer import Optimizer, lr
+
+from hapi_probe.bridge import gradients, tensors
+from hapi_probe.lines import line_of
+from hapi_probe.rules.facts.loop import Backward, Clear, OptimizerState, Scheduler, Update
+from hapi_probe.trace.weights import Numbers, WeightSample, has_gradient
+
+_MOST_OPTIMIZERS = 16  # a loop may make one for each task
+_FEWEST_IDLE_STEPS = 8
+
+
+@dataclass
+class _SinceUpdate:
+    """What has become of one optimizer's gradients since it used them."""
+
+    uncleared: list[paddle.Tensor] = field(default_factory=list)
+    backwards: int = 0
+    sample: WeightSample | None = None  # taken at that update, if it was stale
+
+
+class UpdateLog:
+    """Knows the optimizers of one call. While it `is_on`, it is to be told all `events`."""
+
+    def __init__(self, named: Sequence[Optimizer], numbers: Numbers, stepped: set[int]) -> None:
+        self._named, self._numbers, self._stepped = named, numbers, stepped
+        self._updating: list[Optimizer] = []
+        self._since: dict[int, _SinceUpdate] = collections.defaultdict(_SinceUpdate)
+        self._idle: dict[int, WeightSample] = {}  # of the optimizers that have not updated
+        self._sees_clears = self._is_cleared = False
+        self._backwards = 0
+        self.events: list[Backward | Update | Clear] = []
+        self.is_on = True
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """Those that were named, and the others that update."""
+        return list({id(each): each for each in (*self._named, *self._updating)}.values())
+
+    def before_backward(self) -> None:
+        for since in self._since.values():
+            since.backwards += 1
+            if not gradients.any_gradient(_smallest_with_gradient(since.uncleared)):
+                since.uncleared = []
+
+    def after_backward(self, steps: int) -> None:
+        """Note a backward pass that is meant for training, once so many steps have ended."""
+        self._backwards, self._is_cleared = self._backwards + 1, False
+        looks = self._updating and not self._sees_clears
+        self.events.append(Backward(steps, self._any_gradient() if looks else None))
+        # From the second step on, so that a loop which updates on each one copies nothing.
+        for optimizer in self._named if self._backwards > 1 else ():
+            number = self._numbers.of(optimizer)
+            if number in self._stepped or number in self._idle:
+                continue
+            if weights := _smallest_with_gradient(gradients.parameters_of(optimizer)):
+                self._idle[number] = WeightSample(weights)
+
+    def cleared(self, owner: Optimizer | Layer) -> None:
+        is_layer = isinstance(owner, Layer)
+        cleared = set(map(id, owner.parameters() if is_layer else gradients.parameters_of(owner)))
+        for since in self._since.values():
+            since.uncleared = [weight for weight in since.uncleared if id(weight) not in cleared]
+        held = self._held()
+        is_whole = bool(held) and all(id(each) in cleared or each.stop_gradient for each in held)
+        self._sees_clears, self._is_cleared = True, self._is_cleared or is_whole
+        number = None if is_layer else self._numbers.of(owner)
+        self.events.append(Clear(number, is_whole, line_of(sys._getframe())))
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """Note that it updates."""
+        if optimizer not in self._updating:
+            self._updating = [*self._updating[1 - _MOST_OPTIMIZERS :], optimizer]
+            self._stepped.add(self._numbers.of(optimizer))
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        looks = self._is_cleared or (bool(self._updating) and not self._sees_clears)
+        self.add_optimizer(optimizer)
+        if not self.is_on:
+            return self._since.clear()
+        since = self._since[number := self._numbers.of(optimizer)]
+        stale = _smallest_with_gradient(since.uncleared) if since.backwards else []
+        has_moved = bool(stale and since.sample and since.sample.has_moved())
+        weights = list(gradients.parameters_of(optimizer))
+        self._since[number] = _SinceUpdate(weights, 0, WeightSample(stale) if stale else None)
+        kind, line = type(optimizer).__name__, line_of(sys._getframe())
+        any_gradient = self._any_gradient() if looks else None
+        self.events.append(Update(number, kind, line, bool(stale), has_moved, any_gradient))
+
+    def states(self) -> list[OptimizerState]:
+        found = []
+        for place, optimizer in enumerate(self.optimizers):
+            has_updated = (number := self._numbers.of(optimizer)) in self._stepped
+            is_idle = not has_updated and self._backwards >= _FEWEST_IDLE_STEPS
+            is_still = is_idle and number in self._idle and not self._idle[number].has_moved()
+            kind, is_named = type(optimizer).__name__, place < len(self._named)
+            scheduler = self._scheduler_of(optimizer)
+            found.append(OptimizerState(number, kind, is_named, has_updated, is_still, scheduler))
+        return found
+
+    def _scheduler_of(self, optimizer: Optimizer) -> Scheduler | None:
+        if (own := gradients.scheduler_of(optimizer)) is None:
+            return None
+        warmup, waits = getattr(own, "warmup_steps", 0), isinstance(own, lr.ReduceOnPlateau)
+        kind = type(own).__name__
+        return Scheduler(self._numbers.of(own), kind, own.last_epoch, warmup, float(own()), waits)
+
+    def _held(self) -> list[paddle.Tensor]:
+        return [weight for each in self.optimizers for weight in gradients.parameters_of(each)]
+
+    def _any_gradient(self) -> bool:
+        return gradients.any_gradient(reversed(self._held()))
+
+
+def _smallest_with_gradient(weights: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
+    return sorted(filter(has_gradient, weights), key=tensors.count_of)[:4]
