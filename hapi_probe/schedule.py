@@ -72,8 +72,9 @@ class FactSchedule:
     Steps are traced early and then ever more rarely, and no fact is gathered that no rule reads.
     """
 
-    def __init__(self, schedule: Schedule, earlier_steps: int) -> None:
-        self._schedule, self._earlier = schedule, earlier_steps
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self.earlier_steps = 0  # of earlier calls, from which the loss has been sampled
         self.steps = 0  # the training steps of this call that have ended
         self.next_due = self.whole_traces = self.eval_passes = self._tries = 0
         self._next_trace = 16
@@ -100,7 +101,7 @@ class FactSchedule:
         self.next_due = self.steps + min(map(self._steps_to, kinds), default=_LONGEST_GAP)
 
     def _steps_to(self, kind: type) -> int:
-        steps, total = self.steps, self._earlier + self.steps
+        steps, total = self.steps, self.earlier_steps + self.steps
         if kind is LossSample:  # 32 samples each time that the steps double
             return -total % (4 << max(0, total.bit_length() - 8))
         if kind is StepLabels and steps >= _LAST_OF_ALL_LABELS:

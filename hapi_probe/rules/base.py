@@ -25,8 +25,9 @@ class Rule:
     paragraph of its docstring goes into the docs' table, and `hapi-probe explain` prints all of
     it. Write each message with `sentence`, as whole sentences, so that it can be translated.
 
-    An instance is about one network, or one split of the data, and lasts from call to call. Once
-    it `is_done` it gets no more facts, and the next call of `fit` starts a new one.
+    An instance is about one network, or one split of the data. It lasts from call to call, until
+    the network gets other optimizers. Once it `is_done` it gets no more facts, and the next call
+    of `fit` starts a new one.
     """
 
     code: ClassVar[str]

@@ -73,7 +73,7 @@ class Sampling(Rule):
         self.trained: collections.deque[LossCall] = collections.deque(maxlen=_SAMPLES_KEPT)
         self.evaluated: list[LossCall] = []
         self._evaluated_after = -1
-        self._without_loss = 0
+        self._without_loss = self._changes = 0
 
     def add(self, sample: LossSample | EvalSample) -> None:
         """Keep the sample. The rule is done if the run has no one loss of Paddle's to judge."""
@@ -86,8 +86,11 @@ class Sampling(Rule):
             self._without_loss += 1
             self.is_done = not self.trained and self._without_loss > 8
         else:  # with several losses, as in a GAN, one may rightly stay at chance
-            self.is_done = len(sample.calls) > 1 or not own
-            self.trained += own[:1]
+            if not own:  # a later stage may have another loss
+                self.trained.clear()
+                self._changes, self.evaluated = self._changes + 1, []
+            self.is_done = len(sample.calls) > 1 or self._changes > 1
+            self.trained.append(sample.calls[0])
 
     def recent(self, steps: int) -> Level:
         known = list(self.trained)

@@ -42,7 +42,7 @@ class Runner:
         self.traced: list[Finding] = []  # the first NaN, and under "stop" the later ones
 
     def add(self, finding: Finding, rule: Rule) -> None:
-        self._found.append(_Found(finding, rule, self._inspected + 2 * rule.is_symptom))
+        self._found.append(_Found(finding, rule, self._inspected + rule.is_symptom))
 
     def step_inspected(self) -> None:
         """Count an inspected step, whose facts have all been given."""
@@ -103,8 +103,10 @@ class RuleSet:
             self._index()
         return self._readers.keys()
 
-    def begin_call(self) -> None:
-        """Start afresh each rule that was done, since a new call may bring a new loss or data."""
+    def begin_call(self, *, afresh: bool = False) -> None:
+        """Start again the rules that were done, as a new call may bring a new loss; or all."""
+        if afresh:
+            self._rules = {}
         self._rules = {code: self._rules.get(code) or rule() for code, rule in all_rules().items()}
         self._index()
 

@@ -81,10 +81,12 @@ class Dispatcher:
         if self.calls is not None:
             self.calls.start(step)
 
-    def join_step(self, step: Step, knows_it: StepListener | None) -> None:
+    def join_step(
+        self, step: Step, knows_it: StepListener | None, scaled: list[paddle.Tensor]
+    ) -> None:
         """Inspect the rest of a plain step. All but one listener have yet to hear of its start."""
         self.step, self.thread, self.hears_clearing = step, threading.get_ident(), True
-        calls, step.calls = step.calls, []
+        calls, step.calls, self._unscaled = step.calls, [], scaled
         begins, forwards = (
             [each for each in self._handlers[event] if each.__self__ is not knows_it]  # type: ignore[attr-defined]
             for event in ("on_step_begin", "on_forward")

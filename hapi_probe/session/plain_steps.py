@@ -11,6 +11,7 @@ from typing import Any
 import paddle
 
 from hapi_probe.bridge import tensors, training
+from hapi_probe.bridge.loader.source import weak_reference
 from hapi_probe.nonfinite.detector import NonFiniteDetector
 from hapi_probe.session.batches import BatchTracker
 from hapi_probe.session.dispatch import Dispatcher
@@ -46,7 +47,7 @@ class PlainSteps:
         """A step with `inputs` is one of hapi's, which calls the network once, on those."""
         events = self._events
         self.step, self.thread, step.trace_calls = step, threading.get_ident(), self._trace_calls
-        events.thread, events.hears_clearing = None, False
+        events.thread, events.hears_clearing, self._scaled = None, False, []
         if self._detector is not None:
             self._check(self._detector.on_step_begin, step, not step.inputs)
         if not step.inputs and events.calls is not None:
@@ -80,13 +81,18 @@ class PlainSteps:
             self.step = self.thread = None
             with self._clock:
                 self.report()
-                self._events.join_step(step, self._detector)
+                self._events.join_step(step, self._detector, self._scaled)
+            self._scaled = []
 
     def report(self) -> None:
         """Notify the listeners of the plain steps that have ended."""
         if self._metrics:
             metrics, updates, self._metrics, self._updates = self._metrics, self._updates, [], []
-            self._events.send("on_plain_steps", metrics, updates)
+            self._events.send(
+                "on_plain_steps",
+                metrics,
+                [o for o in (each() for each in updates) if o is not None],
+            )
 
     def loss_scaled(self, scaler: paddle.amp.GradScaler, loss: paddle.Tensor) -> None:
         if self.step is not None:
@@ -105,7 +111,7 @@ class PlainSteps:
         if self.step is None:  # it has been inspected since this event began
             self._events.between(event, *args)
         elif event == "on_before_update":
-            self._updates.append(args[0])
+            self._updates.append(weak_reference(args[0]))
             if self._detector is not None:
                 self._check(self._detector.on_before_update, self.step, args[0])
         elif event == "on_state_loaded":

@@ -41,7 +41,9 @@ class NetworkState:
     passes: int = 0
     stepped: set[int] = field(default_factory=set)  # the optimizers that have updated
     watches: list[OpenWatch] = field(default_factory=list)
-    start: tuple[int, WeightSample] | None = None  # an optimizer, and its weights at its first step
+    optimizers: list[int] = field(default_factory=list)  # those that the latest call named
+    start: WeightSample | None = None  # what `WeightDrift` is measured from
+    started_at: int = 0
 
 
 class NetworkStates:
@@ -74,9 +76,8 @@ class Tracing(StepListener):
         schedule: Schedule,
     ) -> None:
         self._setup, self._options, self._reporter, self._state = setup, options, reporter, state
-        self._schedule, self._looks = schedule, FactSchedule(schedule, state.steps)
+        self._schedule, self._looks = schedule, FactSchedule(schedule)
         self._rules, self._losses = state.rules, LossReader()
-        self._rules.begin_call()
         self._updates = UpdateLog(setup.optimizers, state.numbers, state.stepped)
         self._tracer = StepTracer(setup, reporter, self._losses, self._updates, state.numbers)
         self._due: set[type] = set()
@@ -86,10 +87,13 @@ class Tracing(StepListener):
         ] = []  # the metrics of the steps that are in no Progress yet
         self._mixing: Mixing | None = None
         self._may_try = bool(options.check)
-        self._has_loader = self._has_loaded = False
+        self._has_trained = self._has_loader = self._has_loaded = False
 
     def on_step_begin(self, step: Step) -> None:
         step.rules, setup, looks = self._rules, self._setup, self._looks
+        # An evaluation may be called in the middle of training, and is no new start for the rules.
+        if step.mode == "train" and not self._has_trained:
+            self._begin_training()
         if setup.static or step.mode == "predict":
             return
         in_train_mode = setup.in_train_mode
@@ -102,6 +106,18 @@ class Tracing(StepListener):
             self._due = looks.due(step.mode, step.recorded, in_train_mode, self._rules.reads)
         if self._due:
             self._tracer.start(step, closely=StepTrace in self._due)
+
+    def _begin_training(self) -> None:
+        """With other optimizers, this call is a new stage, and earlier evidence is dropped."""
+        state, looks = self._state, self._looks
+        optimizers = list(map(state.numbers.of, self._setup.optimizers))
+        if is_new_stage := optimizers != state.optimizers:
+            state.optimizers, state.watches = optimizers, []
+        self._rules.begin_call(afresh=is_new_stage)
+        if WeightDrift in self._rules.reads:
+            state.start, state.started_at = None, state.steps
+        self._has_trained = self._updates.is_on = True
+        looks.next_due, looks.earlier_steps = 0, state.steps - state.started_at
 
     def on_forward(self, step: Step, call: Call) -> None:
         if StepTrace not in self._due or call is not step.calls[0] or step.mode != "train":
@@ -190,9 +206,12 @@ class Tracing(StepListener):
 
     def close(self) -> None:
         self._tracer.stop()
-        self._end("call")
+        try:
+            self._end("call" if self._has_trained else None)
+        finally:
+            self._updates.forget()
 
-    def _end(self, ended: str) -> None:
+    def _end(self, ended: str | None) -> None:
         self._read_losses(waiting=True)
         self._answer_watches(may_wait=True)
         self._add_progress(ended)
@@ -205,16 +224,13 @@ class Tracing(StepListener):
         try:
             rules.check(*facts, step=step)
             if WeightDrift in rules.reads:
-                rules.check(
-                    WeightDrift(state.start[1].largest_change() if state.start else math.nan)
-                )
+                rules.check(WeightDrift(state.start.largest_change() if state.start else math.nan))
         finally:
             while rules.watches:
                 state.watches.append(OpenWatch(rules.watches.pop(), state.numbers))
             self._updates.is_on = StepEvents in (reads := rules.reads)
-            self._looks.plan(
-                [*reads, *[StepEvents] * any(each.is_urgent for each in state.watches)]
-            )
+            sees_updates = any(each.watch.of_gradients for each in state.watches)
+            self._looks.plan([*reads, *[StepEvents] * sees_updates])
 
     def _count(self, metrics: Sequence[dict[str, Any]]) -> None:
         self._rows += metrics
@@ -254,9 +270,7 @@ class Tracing(StepListener):
                 self._facts.append(answer)
 
     def _sample_weights(self) -> None:
-        state = self._state
-        for optimizer in self._updates.optimizers[:1] if not self._setup.static else ():
-            if state.start is None or state.start[0] != state.numbers.of(optimizer):
-                held = gradients.parameters_of(optimizer)
-                matrices = [each for each in held if len(each.shape) > 1 and not each.stop_gradient]
-                state.start = state.numbers.of(optimizer), WeightSample(matrices, 8)
+        for optimizer in self._updates.optimizers[:1] if self._state.start is None else ():
+            held = gradients.parameters_of(optimizer)
+            matrices = [each for each in held if len(each.shape) > 1 and not each.stop_gradient]
+            self._state.start = WeightSample(matrices, 8)

@@ -112,6 +112,11 @@ class UpdateLog:
             found.append(OptimizerState(number, kind, is_named, has_updated, is_still, scheduler))
         return found
 
+    def forget(self) -> None:
+        """Let go of the optimizers that nobody named, and of their weights."""
+        self._updating = []
+        self._since.clear()
+
     def _scheduler_of(self, optimizer: Optimizer) -> Scheduler | None:
         if (own := gradients.scheduler_of(optimizer)) is None:
             return None

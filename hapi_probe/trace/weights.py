@@ -78,19 +78,19 @@ class OpenWatch:
     """Follows the weights that a rule suspects, until its `Watch` can be answered."""
 
     def __init__(self, watch: Watch, numbers: Numbers) -> None:
-        self._watch, self._numbers, self._updates = watch, numbers, 0
+        self.watch, self._numbers, self._updates = watch, numbers, 0
         self._got_gradient = self._has_gradients = False
         weights = numbers.alive(watch.weights)
         self._sample = WeightSample(
             [weight for weight in weights if not (watch.of_gradients and weight.stop_gradient)], 8
         )
-        self.is_urgent = self._sample.is_on_host or not watch.may_wait
+        self._is_urgent = self._sample.is_on_host or not watch.may_wait
 
     def count(self, optimizer: Optimizer) -> None:
         """Count the update that `optimizer` is about to make."""
-        if self._watch.of_gradients:
+        if self.watch.of_gradients:
             held = held_by([optimizer])
-            if not (own := [w for w in self._numbers.alive(self._watch.weights) if id(w) in held]):
+            if not (own := [w for w in self._numbers.alive(self.watch.weights) if id(w) in held]):
                 return
             self._got_gradient = self._got_gradient or gradients.any_gradient(own)
             self._has_gradients = any(gradients.gradient_of(weight) is not None for weight in own)
@@ -98,16 +98,16 @@ class OpenWatch:
 
     def answer(self, optimizers: Sequence[Optimizer], *, may_wait: bool) -> Watched | None:
         """Return the answer if it is due. `may_wait` says that a device is waited for anyway."""
-        is_due = self._updates >= self._watch.updates and (self.is_urgent or may_wait)
+        is_due = self._updates >= self.watch.updates and (self._is_urgent or may_wait)
         if not (is_due or self._got_gradient):
             return None
         moves = {self._numbers.of(weight): has_moved for weight, has_moved in self._sample.moves()}
         moved = frozenset(filter(moves.get, moves))
         is_held = not held_by(optimizers).isdisjoint(
-            map(id, self._numbers.alive(self._watch.weights))
+            map(id, self._numbers.alive(self.watch.weights))
         )
         gradients_seen = self._got_gradient, self._has_gradients
-        return Watched(self._watch, moved, frozenset(moves) - moved, is_held, *gradients_seen)
+        return Watched(self.watch, moved, frozenset(moves) - moved, is_held, *gradients_seen)
 
 
 def held_by(optimizers: Iterable[Optimizer]) -> set[int]:

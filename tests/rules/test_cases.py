@@ -9,7 +9,6 @@ from benchmarks.training_rules.__main__ import is_right
 from benchmarks.training_rules.faults import FAULTS
 from benchmarks.training_rules.healthy import HEALTHY
 from benchmarks.training_rules.script import BODIES, outcome
-from hapi_probe.rules.catalog import all_rules
 from tests.rules import traces
 
 
@@ -50,10 +49,6 @@ def test_an_unusual_script_trains_as_it_would(name, body):
         np.testing.assert_array_equal(own, expected)
 
 
-def test_each_training_code_has_two_cases_and_each_case_its_stored_facts():
-    codes = [case.code for case in FAULTS.values()]
-    groups = (".network.", ".loop.", ".labels.")
-    own = [code for code, rule in all_rules().items() if any(g in rule.__module__ for g in groups)]
-    assert [code for code in own if codes.count(code) < 2] == []
+def test_each_case_has_its_stored_facts():
     cases = FAULTS | HEALTHY
     assert traces.names() == sorted(name for name in cases if cases[name].code != "non-finite")

@@ -115,6 +115,55 @@ def test_the_rules_remember_each_network_from_call_to_call(is_one_network):
     assert [f.code for f in probe.run.findings] == ["not-learning"] * is_one_network
 
 
+def test_an_evaluation_in_the_middle_of_a_pass_is_no_new_start_and_no_end():
+    class Evaluates(paddle.callbacks.Callback):
+        def on_train_batch_end(self, step, logs=None):
+            if step == 29:
+                self.model.evaluate(table(), batch_size=50, verbose=0, callbacks=[probe])
+
+    data, probe = table(1600), Probe([], dashboard=False)
+    data.arrays[1][960:] = 0  # from there on, the pass has one class
+    prepared().fit(data, batch_size=32, shuffle=False, verbose=0, callbacks=[Evaluates(), probe])
+    assert probe.run.findings == []
+
+
+def test_a_schedule_that_vanishes_in_a_later_stage_is_found():
+    model, probe = prepared(), Probe([], dashboard=False)
+    assert fit(model, probe, epochs=8) == []
+    rate = paddle.optimizer.lr.MultiStepDecay(0.01, [2, 4])
+    model.prepare(paddle.optimizer.SGD(rate, parameters=model.parameters()), nn.CrossEntropyLoss())
+    (warning,) = fit(model, probe, epochs=8)
+    assert warning.code == "learning-rate-gone" and "stepped on every batch" in str(warning)
+
+
+@pytest.mark.parametrize("names_it", [True, False])
+def test_a_call_that_only_takes_gradients_is_not_held_against_the_next(names_it):
+    network, probe = mlp(), Probe([], dashboard=False)
+    optimizer = paddle.optimizer.SGD(0.1, parameters=network.parameters())
+    x, y = map(paddle.to_tensor, table().arrays)
+    calls = [
+        ([optimizer] * names_it, 5 if names_it else 40, 0),
+        ([optimizer], 64, 1 if names_it else 32),
+    ]
+    for named, steps, every in calls:
+        with probe.attach(network, *named, verbose=0):
+            for number in range(1, steps + 1):
+                with probe.step():
+                    F.cross_entropy(network(x), y).backward()
+                    if every and not number % every:
+                        optimizer.step()
+                    if not (every and number % every):
+                        network.clear_gradients()
+    assert probe.run.findings == []
+
+
+def test_a_short_call_on_a_new_task_is_not_judged_by_the_steps_of_the_last():
+    model, probe = linear(), Probe([], check=False, dashboard=False)
+    model.fit(table(960), batch_size=32, epochs=6, verbose=0, callbacks=[probe])
+    model.fit(random_labels(), batch_size=8, verbose=0, callbacks=[probe])
+    assert probe.run.findings == []
+
+
 def test_a_later_call_with_another_loss_is_looked_at_again():
     model, probe = prepared(twice, nn.CrossEntropyLoss(use_softmax=False)), Probe()
     assert fit(model, probe) == []

@@ -53,6 +53,23 @@ def test_only_a_finding_that_explains_it_hides_not_learning():
     assert codes(cut, flat, ignore=["graph-cut"]) == ["not-learning"]
 
 
+def test_a_learning_rate_that_is_lowered_by_hand_between_calls_is_a_choice():
+    def call(first, rate, ended):
+        return [
+            Progress(first + 1, 0, None, [1.0], [rate]),
+            Progress(first + 99, 0, ended, [1.0] * 98, [rate] * 98),
+        ]
+
+    for ended, expected in (("call", []), (None, ["learning-rate-gone"])):
+        facts = [
+            *call(0, 0.1, ended),
+            *call(99, 1e-6, None),
+            *call(198, 1e-6, None),
+            *call(297, 1e-6, None),
+        ]
+        assert [f.code for f in traces.findings_of(*facts, only="learning-rate-gone")] == expected
+
+
 def test_a_code_is_reported_once_in_a_run():
     assert codes("softmax_in_forward", "sigmoid_before_a_loss_with_logits") == ["activation-twice"]
 
@@ -72,10 +89,8 @@ def two_rules(monkeypatch):
     monkeypatch.setitem(catalog.all_rules(), "cause", Cause)
 
 
-@pytest.mark.parametrize(
-    ("steps", "expected"), [(0, ["cause"]), (1, ["cause"]), (2, ["symptom", "cause"])]
-)
-def test_a_symptom_waits_through_the_next_inspected_step_for_its_cause(two_rules, steps, expected):
+@pytest.mark.parametrize(("steps", "expected"), [(0, ["cause"]), (1, ["symptom", "cause"])])
+def test_a_symptom_waits_one_inspected_step_for_its_cause(two_rules, steps, expected):
     calls = [(0, [1], None), *[None] * steps, (0, [Progress()], None)]
     assert [finding.code for finding in traces.replayed(calls)] == expected
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from hapi_probe.lines import Line
+from hapi_probe.rules.catalog import all_rules
 from hapi_probe.rules.runner import RuleSet, Runner
 
 FOLDER = Path(__file__).parent / "traces"
@@ -89,6 +90,7 @@ def replayed(calls, ignore=()):
     return findings
 
 
-def findings_of(*facts, ignore=()):
-    """Return what the rules make of these facts, given one by one."""
+def findings_of(*facts, only=None, ignore=()):
+    """Return what the rules, or the one with the code `only`, make of these facts in turn."""
+    ignore = set(all_rules()) - {only} if only else ignore
     return replayed([(0, [fact], None) for fact in facts], ignore)

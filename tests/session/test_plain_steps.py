@@ -152,6 +152,24 @@ def test_a_step_in_mixed_precision_is_traced(both_ways):
     assert told(run) == [("non-finite", LATE, "0", [BAD])]
 
 
+def test_a_scaled_loss_that_the_loop_skips_is_not_held_against_the_next_step(both_ways):
+    def loop(probe, model, data):
+        scaler = paddle.amp.GradScaler(enable=False)
+        scaler._enable, scaler._scale = True, paddle.ones([1])  # Paddle has it off on a CPU
+        scaler._use_dynamic_loss_scaling = True
+        with probe.attach(model.network, model._optimizer, verbose=0):
+            for number, (x, y) in enumerate(DataLoader(data, batch_size=BATCH)):
+                with probe.step():
+                    loss = F.cross_entropy(model.network(x), y)
+                    scaled = scaler.scale(loss * (np.nan if number == LATE else 1))
+                    if number != LATE:
+                        scaled.backward()
+                        model._optimizer.step()
+                        model._optimizer.clear_grad()
+
+    assert told(both_ways(loop, prepared, rows())[0]) == []
+
+
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_bad_label_is_named_with_its_sample(both_ways, loop):
     _, error = both_ways(loop, prepared, rows(label=7))

@@ -69,7 +69,7 @@ class Progress(NamedTuple):
 
     steps: int = 0  # the training steps that have ended
     passes: int = 0  # the training passes that have ended
-    ended: str | None = None  # the mode of the pass that has just ended, or "call"
+    ended: str | None = None  # the mode of the pass that has just ended, or "call" for training's
     losses: Sequence[float] = ()  # of each step since the last Progress; NaN where it is not known
     learning_rates: Sequence[float] = ()  # the highest at each of those steps, or NaN
     optimizers: Sequence[OptimizerState] = ()

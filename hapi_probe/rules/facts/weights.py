@@ -23,7 +23,7 @@ def size_of(weights: Iterable[Weight]) -> int:
 
 
 class Watch(NamedTuple):
-    """A rule's request to follow some weights through a number of updates."""
+    """A rule's request to follow some weights for at least one step, and so many updates."""
 
     weights: tuple[int, ...]
     updates: int
@@ -44,9 +44,10 @@ class Watched(NamedTuple):
 
 
 class WeightDrift(NamedTuple):
-    """The most that one of a few matrices has moved since the first step, as a share of its size.
+    """The most that one of a few matrices has moved, as a share of its size; or NaN.
 
-    It is sent right after a `Progress`, if a rule reads it by then. NaN stands for unknown.
+    The measure starts with a call in which a new rule reads it. It is sent after a step's other
+    facts, if a rule reads it by then.
     """
 
     change: float

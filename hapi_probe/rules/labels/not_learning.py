@@ -14,7 +14,7 @@ from hapi_probe.text import sentence
 # Shares of the loss at chance.
 _LEARNT, _MEMORISED, _AT_CHANCE, _ABOVE_CHANCE = 0.8, 0.9, 0.995, 1.2
 _RISEN = 3  # times the first loss, which is that of one batch
-_FEWEST_STEPS, _FEWEST_PASSES = 150, 3
+_FEWEST_STEPS, _FEWEST_PASSES, _FEWEST_SAMPLES = 150, 3, 16
 _LONG_STEPS, _LONG_PASSES, _ONE_LONG_PASS = 1000, 8, 10_000
 _STILL, _WILD = 0.01, 5.0  # a weight's change, as a share of its size
 
@@ -36,12 +36,12 @@ class NotLearning(Sampling):
     """
 
     code = "not-learning"
-    reads: tuple[type, ...] = (LossSample, Progress)
+    reads: tuple[type, ...] = (LossSample, Progress, WeightDrift)
     is_symptom = True
 
     def __init__(self) -> None:
         super().__init__()
-        self._progress: Progress | None = None
+        self._steps = self._passes = 0  # that this rule has seen
         self._rates = 0.0, 0.0  # at the two latest steps
         self._samples, self._first_loss = 0, math.nan
 
@@ -49,17 +49,20 @@ class NotLearning(Sampling):
         is_due = False
         if isinstance(fact, Progress):
             *_, before, now = (*self._rates, *fact.learning_rates)
-            self._progress, self._rates, is_due = fact, (before, now), self._is_due(fact)
+            self._rates, self._steps = (before, now), self._steps + len(fact.losses)
+            self._passes += fact.ended == "train"
+            is_due = self._is_due(fact)
         elif not isinstance(fact, WeightDrift):
             self.add(fact)
             if isinstance(fact, LossSample) and fact.calls and not self.is_done:
                 self._sampled(fact.calls[0])
         self.reads = (LossSample, Progress, *[EvalSample] * bool(self.trained))
         self.reads += (WeightDrift,) * is_due
-        return self._judge(fact.change) if isinstance(fact, WeightDrift) else None
+        is_answer = isinstance(fact, WeightDrift) and len(self.trained) >= _FEWEST_SAMPLES
+        return self._judge(fact.change) if is_answer else None  # type: ignore[union-attr]
 
     def _sampled(self, loss: LossCall) -> None:
-        if not self._samples and loss.mean is not None:
+        if len(self.trained) == 1 and loss.mean is not None:
             self._first_loss = loss.mean_of_counted()
         self._samples += 1
         has_learnt = not self._samples % 4 and self.recent(4).share < _LEARNT
@@ -67,14 +70,14 @@ class NotLearning(Sampling):
 
     def _is_due(self, now: Progress) -> bool:
         is_warming_up = self._rates[1] > self._rates[0]
-        if len(now.optimizers) != 1 or len(self.trained) < 16 or is_warming_up:
+        if len(now.optimizers) != 1 or len(self.trained) < _FEWEST_SAMPLES or is_warming_up:
             return False
         if now.ended == "call":
-            is_long = now.passes >= _FEWEST_PASSES or now.steps >= _LONG_STEPS
-            return (is_long or not now.has_loader) and now.steps >= _FEWEST_STEPS
+            is_long = self._passes >= _FEWEST_PASSES or self._steps >= _LONG_STEPS
+            return (is_long or not now.has_loader) and self._steps >= _FEWEST_STEPS
         if now.ended:
-            return now.passes >= _LONG_PASSES and now.steps >= _LONG_STEPS
-        return now.steps >= _ONE_LONG_PASS and now.steps % _LONG_STEPS < len(now.losses)
+            return self._passes >= _LONG_PASSES and self._steps >= _LONG_STEPS
+        return self._steps >= _ONE_LONG_PASS and self._steps % _LONG_STEPS < len(now.losses)
 
     def _judge(self, moved: float) -> Finding | None:
         known = list(self.trained)
@@ -97,7 +100,7 @@ class NotLearning(Sampling):
         evidence = sentence(
             "After {steps:,} steps the loss is {loss:.3g}, no better than chance: guessing from "
             "the labels alone gives {chance:.3g}.",
-            steps=self._progress and self._progress.steps,
+            steps=self._steps,
             loss=now.loss,
             chance=now.chance,
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hapi_probe.record import Finding
 from hapi_probe.rules.base import STILL, Rule
-from hapi_probe.rules.facts.loop import Backward, Clear, StepEvents, Update
+from hapi_probe.rules.facts.loop import Backward, Clear, Progress, StepEvents, Update
 from hapi_probe.text import sentence
 
 _FIRST_UPDATES = 12
@@ -29,7 +29,7 @@ class GradientsDiscarded(Rule):
     """
 
     code = "gradients-discarded"
-    reads = (StepEvents,)
+    reads = (StepEvents, Progress)
     hides = (*STILL, "collapsed-activations")
 
     def __init__(self) -> None:
@@ -40,8 +40,11 @@ class GradientsDiscarded(Rule):
         self._sees_clears = False
         self._steps = self._updates = 0
 
-    def check(self, step: StepEvents) -> Finding | None:
-        for event in step.events:
+    def check(self, fact: StepEvents | Progress) -> Finding | None:
+        if isinstance(fact, Progress):  # a call of its own may only have been after the gradients
+            self.is_done = fact.ended == "call"
+            return None
+        for event in fact.events:
             if isinstance(event, Backward):
                 self._pending.append(event)
             elif isinstance(event, Clear):

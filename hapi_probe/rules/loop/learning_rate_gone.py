@@ -6,7 +6,7 @@ import math
 
 from hapi_probe.record import Finding
 from hapi_probe.rules.base import STILL, Rule
-from hapi_probe.rules.facts.loop import Progress
+from hapi_probe.rules.facts.loop import Progress, Scheduler
 from hapi_probe.text import sentence
 
 _FEWEST_STEPS = 20
@@ -35,20 +35,21 @@ class LearningRateGone(Rule):
     hides = STILL
 
     def __init__(self) -> None:
-        self._start([], 0)
-
-    def _start(self, optimizers: list[int], passes: int) -> None:
-        self._optimizers, self._first_pass = optimizers, passes
+        self._first = Progress()
         self._steps, self._peak, self._limit = 0, 0.0, _GONE
         self._gone_since: int | None = None
         self._first_loss = self._recent_loss = math.nan
 
     def check(self, progress: Progress) -> Finding | None:
-        named = [each.number for each in progress.optimizers if each.is_named]
-        if named != self._optimizers:  # a new optimizer may rightly begin far lower
-            self._start(named, progress.passes)
-        passes, schedulers = progress.passes - self._first_pass, progress.schedulers
-        is_by_batch = any(each.last_epoch >= progress.steps - 1 > 0 for each in schedulers)
+        self._first = self._first if self._steps else progress
+        finding = self._judge(progress)
+        # Without a schedule, a change between calls is made by hand, and on purpose.
+        self.is_done |= progress.ended == "call" and not progress.schedulers
+        return finding
+
+    def _judge(self, progress: Progress) -> Finding | None:
+        passes, schedulers = progress.passes - self._first.passes, progress.schedulers
+        is_by_batch = self._stepped_by_batch(progress) is not None
         for rate, loss in zip(progress.learning_rates, progress.losses, strict=True):
             self._add(rate, loss, is_by_batch and passes < 2 and (passes > 0 or self._steps < 1000))
         if (since := self._gone_since) is None:
@@ -63,6 +64,15 @@ class LearningRateGone(Rule):
         if not self.is_done or abs(self._recent_loss) < _CONVERGED * abs(self._first_loss):
             return None
         return self._vanished(progress, since + progress.steps - self._steps)
+
+    def _stepped_by_batch(self, progress: Progress) -> Scheduler | None:
+        steps, pairs = (
+            progress.steps - self._first.steps,
+            zip(progress.schedulers, self._first.schedulers, strict=False),
+        )
+        return next(
+            (now for now, then in pairs if now.last_epoch - then.last_epoch >= steps > 0), None
+        )
 
     def _add(self, rate: float, loss: float, is_early: bool) -> None:
         if math.isnan(rate):
@@ -96,15 +106,12 @@ class LearningRateGone(Rule):
             rate=progress.learning_rates[-1],
         )
         why, fix = "", sentence("let the schedule decay over the whole run.")
-        for scheduler in progress.schedulers[:1]:
-            if scheduler.last_epoch >= progress.steps - 1:
-                why = sentence(
-                    "Its scheduler, {kind}, is stepped on every batch.", kind=scheduler.kind
+        if (scheduler := self._stepped_by_batch(progress)) is not None:
+            why = sentence("Its scheduler, {kind}, is stepped on every batch.", kind=scheduler.kind)
+            fix = sentence("if the schedule counts epochs, call scheduler.step() once in each.")
+            if progress.is_hapi:
+                fix = sentence(
+                    "if the schedule counts epochs, add paddle.callbacks.LRScheduler("
+                    "by_step=False, by_epoch=True) to `callbacks`."
                 )
-                fix = sentence("if the schedule counts epochs, call scheduler.step() once in each.")
-                if progress.is_hapi:
-                    fix = sentence(
-                        "if the schedule counts epochs, add paddle.callbacks.LRScheduler("
-                        "by_step=False, by_epoch=True) to `callbacks`."
-                    )
         return self.finding([evidence, why], fix)

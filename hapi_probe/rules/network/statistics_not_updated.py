@@ -48,7 +48,7 @@ class StatisticsNotUpdated(Rule):
             self._norms = norms
             return None
         numbers = tuple(n for run in norms[:3] + norms[3:][-1:] for n in run.statistics)
-        self._watch = Watch(numbers, updates=2, may_wait=(norms[0].momentum or 0) < 1)
+        self._watch = Watch(numbers, updates=0, may_wait=(norms[0].momentum or 0) < 1)
         return self._watch
 
     def _judge(self, watched: Watched) -> Finding | None:
