@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -119,13 +119,6 @@ class Samples:
     loss: np.ndarray
     label: np.ndarray
     prediction: np.ndarray
-    # Tensors that are still on a device, each with the function that puts its values in place.
-    unread: list[tuple[Any, Callable[[np.ndarray], None]]] = field(default_factory=list)
-
-    def read_with(self, add: Callable[[Any, Callable[[np.ndarray], None]], None]) -> None:
-        """Hand what is unread to a transfer's `add`."""
-        while self.unread:
-            add(*self.unread.pop())
 
 
 @dataclass(slots=True)

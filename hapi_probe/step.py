@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from paddle.nn import Layer
     from paddle.optimizer import Optimizer
 
+    from hapi_probe.bridge.transfer import DeviceQueue
     from hapi_probe.rules.runner import RuleSet, Runner
 
 _CALLS_KEPT = 10
@@ -138,9 +139,6 @@ class Step:
     scaler: GradScaler | None = None  # if one has scaled this step's loss
     # Floats, or one-element tensors where reading them now would synchronise a device.
     metrics: dict[str, Any] = field(default_factory=dict)
-    # Those of earlier steps that are still on a device, to be fetched along with this step.
-    held_metrics: Sequence[dict[str, Any]] = ()
-    held_samples: Sequence[Samples | None] = ()
     # For each batch, a value for each sample under "loss", "label" and "prediction".
     per_sample: dict[LoadedBatch | None, dict[str, Any]] = field(default_factory=dict)
     entries: list[Entry] = field(default_factory=list)
@@ -243,6 +241,7 @@ class Reporter(Protocol):
 
     findings: list[Finding]  # those that have been added to this run
     runner: Runner
+    device_queue: DeviceQueue
 
     @property
     def rank(self) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -45,6 +46,25 @@ class Transfer:
         with tensors.no_grad_eager(), np.errstate(all="ignore"):
             for copy, deliver in waiting:
                 deliver(tensors.to_numpy(copy))
+
+
+class DeviceQueue:
+    """Values that stay on a device until something has to wait for it anyway.
+
+    Holding them runs nothing there. Each is a function that adds its tensors to a `Transfer`.
+    """
+
+    def __init__(self) -> None:
+        self.waiting: collections.deque[Callable[[Transfer], None]] = collections.deque()
+
+    def send_with(self, transfer: Transfer) -> None:
+        while self.waiting:
+            self.waiting.popleft()(transfer)
+
+    def fetch(self) -> None:
+        """Wait for the device now, if any value is on it."""
+        self.send_with(transfer := Transfer())
+        transfer.run()
 
 
 def _host_place(tensor: Any) -> Any:

@@ -154,12 +154,9 @@ class Collector:
     def finish(self) -> None:
         """Fetch what is on a device, and fill in the step's entries and samples."""
         step = self.step
-        first_samples = fill_samples(step)
-        for samples in (*step.held_samples, step.samples):
-            if samples is not None:
-                samples.read_with(self._transfer.add)
-        for metrics in (*step.held_metrics, step.metrics):
-            self._transfer.add_metrics(metrics)
+        first_samples = fill_samples(step, self._reporter.device_queue)
+        self._reporter.device_queue.send_with(self._transfer)
+        self._transfer.add_metrics(step.metrics)
         self._transfer.run()
         for entry, call, batch in self._sources:
             # Outside a call, it was only expected that the step would have this one batch.

@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 from hapi_probe.bridge import tensors
+from hapi_probe.bridge.transfer import DeviceQueue, Transfer
 from hapi_probe.record import ABSENT, Note, Samples
 from hapi_probe.step import (
     Call,
@@ -35,10 +36,10 @@ _UNTRACED = (
 )
 
 
-def fill_samples(step: Step) -> dict[LoadedBatch | None, int]:
+def fill_samples(step: Step, queue: DeviceQueue) -> dict[LoadedBatch | None, int]:
     """Set `step.samples`, and return where each batch begins in it.
 
-    Values that are on a device stay there, in `samples.unread`.
+    Values that are on a device stay there, in the `queue`.
     """
     known = [batch for batch in step.batches if batch.indices is not None]
     starts: dict[LoadedBatch | None, int] = {}
@@ -67,7 +68,11 @@ def fill_samples(step: Step) -> dict[LoadedBatch | None, int]:
                 given[name] = tensors.to_numpy(values)  # previews read it too
                 deliver(given[name])
             else:  # a copy, since a loop may fill the same tensor with its next batch
-                samples.unread.append((tensors.snapshot(values), deliver))
+                queue.waiting.append(
+                    functools.partial(
+                        Transfer.add, tensor=tensors.snapshot(values), deliver=deliver
+                    )
+                )
     return starts
 
 
@@ -106,7 +111,7 @@ class EvalSamples(StepListener):
             self._lacks_loss |= any("loss" in name.lower() for name in step.metrics)
         if step.recorded or not step.per_sample:
             return
-        fill_samples(step)
+        fill_samples(step, self._reporter.device_queue)
         if (samples := step.samples) is None:
             return
         if not (step.inputs or step.calls):  # the batch was only expected to be this step's

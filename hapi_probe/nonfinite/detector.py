@@ -13,7 +13,6 @@ from paddle.optimizer import Optimizer
 
 from hapi_probe.bridge import amp, gradients, layers, tensors, training
 from hapi_probe.bridge.rng import RngState
-from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.errors import HealthError, HealthWarning, UnsupportedError
 from hapi_probe.nonfinite import messages
 from hapi_probe.nonfinite.investigate import Diagnosis, StepState, investigate, untraced
@@ -137,10 +136,9 @@ class NonFiniteDetector(StepListener):
             self._announce(diagnosis, state)
 
     def close(self) -> None:
-        self._state, transfer = None, Transfer()
-        for _, _, metrics in self._unread:
-            transfer.add_metrics(metrics)
-        transfer.run()
+        self._state = None
+        if self._unread:
+            self._reporter.device_queue.fetch()
         if diagnosis := self._check_earlier_metrics() or self._check_weights():
             self._announce(diagnosis, None)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.errors import OUTSIDE_ERRORS, best_effort
 from hapi_probe.record import StepRecord
 from hapi_probe.step import Reporter
@@ -19,8 +18,10 @@ class HeldSteps:
         self.records: list[StepRecord] = []
 
     def add(self, record: StepRecord, is_recorded: bool) -> None:
-        on_device = not _FLOAT.issuperset(map(type, record.metrics.values()))
-        on_device |= bool(record.samples and record.samples.unread)
+        waiting, metrics = self._reporter.device_queue.waiting, record.metrics
+        if on_device := not _FLOAT.issuperset(map(type, metrics.values())):
+            waiting.append(lambda transfer: transfer.add_metrics(metrics))
+        on_device |= record.samples is not None and bool(waiting)
         if not (on_device or self.records):
             return self._reporter.emit(record)
         self.records.append(record)
@@ -32,12 +33,7 @@ class HeldSteps:
         with best_effort(
             "reading the logged values", self._reporter.fault, expected=OUTSIDE_ERRORS
         ):
-            transfer = Transfer()
-            for record in held:
-                transfer.add_metrics(record.metrics)
-                if record.samples is not None:
-                    record.samples.read_with(transfer.add)
-            transfer.run()
+            self._reporter.device_queue.fetch()
         for record in held:
             record.metrics = {n: v for n, v in record.metrics.items() if type(v) is float}
             self._reporter.emit(record)

@@ -13,6 +13,7 @@ import paddle
 
 from hapi_probe._version import __version__
 from hapi_probe.bridge import ranks
+from hapi_probe.bridge.transfer import DeviceQueue
 from hapi_probe.errors import (
     ProbeWarning,
     RecordingError,
@@ -65,6 +66,7 @@ class Recorder:
         self._early: list[Event] = []  # emitted while there was no writer yet
         self._layer_classes: dict[str, str] = {}
         self.runner = Runner(options.ignore, self.add_finding, self.check_fault)
+        self.device_queue = DeviceQueue()
         self.networks = NetworkStates(self.runner)
         self._writer: WriterThread | None = None
         self._budget: Budget | None = None

@@ -266,9 +266,6 @@ class Session:
         if step.mode == "train":
             step.metrics = learning_rates(self.setup.optimizers)
             self.schedule.inspecting(step.number, self.setup.in_train_mode)
-        if step.recorded:
-            step.held_metrics = [held.metrics for held in self._held.records]
-            step.held_samples = [held.samples for held in self._held.records]
         try:
             self._events.begin_step(step)
         except BaseException as error:

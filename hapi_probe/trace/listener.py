@@ -77,7 +77,7 @@ class Tracing(StepListener):
     ) -> None:
         self._setup, self._options, self._reporter, self._state = setup, options, reporter, state
         self._schedule, self._looks = schedule, FactSchedule(schedule)
-        self._rules, self._losses = state.rules, LossReader()
+        self._rules, self._losses = state.rules, LossReader(reporter.device_queue)
         self._updates = UpdateLog(setup.optimizers, state.numbers, state.stepped)
         self._tracer = StepTracer(setup, reporter, self._losses, self._updates, state.numbers)
         self._due: set[type] = set()

@@ -12,7 +12,7 @@ from paddle.nn import functional
 from hapi_probe.bridge import functions, tensors
 from hapi_probe.bridge.functions import ReturnedCall
 from hapi_probe.bridge.loader.recent import arrays_of
-from hapi_probe.bridge.transfer import Transfer
+from hapi_probe.bridge.transfer import DeviceQueue, Transfer
 from hapi_probe.rules.facts.losses import BINARY, CLASSES, VALUES, LossCall, Losses
 from hapi_probe.step import Step
 
@@ -69,10 +69,11 @@ class _Unread(NamedTuple):
 class LossReader:
     """Collects the calls of each watched step. Those on a device are read together, and rarely."""
 
-    def __init__(self) -> None:
+    def __init__(self, queue: DeviceQueue) -> None:
+        self._queue = queue
         self._calls: list[LossCall] = []
         self._steps: list[list[Losses]] = []
-        self._unread: list[_Unread] = []
+        self._unread = self._unread_values = 0  # the calls that are in the queue, and their size
 
     def reads(self, call: ReturnedCall) -> bool:
         return call.name in _KINDS and len(self._calls) < _MOST_CALLS
@@ -117,7 +118,13 @@ class LossReader:
         if tensors.on_host(labels) and tensors.on_host(scores):
             unread.send(Transfer())
         else:
-            self._unread.append(unread)
+            self._unread, self._unread_values = self._unread + 1, self._unread_values + unread.size
+            self._queue.waiting.append(functools.partial(self._send, unread))
+
+    def _send(self, unread: _Unread, transfer: Transfer) -> None:
+        self._unread, self._unread_values = self._unread - 1, self._unread_values - unread.size
+        if unread.labels.inplace_version == unread.version:
+            unread.send(transfer)
 
     def end_step(self, kinds: Iterable[type], steps: int) -> None:
         """Keep the step's calls as a fact of each of these `kinds`."""
@@ -127,13 +134,10 @@ class LossReader:
 
     def take(self, *, waiting: bool) -> list[Losses]:
         """Return the ended steps' facts. On a device they come with `waiting`, or once many."""
-        is_few = len(self._steps) < _MOST_STEPS and sum(u.size for u in self._unread) < _MOST_VALUES
+        is_few = len(self._steps) < _MOST_STEPS and self._unread_values < _MOST_VALUES
         if self._unread and is_few and not waiting:
             return []
-        steps, unread, transfer = self._steps, self._unread, Transfer()
-        self._steps, self._unread = [], []
-        for each in unread:
-            if each.labels.inplace_version == each.version:
-                each.send(transfer)
-        transfer.run()
+        steps, self._steps = self._steps, []
+        if self._unread:
+            self._queue.fetch()
         return [f for facts in steps for f in facts if all(c.labels is not None for c in f.calls)]
