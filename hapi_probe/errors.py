@@ -214,5 +214,14 @@ def warn(warning: ProbeWarning) -> None:
         warnings.warn(warning, stacklevel=level)
 
 
+def is_hidden_with_all_warnings(warning: ProbeWarning) -> bool:
+    """Return True if a filter ignores the warning without naming its text or one of our classes."""
+    for action, pattern, category, module, _ in warnings.filters:
+        matches = isinstance(warning, category) and (not pattern or pattern.match(str(warning)))
+        if matches and not module:
+            return action == "ignore" and not pattern and isinstance(UserWarning(), category)
+    return False
+
+
 def _on_rank(rank: int | None, message: str) -> str:
     return message if rank is None else f"rank {rank}: {message}"

@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hapi_probe import text
 from hapi_probe.errors import StoreError
@@ -15,12 +16,15 @@ from hapi_probe.record import (
     Finding,
     StepRecord,
 )
+from hapi_probe.session.passes import Pass
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.store.run import Run
 from hapi_probe.views.overview import describe_mode, epoch_name, figures
 
 # Above this share of an epoch spent waiting for batches, the slowest transform is named.
 WAITING_SHARE = 0.2
+_LEAST_GAIN_SECONDS = 0.5  # that the transform takes in one epoch
+_MOST_DATASETS = 4
 _SUMMARY_BYTES = 700
 
 
@@ -29,12 +33,12 @@ Plan = dict[str, tuple[int, int]]
 
 
 class Console:
-    """Prints a line after the first step, and each epoch's figures when the run is closed."""
+    """Prints a line after the first step, and a few more when the run is closed."""
 
     def __init__(self, recorder: Recorder, plan: Plan) -> None:
         self._recorder, self._plan = recorder, plan
         self._first_epochs: dict[str, int] = {}
-        self._slowest: dict[str, tuple[str, float] | None] = {}
+        self._slowest: dict[str, tuple[str, float]] = {}
 
     def step_ended(self, record: StepRecord, chosen: Sequence[str]) -> None:
         if record.mode not in self._first_epochs:
@@ -42,13 +46,14 @@ class Console:
                 text.say(self._opening(record, chosen))
             self._first_epochs[record.mode] = record.epoch
 
-    def pass_ended(
-        self, mode: str, waiting_share: float, slowest: tuple[str, float] | None
-    ) -> None:
+    def pass_ended(self, ended: Pass, slowest: tuple[str, float] | None) -> None:
+        """`slowest` is the slowest part of reading, with its seconds for each sample."""
         # An evaluation is cheap and so waits by nature; it counts only where nothing trains.
-        matters = mode == next(iter(self._first_epochs), None)
-        if matters and waiting_share > WAITING_SHARE and mode not in self._slowest:
-            self._slowest[mode] = slowest
+        matters = ended.mode == next(iter(self._first_epochs), None)
+        if matters and slowest and ended.waited > WAITING_SHARE * ended.seconds:
+            gain = min(slowest[1] * ended.samples, ended.waited)
+            if gain > max(_LEAST_GAIN_SECONDS, WAITING_SHARE * ended.waited):
+                self._slowest.setdefault(ended.mode, slowest)
 
     def closing(self) -> None:
         folder, root = self._recorder.folder, self._recorder.root
@@ -101,22 +106,31 @@ class Console:
 
     def _epoch_lines(self, run: Run, mode: str) -> list[str]:
         described, lines = describe_mode(run, mode) or {"epochs": []}, []
-        for epoch in described["epochs"]:
-            if epoch["epoch"] < self._first_epochs[mode]:
-                continue
+        epochs = [each for each in described["epochs"] if each["epoch"] >= self._first_epochs[mode]]
+        best = _best(epochs, described["dataset"]) if mode == "eval" and epochs else None
+        last = [*{each["dataset"] * (mode != "train"): each for each in epochs}.values()]
+        for epoch in ([best] if best and best not in last else []) + last[:_MOST_DATASETS]:
             facts, seconds = figures(epoch["metrics"], described["batch_means"]), epoch["seconds"]
             if epoch["samples"] and seconds:
                 facts.append(f"{epoch['samples'] / seconds:,.0f} samples/s")
             shares = [f"{n.partition('_')[0]} {epoch[n] / (seconds or 1):.0%}" for n in TIMES]
             facts.append(f"{text.duration(seconds)} ({', '.join(shares)})")
             name = epoch_name(mode, epoch, has_datasets=described["dataset"] is not None)
-            lines.append(text.printable(f"{name}: {', '.join(facts)}"))
+            mark = "; the lowest loss" * (epoch is best)
+            lines.append(text.printable(f"{name}: {', '.join(facts)}{mark}"))
         if slowest := self._slowest.get(mode):
             lines.append(
                 f"{mode} steps waited on data; the slowest part of reading is "
                 f"{text.printable(slowest[0])}, at {text.duration(slowest[1])} a sample"
             )
         return lines
+
+
+def _best(epochs: list[dict[str, Any]], dataset: int | None) -> dict[str, Any] | None:
+    """Return the evaluation of this dataset with the lowest loss, if there are several."""
+    own = [each for each in epochs if dataset in (None, each["dataset"])]
+    own = [each for each in own if math.isfinite(each["metrics"].get("loss", math.nan))]
+    return min(own, key=lambda each: each["metrics"]["loss"]) if len(own) > 1 else None
 
 
 def _finding_line(finding: Finding) -> str:
@@ -144,4 +158,4 @@ def _written(run: Run, dashboard: bool) -> list[str]:
         if isinstance(run.path, Path):
             look += f" (which runs `visualdl --logdir {text.quoted(path)}`)"
     page = f"for one page with the samples: `hapi-probe report {text.quoted(path)} -o run.html`"
-    return [*lines, look, *([page] if findings else [])]
+    return [*lines, look, page]

@@ -31,6 +31,7 @@ class Pass:
     loader: Iterable[Any] | None
     epoch: int | None = None  # given with its first step
     steps: int = 0
+    samples: int = 0
     batches: int | None = None  # once its loader has ended
     recorded: bool = False  # one of its steps has been
     is_told: bool = False  # the listeners have heard of its end
@@ -98,6 +99,7 @@ class Passes:
         record.dataset, record.rules = this_pass.dataset, step.rules
         recorder.next_step[mode] += 1
         this_pass.steps += 1
+        this_pass.samples += size
         this_pass.waited += record.seconds[0]
         this_pass.seconds += sum(record.seconds)
         return record

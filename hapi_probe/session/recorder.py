@@ -20,6 +20,7 @@ from hapi_probe.errors import (
     RecordingWarning,
     StoreError,
     format_error,
+    is_hidden_with_all_warnings,
     warn,
 )
 from hapi_probe.interrupts import finish_all
@@ -37,6 +38,7 @@ from hapi_probe.store import claim
 from hapi_probe.store.folder import Folder
 from hapi_probe.store.location import folder_at
 from hapi_probe.store.marker import read_marker
+from hapi_probe.text import say
 from hapi_probe.trace.listener import NetworkStates
 
 DEFAULT_PARENT = "runs"
@@ -55,6 +57,7 @@ class Recorder:
         self.folder: Folder | None = None
         if options.out is not None:
             self.folder = folder_at(options.out, options.storage_options)
+        self.shows_findings = False  # also to a script that ignores all warnings
         self.default_parent = DEFAULT_PARENT
         self.root: dict[str, Any] | None = None
         self.next_step = dict.fromkeys(MODES, 0)
@@ -139,7 +142,9 @@ class Recorder:
         if finding not in self.findings:
             self.findings.append(finding)
             self.emit(finding)
-        if warning is not None:
+        if warning is not None and self.shows_findings and is_hidden_with_all_warnings(warning):
+            say(f"{type(warning).__name__}: {warning}")
+        elif warning is not None:
             warn(warning)
 
     def add_not_averaged(self, names: Sequence[str]) -> None:

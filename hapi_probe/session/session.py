@@ -205,8 +205,7 @@ class Session:
         if not ended.is_told:
             self.tell_pass_end(ended.mode)
         if self._console is not None and had_loader and ended.seconds:
-            slowest = self.guard.slowest_parts.get(ended.mode)
-            self._console.pass_ended(ended.mode, ended.waited / ended.seconds, slowest)
+            self._console.pass_ended(ended, self.guard.slowest_parts.get(ended.mode))
 
     def flush(self) -> None:
         """Hand every finished step to the writer, also those whose values are still on a device."""

@@ -251,3 +251,18 @@ def test_workers_that_paddle_refuses_to_start_do_not_hang_the_exit():
     done = run("train.py")
     assert done.returncode == 0 and "only in the main thread" in done.stderr
     assert "connection" not in done.stderr
+
+
+@pytest.mark.parametrize(("pattern", "is_shown"), [("", True), (r"\[gradients", False)])
+def test_a_finding_is_shown_at_once_unless_the_filter_names_it(pattern, is_shown):
+    code = f"""
+        import sys, warnings
+        warnings.filterwarnings("ignore", {pattern!r})
+        for x, y in loader(64):
+            cross_entropy(network(x), y).backward()
+            optimizer.step()
+        print("trained", file=sys.stderr)
+    """
+    write("train.py", TRAINING + textwrap.dedent(code))
+    before = run("train.py").stderr.partition("\ntrained\n")[0]
+    assert before.count("[gradients-not-cleared]") == is_shown

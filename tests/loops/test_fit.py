@@ -353,7 +353,23 @@ def test_it_prints_an_opening_and_a_closing_line_unless_silenced(capsys):
     assert "hapi-probe" not in scripts
     assert "3 layers (0, 1, 2) every 2 steps to loud; about 7.8 kB" in lines[0]
     assert all(word in lines[1] for word in ("train epoch 0", "loss", "acc", "samples/s", "data"))
-    assert "wrote loud" in lines[-2] and "visualdl --logdir loud" in lines[-1]
+    assert "wrote loud" in lines[-3] and "visualdl --logdir loud" in lines[-2]
+    assert "hapi-probe report loud" in lines[-1] and len(lines) == 5
+
+
+def test_the_closing_lines_give_the_best_and_the_last_epoch_however_many_there_are(capsys):
+    held, losses = table(20, seed=1), []
+    held.arrays[1][:10] = 0  # wrong labels, so that the loss turns
+
+    class Keeps(paddle.callbacks.Callback):
+        def on_eval_end(self, logs=None):
+            losses.append(logs["loss"][0])
+
+    prepared().fit(table(), held, 20, 40, verbose=2, callbacks=[Probe([]), Keeps()])
+    _, train, best, last, *rest = capsys.readouterr().err.splitlines()
+    assert 0 < np.argmin(losses) < 39 and len(rest) == 3 and "train epoch 39: " in train
+    assert f"after epoch {np.argmin(losses)}: loss {min(losses):.4g}" in best
+    assert "the lowest loss" in best and f"after epoch 39: loss {losses[-1]:.4g}" in last
 
 
 def test_a_reduce_that_fails_costs_only_its_tensors():

@@ -328,3 +328,6 @@ def test_the_closing_lines_name_the_transform_that_training_waits_on(capsys):
     data.transform = paddle.vision.transforms.Compose([np.array, sluggish])
     prepared().fit(data, batch_size=16, callbacks=[Probe(check=False)])
     assert "sluggish" in capsys.readouterr().err.partition("waited on data")[2]
+    data.transform = paddle.vision.transforms.Compose([np.array])
+    prepared().fit(data, batch_size=160, callbacks=[Probe(check=False)])
+    assert "waited on data" not in capsys.readouterr().err

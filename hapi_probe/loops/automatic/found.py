@@ -36,4 +36,4 @@ def loader(dataset: object) -> str:
 def program(graph: ir.Graph) -> list[str]:
     updates = purpose.optimizers_in(graph)
     job = f"that trains with {text.listing(updates)}" if updates else "without an optimizer"
-    return [f"a static program {job} ({text.counted(len(graph.ops), 'operation')})"]
+    return [f"a static program {job}"]  # no size, so that many programs of one kind get one line

@@ -72,6 +72,7 @@ class AutomaticLoop:
         """For `hapi-probe run` in the folder `home`. A wrong call then ends the script."""
         self.recorder.default_parent = os.path.join(home, self.recorder.default_parent)
         self._owns_process, self._failures.exit_now = True, exit_now
+        self.recorder.shows_findings = self.verbose
 
     def outlast_main_thread(self) -> None:
         """Stay until the process ends, since another thread may yet train."""
