@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import paddle
@@ -16,6 +17,7 @@ from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.bridge.watcher import Watcher
 
 _MOST_REDUCTIONS = 32
+_PASSED_THROUGH = ("hapi_probe.", "paddle.tensor.", "paddle.utils.", "paddle.base.", "decorator")
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2}
 
 
@@ -27,13 +29,16 @@ class Unreduced(NamedTuple):
     is_averaged: bool  # the step's loss is the mean of the samples'
 
 
-class _Reduction(NamedTuple):
+class Reduction(NamedTuple):
     """An operation that made one number. It has `source` if that has the batch's rows in order."""
 
     result: paddle.Tensor
     source: Callable[[], paddle.Tensor] | None
     shape: Sequence[int]  # of the source
     is_mean: bool
+    site: tuple[
+        CodeType, int
+    ]  # the line that asked for it: the user's, or one of a loss of Paddle's
 
 
 class LossReductions:
@@ -41,8 +46,9 @@ class LossReductions:
 
     def __init__(self, network: paddle.nn.Layer) -> None:
         self._network, self._watcher = network, Watcher(self._install)
-        self._found: list[_Reduction] = []
+        self._found: list[Reduction] = []
         self._batch_size = self._rows = 0  # `_rows` is 0 while no tensor is known to have the rows
+        self._has_returned = False
         self._is_ambiguous = False  # another axis is as long as the batch
         self._proven: tuple[
             int, ...
@@ -50,25 +56,26 @@ class LossReductions:
 
     def start(self, batch_size: int) -> None:
         self._found, self._batch_size, self._rows = [], batch_size, 0
+        self._has_returned = False
         self._watcher.start()
 
     def stop(self) -> None:
         self._watcher.stop()
 
+    def take_all(self) -> list[Reduction]:
+        """Return what was reduced since the network returned, and let go of it."""
+        found, self._found = self._found, []
+        return found
+
     def take(self, loss: float) -> Unreduced | None:
         """Return the tensors that are proved to reduce to `loss`. This waits for a device."""
-        found, self._found = self._found, []
-        values, transfer = [math.nan] * len(found), Transfer()
-        for place, reduction in enumerate(found):
-            transfer.add(reduction.result, functools.partial(_put_number, values, place))
-        transfer.run()
+        values = values_of(found := self.take_all())
         # A likelihood that is written by hand is often negated last.
         for sign, (places, value, factor, is_averaged) in itertools.product(
             (1, -1), _readings(found, values)
         ):
-            tolerance = _TOLERANCES.get(tensors.dtype_name(found[places[0]].result), 1e-5)
             if math.isfinite(loss) and loss:
-                fits = math.isclose(sign * value, loss, rel_tol=tolerance)
+                fits = is_close(sign * value, loss, found[places[0]])
             else:  # many a wrong tensor gives such a value too
                 is_alike = sign * value == loss or (math.isnan(value) and math.isnan(loss))
                 fits = is_alike and (sign, *places) == self._proven
@@ -79,7 +86,6 @@ class LossReductions:
         return None
 
     def _install(self, watcher: Watcher) -> None:
-        watcher = self._watcher
         for layer in layers.entry_points(self._network):
             watcher.hooks.after(layer, self._returned)
         for name in ("sum", "mean", "mean_all"):
@@ -89,7 +95,7 @@ class LossReductions:
         watch_row_moves(watcher, lambda: self._rows, self._lose_rows)
 
     def _returned(self, layer: Any, inputs: Any, output: Any) -> None:
-        self._found, self._rows = [], self._batch_size
+        self._found, self._rows, self._has_returned = [], self._batch_size, True
         lengths = (n for tensor in tensors.arrays_in([output]) for n in tensor.shape[1:])
         self._is_ambiguous = self._rows > 1 and self._rows in lengths
 
@@ -104,10 +110,14 @@ class LossReductions:
     def _reduced(self, is_mean: bool, operation: Any, /, *args: Any, **named: Any) -> Any:
         result = operation(*args, **named)
         source = args[0] if args else named.get("x", named.get("input"))
-        if not (self._rows and isinstance(source, paddle.Tensor)):
+        if not (self._has_returned and isinstance(source, paddle.Tensor)):
             return result
         if math.prod(result.shape) == 1:
-            has_rows = source.shape[:1] == [self._rows] and "float" in tensors.dtype_name(source)
+            has_rows = (
+                self._rows
+                and source.shape[:1] == [self._rows]
+                and "float" in tensors.dtype_name(source)
+            )
             self._add(result, source.detach().detach if has_rows else None, source.shape, is_mean)
         elif self._is_ambiguous and includes_first_axis(args, named, 1):
             self._lose_rows()  # a value for each class would pass for one for each sample
@@ -116,14 +126,39 @@ class LossReductions:
     def _nll_loss(self, operation: Any, scores: Any, *rest: Any) -> Any:
         """This operation reduces by itself, so it is called again to get the rows."""
         result = operation(scores, *rest)
-        if rest[-1] != "none" and scores.shape[0] == self._rows:
+        if rest[-1] != "none" and self._has_returned:
             given = scores.detach(), *rest[:-1], "none"
-            self._add(result[0], lambda: operation(*given)[0], rest[0].shape, rest[-1] == "mean")
+            source = (lambda: operation(*given)[0]) if scores.shape[0] == self._rows else None
+            self._add(result[0], source, rest[0].shape, rest[-1] == "mean")
         return result
 
     def _add(self, result: paddle.Tensor, source: Any, shape: list[int], is_mean: bool) -> None:
         if len(self._found) < _MOST_REDUCTIONS:
-            self._found.append(_Reduction(result.detach(), source, shape, is_mean))
+            self._found.append(Reduction(result.detach(), source, shape, is_mean, _site()))
+
+
+def values_of(found: Sequence[Reduction]) -> list[float]:
+    """Return the reductions' results. This waits for a device."""
+    values, transfer = [math.nan] * len(found), Transfer()
+    for place, reduction in enumerate(found):
+        transfer.add(reduction.result, functools.partial(_put_number, values, place))
+    transfer.run()
+    return values
+
+
+def is_close(value: float, loss: float, reduction: Reduction) -> bool:
+    """Return True if they differ only by the rounding of the reduction's dtype."""
+    tolerance = _TOLERANCES.get(tensors.dtype_name(reduction.result), 1e-5)
+    return math.isclose(value, loss, rel_tol=tolerance)
+
+
+def _site() -> tuple[CodeType, int]:
+    frames = (
+        f
+        for f in layers.frames()
+        if not str(f.f_globals.get("__name__")).startswith(_PASSED_THROUGH)
+    )
+    return (frame := next(frames)).f_code, frame.f_lineno
 
 
 def _put_number(values: list[float], place: int, value: Any) -> None:
@@ -139,7 +174,7 @@ class _Reading(NamedTuple):
     is_averaged: bool = True
 
 
-def _readings(found: Sequence[_Reduction], values: list[float]) -> Iterator[_Reading]:
+def _readings(found: Sequence[Reduction], values: list[float]) -> Iterator[_Reading]:
     with_rows = [place for place, reduction in enumerate(found) if reduction.source]
     means = [place for place in with_rows if found[place].is_mean]
     sums = [place for place in reversed(with_rows) if place not in means]

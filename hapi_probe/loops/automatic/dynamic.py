@@ -19,10 +19,10 @@ from hapi_probe.bridge import gradients, layers, live, tensors
 from hapi_probe.bridge.loader.every import in_reader_thread
 from hapi_probe.bridge.outer_calls import OuterCall, OuterCalls
 from hapi_probe.bridge.patch import Patches
-from hapi_probe.capture.dynamic import DynamicCapture
-from hapi_probe.errors import DataError, ProbeError, UnknownNameError
+from hapi_probe.errors import DataError, ProbeError
 from hapi_probe.loops.automatic import found, metrics
 from hapi_probe.loops.automatic.boundaries import Arrival, OpenStep
+from hapi_probe.loops.automatic.capture import LoopCapture
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.loaders import Fetched, Loaders
 from hapi_probe.loops.automatic.networks import Group, Groups
@@ -31,26 +31,6 @@ from hapi_probe.loops.automatic.recording import Recording
 from hapi_probe.step import Call, Step, StepListener, TrainingSetup
 
 _OUTPUTS_FOLLOWED = 16
-
-
-class _Capture(DynamicCapture):
-    """Refuses an unknown name only in training: before that, its network may be still to come."""
-
-    def __init__(self, setup: TrainingSetup, recording: Recording) -> None:
-        super().__init__(setup, recording.recorder.options, recording.recorder)
-        self._recording = recording
-
-    def on_step_end(self, step: Step) -> None:
-        try:
-            super().on_step_end(step)
-        except UnknownNameError as error:
-            if not self._recording.knows_names:
-                self._recording.misspelt = error
-                if step.mode == "train" and self._setup.optimizers:
-                    raise
-        else:
-            if step.recorded:
-                self._recording.misspelt, self._recording.knows_names = None, True
 
 
 class DynamicSteps(StepListener):
@@ -69,7 +49,7 @@ class DynamicSteps(StepListener):
         self._open: OpenStep | None = None
         self._ending: OpenStep | None = None
         self._last: tuple[Any, Fetched | None] = ((), None)  # the latest step's site and batch
-        self._captures: dict[Group, tuple[TrainingSetup, _Capture]] = {}
+        self._captures: dict[Group, tuple[TrainingSetup, LoopCapture]] = {}
         # Where no optimizer is known, an update shows in one weight: its values before.
         self._watched_weight: tuple[paddle.Tensor, np.ndarray] | None = None
         self._calls: OuterCalls | None = None
@@ -310,10 +290,10 @@ class DynamicSteps(StepListener):
             return bool(group.optimizers) and not arrival.looks_like_training
         return any(each.training and group.holders(each) for each in group.members)
 
-    def _capture_for(self, group: Group) -> tuple[TrainingSetup, _Capture]:
+    def _capture_for(self, group: Group) -> tuple[TrainingSetup, LoopCapture]:
         if group not in self._captures:
             setup = TrainingSetup(group.network, group.optimizers)
-            self._captures[group] = setup, _Capture(setup, self._recording)
+            self._captures[group] = setup, LoopCapture(setup, self._recording)
             self._recording.found([*found.networks(group), *found.optimizers(group)])
             for old in [each for each in self._captures if each not in self._groups.recent]:
                 self._recording.session.unfollow(self._captures.pop(old)[1])

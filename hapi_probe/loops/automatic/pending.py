@@ -182,11 +182,14 @@ class PendingSteps:
         outcome.feed.modes[outcome.beginning] = None if in_doubt else mode
         step.mode, step.number = mode, self._recorder.next_step[mode]
         if not self._is_due(mode, step.number, outcome.place):
-            step.recorded, step.entries, step.samples = False, [], None
+            step.recorded, step.entries = False, []
+            step.samples = step.samples if mode == "eval" and step.per_sample else None
         elif not step.recorded and self._recorder.is_writing:
             self._recorder.emit(Note(_MISSED))
         for name in list(filter(is_learning_rate, step.metrics)) if mode != "train" else ():
             del step.metrics[name]
+        if mode == "train" and step.per_sample:  # a few steps' accuracy is not the epoch's
+            step.metrics.pop("acc", None)
         self.has_trained |= mode == "train"
         self._enter_epoch(mode, outcome.source)
         self._recording.before_storing(is_stray=mode != "train" and outcome.fetched is None)
