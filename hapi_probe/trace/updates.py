@@ -15,7 +15,7 @@ import paddle
 from paddle.nn import Layer
 from paddle.optimizer import Optimizer, lr
 
-from hapi_probe.bridge import gradients, tensors
+from hapi_probe.bridge import gradients, tensors, training
 from hapi_probe.lines import line_of
 from hapi_probe.rules.facts.loop import Backward, Clear, OptimizerState, Scheduler, Update
 from hapi_probe.trace.weights import Numbers, WeightSample, has_gradient
@@ -61,7 +61,8 @@ class UpdateLog:
         """Note a backward pass that is meant for training, once so many steps have ended."""
         self._backwards, self._is_cleared = self._backwards + 1, False
         looks = self._updating and not self._sees_clears
-        self.events.append(Backward(steps, self._any_gradient() if looks else None))
+        if not training.is_inside_update():  # a closure's gradients are used at once
+            self.events.append(Backward(steps, self._any_gradient() if looks else None))
         # From the second step on, so that a loop which updates on each one copies nothing.
         for optimizer in self._named if self._backwards > 1 else ():
             number = self._numbers.of(optimizer)

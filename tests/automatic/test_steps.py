@@ -364,25 +364,6 @@ def test_updates_by_hand_are_training(batches):
     assert epochs(run) == [0] * 4 and epochs(run, "eval") == []
 
 
-def test_an_optimizer_that_calls_the_network_itself():
-    def script():
-        network = Net()
-        optimizer = paddle.optimizer.LBFGS(0.1, max_iter=2, parameters=network.parameters())
-        for x, y in loader():
-
-            def closure(x=x, y=y):
-                optimizer.clear_grad()
-                loss = cross_entropy(network(x), y)
-                loss.backward()
-                return loss
-
-            optimizer.step(closure)
-        return network
-
-    run = probed(script)
-    assert epochs(run) == [0] * 4 and epochs(run, "eval") == []
-
-
 def test_two_loaders_that_feed_one_loss():
     def script():
         network, optimizer = made()

@@ -81,6 +81,7 @@ class OpenStep:
         self.outputs: Sequence[Any] = ()  # of its latest call, until a backward pass
         self.losses: list[Any] = []
         self.cleared_losses = 0  # the first ones, whose gradients no update has used
+        self.is_searching = False  # an update calls its closure again, with other weights
         self.error: Exception | None = None  # that the script may have caught
         self.last_event = time.perf_counter()
         self._awaits_backward = False
@@ -138,6 +139,8 @@ class OpenStep:
             if arrival.fetched is not None:  # two loaders may feed one loss
                 return arrival.fetched.source.feed is source.feed
         has_loader = source is not None and not source.is_dropped
+        if self.is_searching and not has_loader:  # one update may be all of the training
+            return True
         if (then := self._sites.get(arrival.outer.site)) is not None:
             return self._has_come_round(arrival, then, has_loader, loaders)
         if arrival.in_a_graph:

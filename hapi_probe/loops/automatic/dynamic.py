@@ -15,7 +15,7 @@ import paddle
 from paddle.nn import Layer
 from paddle.optimizer import Optimizer
 
-from hapi_probe.bridge import gradients, layers, live, tensors
+from hapi_probe.bridge import gradients, layers, live, tensors, training
 from hapi_probe.bridge.loader.every import in_reader_thread
 from hapi_probe.bridge.outer_calls import OuterCall, OuterCalls
 from hapi_probe.bridge.patch import Patches
@@ -173,7 +173,7 @@ class DynamicSteps(StepListener):
         outcome = running.outcome
         outcome.has_gradients = outcome.ran_backward = True
         outcome.uncleared = running.holders
-        running.losses += map(metrics.number_of, losses)
+        running.losses += () if running.is_searching else map(metrics.number_of, losses)
         running.ran_backward()
 
     def on_after_backward(self, step: Step | None) -> None:
@@ -199,6 +199,8 @@ class DynamicSteps(StepListener):
     def on_gradients_cleared(self, step: Step | None, owner: Optimizer | Layer) -> None:
         self._notice_update_by_hand()
         running, is_layer = self._open, isinstance(owner, Layer)
+        if running is not None and running.losses and training.is_inside_update():
+            running.is_searching = True
         groups = self._groups.recent
         if is_layer and groups and not all(_holds(owner, each) for each in groups[0].members):
             return
@@ -262,6 +264,7 @@ class DynamicSteps(StepListener):
                 loaders.confirm(fetched, mode)
         session = recording.follow(*self._capture_for(group))
         outcome = self._pending.new_step(mode, fetched, beginning, is_sure=known is not None)
+        outcome.origin = beginning, outer.site
         if fetched is not None:
             if not fetched.source.steps:
                 recording.found([fetched.source.feed.description])
@@ -321,7 +324,8 @@ class DynamicSteps(StepListener):
     def _trains(self, running: OpenStep, optimizer: Optimizer | None) -> None:
         if optimizer is not None and running.group.add(optimizer):
             self._recording.found(found.optimizers(running.group))
-        running.outcome.mode = "train"
+        if running.outcome.mode != "train":
+            running.outcome.trains()
         self._expect_training(running)
 
     def _updated(self, optimizer: Optimizer | None) -> None:
@@ -384,6 +388,8 @@ class DynamicSteps(StepListener):
         idle = min(idle, compute)
         outcome.seconds, clock.data = (data, compute - idle, probe), idle
         clock.lap_start -= idle
+        if outcome.ran_backward and training.is_inside_update():
+            outcome.trains()  # a closure's gradients are used at once
         may_train = outcome.feed.modes.get(outcome.beginning) != "eval" and running.group.optimizers
         if outcome.mode is None and not outcome.ran_backward and may_train:
             outcome.graph = Graph(

@@ -44,11 +44,12 @@ class Feed:
     split: str | None = None  # once it has fed a step; it stays "train" if it ever trained
     # The mode of its latest step that began in each way; None if that is in doubt.
     modes: dict[tuple[Any, ...], str | None] = field(default_factory=dict)
+    trained: set[Any] = field(default_factory=set)  # the origins of the steps that fed an update
 
 
 @dataclass(eq=False)
 class LoaderPass:
-    """One iteration of a DataLoader."""
+    """One iteration of a DataLoader, or of a `paddle.batch` reader."""
 
     feed: Feed
     split: str  # a guess, until one of its batches has fed a step
@@ -59,6 +60,7 @@ class LoaderPass:
     is_told: bool = False  # the listeners have heard of its end, ahead of its last steps' storing
     steps: collections.Counter[str] = field(default_factory=collections.Counter)  # begun, by mode
     epochs: set[str] = field(default_factory=set)  # the modes in which it has an epoch
+    trained: set[Any] = field(default_factory=set)  # as its feed's, in this pass alone
 
     @property
     def is_over(self) -> bool:

@@ -19,6 +19,7 @@ from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.loaders import Loaders
 from hapi_probe.loops.automatic.pending import PendingSteps
 from hapi_probe.loops.automatic.programs import ProgramSteps
+from hapi_probe.loops.automatic.readers import Readers
 from hapi_probe.loops.automatic.recording import Recording, is_launched
 from hapi_probe.session import shutdown
 from hapi_probe.session.recorder import Recorder
@@ -42,7 +43,8 @@ class AutomaticLoop:
         self._failures = failures = Failures(recorder)
         self._recording = recording = Recording(recorder, verbose)
         self._loaders = loaders = Loaders(recording, failures, self._is_active)
-        self._pending = pending = PendingSteps(recording, loaders, failures)
+        self._readers = Readers(lambda: recording.is_own_thread() and self._is_active())
+        self._pending = pending = PendingSteps(recording, loaders, self._readers, failures)
         self._dynamic = DynamicSteps(recording, loaders, pending, failures, self._is_active)
         self._programs = ProgramSteps(recording, loaders, pending, failures, self._may_run_program)
         loaders.listener = recording.listener = self._dynamic
@@ -122,6 +124,7 @@ class AutomaticLoop:
     def _open(self) -> None:
         shutdown.register(self)
         self._loaders.open(self._patches)
+        self._readers.open(self._patches)
         self._programs.open(self._patches)
         self._dynamic.open(self._patches)
         hapi.around_calls(self._patches, self._hapi_call, self._hapi_callbacks)

@@ -10,6 +10,7 @@ from typing import Any
 
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.loaders import Feed, Fetched, LoaderPass, Loaders
+from hapi_probe.loops.automatic.readers import Readers
 from hapi_probe.loops.automatic.recording import Recording
 from hapi_probe.record import Note, is_learning_rate
 from hapi_probe.session.passes import Pass
@@ -52,6 +53,8 @@ class Outcome:
     feed: Feed
     beginning: tuple[Any, ...]  # its key in `feed.modes`
     place: int = 0  # among the evaluation steps of its pass
+    reader: LoaderPass | None = None  # that it follows a batch of, if no DataLoader feeds it
+    origin: Any = None  # its beginning, and the lines that began it
     mode: str | None = None
     has_gradients: bool = False  # of a backward pass, neither used nor cleared so far
     ran_backward: bool = False
@@ -68,6 +71,19 @@ class Outcome:
         return self.has_gradients or (self.graph is not None and self.graph.is_reached)
 
     @property
+    def mode_without_update(self) -> str:
+        """It is training all the same if it repeats a step that fed one, as a leftover does."""
+        in_its_pass = self.source is not None and self.origin in self.source.trained
+        repeats = in_its_pass or (self.ran_backward and self.origin in self.feed.trained)
+        return "train" if repeats else "eval"
+
+    def trains(self) -> None:
+        """It has fed an update."""
+        self.mode = "train"
+        for kin in filter(None, (self.feed, self.source)):
+            kin.trained.add(self.origin)
+
+    @property
     def nbytes(self) -> int:
         return sum(entry.nbytes for entry in self.step.entries)
 
@@ -75,8 +91,11 @@ class Outcome:
 class PendingSteps:
     """Numbers the steps and stores them in order, each in the mode and the epoch that it proves."""
 
-    def __init__(self, recording: Recording, loaders: Loaders, failures: Failures) -> None:
+    def __init__(
+        self, recording: Recording, loaders: Loaders, readers: Readers, failures: Failures
+    ) -> None:
         self._recording, self._loaders, self._failures = recording, loaders, failures
+        self._readers = readers
         self._recorder, self._options = recording.recorder, recording.recorder.options
         self._held: collections.deque[Outcome] = collections.deque()
         self._expected: collections.Counter[str] = collections.Counter()  # of the held, by mode
@@ -101,7 +120,7 @@ class PendingSteps:
         first = place == 0 or callable(self._options.eval_every)
         step = Step(mode, self.number_for(mode), recorded, first, self._recording.session.clock)
         feed = self._loaders.unfed if source is None else source.feed
-        return Outcome(step, fetched, feed, beginning, place)
+        return Outcome(step, fetched, feed, beginning, place, self._readers.take())
 
     def add(self, outcome: Outcome) -> None:
         mode = outcome.mode or outcome.step.mode
@@ -123,8 +142,10 @@ class PendingSteps:
         last = by or (undecided[-1] if undecided else None)
         for outcome in undecided:
             is_like = last and (outcome.feed, outcome.beginning) == (last.feed, last.beginning)
-            trains = outcome.could_train and (is_like or outcome.step.mode == "train")
-            outcome.mode = "train" if trains else "eval"
+            if outcome.could_train and (is_like or outcome.step.mode == "train"):
+                outcome.trains()
+            else:
+                outcome.mode = outcome.mode_without_update
 
     def cleared(self, optimizer: object | None, running: Outcome | None) -> None:
         """One optimizer's gradients are gone, or with None all of them."""
@@ -165,7 +186,7 @@ class PendingSteps:
     def _forced_mode(self, outcome: Outcome, is_last_chance: bool) -> str | None:
         may_yet = outcome.could_train or (outcome.graph is not None and outcome.graph.is_alive)
         if is_last_chance or not may_yet:
-            return "eval"
+            return outcome.mode_without_update
         if len(self._held) > _MOST_HELD:
             return "train" if outcome.feed.modes.get(outcome.beginning) == "train" else "eval"
         if self._bytes > max(self._recorder.room, 0) and len(self._held) > 1:
@@ -191,7 +212,7 @@ class PendingSteps:
         if mode == "train" and step.per_sample:  # a few steps' accuracy is not the epoch's
             step.metrics.pop("acc", None)
         self.has_trained |= mode == "train"
-        self._enter_epoch(mode, outcome.source)
+        self._enter_epoch(mode, outcome.source or outcome.reader)
         self._recording.before_storing(is_stray=mode != "train" and outcome.fetched is None)
         session.store(step, outcome.seconds)
         if outcome.fetched is not None and outcome.feed.split is None:
