@@ -5,9 +5,12 @@ from __future__ import annotations
 import argparse
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import hapi_probe
@@ -21,6 +24,24 @@ _LAUNCHER = "paddle.distributed.launch"
 _WRONG_CALL = 2
 
 
+@dataclass(frozen=True)
+class _Settings:
+    """What each process of a script needs to attach its Probe."""
+
+    options: dict[str, Any]
+    home: str  # where the command was given, since the script may change its folder
+    is_quiet: bool
+
+    def attach(self) -> Any:
+        loop: Any = hapi_probe.Probe(**self.options).attach(verbose=not self.is_quiet)
+        loop.own_process(functools.partial(_exit_now, loop), self.home)
+        return loop
+
+    def run_rank(self, function: Callable[..., Any], *args: Any) -> Any:
+        with self.attach():
+            return function(*args)
+
+
 class ProbedScript:
     """Is made while a wrong call can still be told from an error of the script's."""
 
@@ -32,11 +53,10 @@ class ProbedScript:
                 f"python -m {_LAUNCHER} [its options] hapi-probe run train.py ..."
             )
         self._script.prepare()
-        self._options = dict(options.probe)
-        # The script may change its folder.
-        self._home, self._is_quiet, self._pid = os.getcwd(), options.quiet, os.getpid()
-        if "://" not in (out := self._options.get("out", "://")):
-            self._options["out"] = os.path.join(self._home, os.path.expanduser(out))
+        self._settings = settings = _Settings(dict(options.probe), os.getcwd(), options.quiet)
+        self._is_quiet, self._pid = options.quiet, os.getpid()
+        if "://" not in (out := settings.options.get("out", "://")):
+            settings.options["out"] = os.path.join(settings.home, os.path.expanduser(out))
         self._import = AfterImport("paddle", self._attach)
         self._loop: Any = None
 
@@ -59,13 +79,12 @@ class ProbedScript:
         if os.getpid() != self._pid:  # a child of the script was the first to import Paddle
             return
         try:
-            probe = hapi_probe.Probe(**self._options)
-            self._loop = probe.attach(verbose=not self._is_quiet)
+            self._loop = self._settings.attach()
         except ProbeError as error:
             output.complain(str(error))
             self._is_quiet = True
             raise SystemExit(_WRONG_CALL) from None
-        self._loop.own_process(self._exit_now, self._home)
+        self._loop.follow_spawn(self._settings.run_rank)
 
     def _finish(self, error: BaseException | None) -> None:
         if os.getpid() != self._pid:
@@ -85,11 +104,12 @@ class ProbedScript:
         elif not self._is_quiet:
             say("nothing was recorded: the script ended without importing paddle")
 
-    def _exit_now(self, status: int) -> NoReturn:
-        try:
-            self._loop.close(failed=True)
-            for stream in (sys.stdout, sys.stderr):
-                with contextlib.suppress(OSError, ValueError):
-                    stream.flush()
-        finally:
-            os._exit(status)
+
+def _exit_now(loop: Any, status: int) -> NoReturn:
+    try:
+        loop.close(failed=True)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+    finally:
+        os._exit(status)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -52,6 +53,7 @@ class AutomaticLoop:
         recording.before_open, recording.before_close = self._early.judge, self._flush
         self._earlier_run, self._earlier_steps = recorder.root, sum(recorder.next_step.values())
         self._is_entered = self._owns_process = self._saw_another_probe = False
+        self._has_handed_over = False
         self._joined = 0  # the calls of a paddle.Model
         self.is_open = True
         self.is_abandoned: Callable[[Recorder], bool] = self._makes_way
@@ -75,6 +77,17 @@ class AutomaticLoop:
         self.recorder.default_parent = os.path.join(home, self.recorder.default_parent)
         self._owns_process, self._failures.exit_now = True, exit_now
         self.recorder.shows_findings = self.verbose
+
+    def follow_spawn(self, run_rank: Callable[..., Any]) -> None:
+        """Have each rank of `paddle.distributed.spawn` run as `run_rank(function, *args)`."""
+
+        def spawned(spawn: Callable[..., Any], func: Any, *args: Any, **kwargs: Any) -> Any:
+            # The ranks write the run, so this process leaves the folder to them.
+            self._owns_process, self._has_handed_over = False, True
+            self.close()
+            return spawn(functools.partial(run_rank, func), *args, **kwargs)
+
+        Patches().wrap(paddle.distributed, "spawn", spawned)  # it outlasts this loop
 
     def outlast_main_thread(self) -> None:
         """Stay until the process ends, since another thread may yet train."""
@@ -110,9 +123,9 @@ class AutomaticLoop:
             )
             if failed and self._owns_process:  # it may have died after a `fit` that went well
                 self.recorder.fail_afterwards()
-            if recording.misspelt is not None and not failed:
+            if recording.misspelt is not None and not (failed or self._has_handed_over):
                 raise recording.misspelt
-        if (reason := self._why_nothing(failed)) is not None:
+        if not self._has_handed_over and (reason := self._why_nothing(failed)) is not None:
             recording.say(f"nothing was recorded: {reason}")
 
     def flush(self) -> None:

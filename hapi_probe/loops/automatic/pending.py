@@ -80,8 +80,9 @@ class Outcome:
     def trains(self) -> None:
         """It has fed an update."""
         self.mode = "train"
-        for kin in filter(None, (self.feed, self.source)):
-            kin.trained.add(self.origin)
+        self.feed.trained.add(self.origin)
+        if self.source is not None:
+            self.source.trained.add(self.origin)
 
     @property
     def nbytes(self) -> int:
