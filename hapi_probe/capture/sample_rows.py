@@ -22,7 +22,7 @@ from hapi_probe.step import (
 
 _OUTCOMES = ("loss", "label", "prediction")
 _NOT_GIVEN = (
-    "The loss of single evaluation samples is not kept: outside paddle.Model, only the loop knows "
+    "The loss of single evaluation samples is not kept: the loop was not seen to compute "
     'it. Inside `with probe.step("eval") as step`, call step.samples(loss=..., label=..., '
     "prediction=...)."
 )

@@ -153,3 +153,64 @@ def test_a_reader_that_is_read_ahead_marks_no_epoch():
         return network
 
     assert epochs(probed(script)) == [0] * 8
+
+
+@pytest.mark.parametrize("without_gradients", [True, False])
+def test_a_validation_between_forward_and_backward_is_apart(without_gradients):
+    losses = []
+
+    def script():
+        network, optimizer = made()
+        losses.clear()
+        for number, (x, y) in enumerate(arrays(64)):
+            loss = cross_entropy(network(x), y)
+            if number % 3 == 0:
+                network.eval()
+                with paddle.set_grad_enabled(not without_gradients):
+                    for held_out, _ in arrays(16, seed=1):
+                        network(held_out)
+                network.train()
+            losses.append(update(loss, optimizer))
+        return network
+
+    run = probed(script)
+    assert run.metrics()["loss"].tolist() == losses
+    assert epochs(run, "eval") == [0, 0, 1, 1, 2, 2]
+    assert run.names() == run.names(mode="eval") == ["seen", "head"]
+
+
+@pytest.mark.parametrize("validates_first", [True, False])
+def test_a_validation_on_the_very_tensor_that_is_trained_on_is_apart(validates_first):
+    losses = []
+
+    def script():
+        network, optimizer = made()
+        losses.clear()
+        x, y = next(arrays())
+        for _ in range(5):
+            loss = cross_entropy(network(x), y)
+            if validates_first:
+                evaluate(network, [(x, y)])
+            losses.append(update(loss, optimizer))
+            if not validates_first:
+                evaluate(network, [(x, y)])
+        return network
+
+    run = probed(script)
+    assert run.metrics()["loss"].tolist() == losses and epochs(run, "eval") == list(range(5))
+
+
+def test_labels_that_the_network_guesses_for_another_loaders_batch_are_part_of_the_step():
+    def script():
+        network, optimizer = made()
+        unlabelled = iter(loader(seed=1))
+        for x, y in loader():
+            loss = cross_entropy(network(x), y)
+            other, _ = next(unlabelled)
+            with paddle.no_grad():
+                guesses = network(other).argmax(1)
+            update(loss + cross_entropy(network(other), guesses), optimizer)
+        return network
+
+    run = probed(script)
+    assert epochs(run) == [0] * 4 and epochs(run, "eval") == []

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,7 @@ class DynamicSteps(StepListener):
         self._captures: dict[Group, tuple[TrainingSetup, LoopCapture]] = {}
         # Where no optimizer is known, an update shows in one weight: its values before.
         self._watched_weight: tuple[paddle.Tensor, np.ndarray] | None = None
+        self._unclaimed: list[Any] = []  # the losses of a running backward pass
         self._calls: OuterCalls | None = None
         self.saw_a_call = False
 
@@ -168,15 +169,38 @@ class DynamicSteps(StepListener):
     def on_before_backward(self, step: Step | None, losses: Sequence[paddle.Tensor]) -> None:
         if self._calls is not None:
             self._calls.end_call()
+        running, numbers = self._open, map(metrics.number_of, losses)
+        is_aside = running is None or running.step.mode == "eval"
+        if is_aside and self._pending.broken_off() is not None:
+            self._unclaimed = list(numbers)  # the pass will show whose they are
+        else:
+            self._ran_backward(numbers)
+
+    def _ran_backward(self, losses: Iterable[Any]) -> None:
         if (running := self._open) is None or not running.has_graph:
             return
         outcome = running.outcome
         outcome.has_gradients = outcome.ran_backward = True
         outcome.uncleared = running.holders
-        running.losses += () if running.is_searching else map(metrics.number_of, losses)
+        running.losses += () if running.is_searching else losses
         running.ran_backward()
 
+    def _claim(self, losses: list[Any]) -> None:
+        """The losses are of the step that an evaluation broke off, if the pass has reached it."""
+        earlier = self._pending.broken_off()
+        if earlier is None or earlier.graph is None or not earlier.graph.is_reached:
+            return self._ran_backward(losses)
+        earlier.has_gradients = earlier.ran_backward = True
+        earlier.graph.is_reached = False  # a later pass has to reach it anew
+        earlier.losses += losses
+        earlier.step.metrics.update(metrics.of_losses(earlier.losses))
+        if self._open is not None:
+            self._open.has_graph = False  # so the update is not its own
+
     def on_after_backward(self, step: Step | None) -> None:
+        if losses := self._unclaimed:
+            self._unclaimed = []
+            self._claim(losses)
         if (running := self._open) is None:
             return
         running.last_event = time.perf_counter()

@@ -59,6 +59,7 @@ class Outcome:
     has_gradients: bool = False  # of a backward pass, neither used nor cleared so far
     ran_backward: bool = False
     graph: Graph | None = None  # if a later step's backward pass may include this one
+    losses: list[Any] = field(default_factory=list)  # of backward passes that came after its end
     uncleared: set[int] = field(default_factory=set)  # the ids of the optimizers of its weights
     seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)
 
@@ -136,6 +137,11 @@ class PendingSteps:
         self._expected[outcome.step.mode] += 1
         self._bytes += outcome.nbytes
         self._failures.step_ended()
+
+    def broken_off(self) -> Outcome | None:
+        """The latest step that began as training, if its backward pass may be still to come."""
+        latest = next((each for each in reversed(self._held) if each.step.mode == "train"), None)
+        return latest if latest and latest.mode is None and latest.graph is not None else None
 
     def updated(self, by: Outcome | None) -> None:
         """Gradients that an evaluation left behind do not make it training."""
