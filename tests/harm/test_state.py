@@ -201,7 +201,7 @@ def test_without_a_check_none_of_the_users_code_runs_twice(plain, capsys):
             update = counted("update", lambda self, *args: None)
             accumulate = counted("accumulate", lambda self: float(calls["update"]))
 
-        read = counted("read", lambda i: time.sleep(0.002) or (X[i], Y[i]))
+        read = counted("read", lambda i: time.sleep(0.05) or (X[i], Y[i]))
         collate = counted("collate", paddle.io.dataloader.collate.default_collate_fn)
         loader = DataLoader(Computed(24, read), batch_size=8, collate_fn=collate)
         model = prepared(lambda: nn.Sequential(Net(6, 5), nn.Linear(5, 4)), Loss(), Hits())

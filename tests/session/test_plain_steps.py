@@ -18,7 +18,7 @@ from hapi_probe.session.plain_steps import PlainSteps
 from hapi_probe.text import is_our_file
 from tests.images import described
 from tests.nonfinite.parts import Apply, RootAtZero, with_log
-from tests.support import Rows, mlp, prepared, table, weights
+from tests.support import Rows, mlp, prepared, run_python, table, weights
 
 BATCH, LATE, STEPS = 8, 142, 150
 BAD = LATE * BATCH + 5
@@ -246,9 +246,10 @@ def in_automatic_loop(probe, model, data):
             model._optimizer.clear_grad()
 
 
-@pytest.mark.parametrize(
-    ("loop", "most"),
-    [(in_fit, 105), (in_batch_calls, 110), (in_plain_loop, 145), (in_automatic_loop, 440)],
-)
-def test_a_late_step_makes_few_calls(loop, most):
-    assert 0 < calls_in_a_step(loop) <= most
+def test_a_late_step_makes_few_calls():
+    """In a process of its own, where no other test has left a wrapper around Paddle."""
+    most = {"in_fit": 105, "in_batch_calls": 110, "in_plain_loop": 145, "in_automatic_loop": 440}
+    code = f"import {__name__} as m; print(*(m.calls_in_a_step(vars(m)[n]) for n in {[*most]}))"
+    counts = map(int, run_python(code).stdout.splitlines()[-1].split())
+    for (loop, limit), count in zip(most.items(), counts, strict=True):
+        assert 0 < count <= limit, loop

@@ -223,8 +223,8 @@ class DynamicSteps(StepListener):
     def on_gradients_cleared(self, step: Step | None, owner: Optimizer | Layer) -> None:
         self._notice_update_by_hand()
         running, is_layer = self._open, isinstance(owner, Layer)
-        if running is not None and running.losses and training.is_inside_update():
-            running.is_searching = True
+        if running is not None and running.losses and not running.counts.updates:
+            running.is_searching |= training.is_inside_update()
         groups = self._groups.recent
         if is_layer and groups and not all(_holds(owner, each) for each in groups[0].members):
             return
@@ -412,7 +412,7 @@ class DynamicSteps(StepListener):
         idle = min(idle, compute)
         outcome.seconds, clock.data = (data, compute - idle, probe), idle
         clock.lap_start -= idle
-        if outcome.ran_backward and training.is_inside_update():
+        if outcome.mode is None and outcome.ran_backward and training.is_inside_update():
             outcome.trains()  # a closure's gradients are used at once
         may_train = outcome.feed.modes.get(outcome.beginning) != "eval" and running.group.optimizers
         if outcome.mode is None and not outcome.ran_backward and may_train:

@@ -82,8 +82,8 @@ class Outcome:
         """It has fed an update."""
         self.mode = "train"
         self.feed.trained.add(self.origin)
-        if self.source is not None:
-            self.source.trained.add(self.origin)
+        if self.fetched is not None:
+            self.fetched.source.trained.add(self.origin)
 
     @property
     def nbytes(self) -> int:
