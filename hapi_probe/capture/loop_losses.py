@@ -43,6 +43,21 @@ class _Formula(NamedTuple):
         return [reduction for reduction in found if reduction.site in self.sites]
 
 
+class _Scored(NamedTuple):
+    """A call of one of Paddle's losses over classes."""
+
+    scores: paddle.Tensor
+    labels: paddle.Tensor
+    ignored: int  # the label that does not count
+    losses: paddle.Tensor  # before they are reduced
+    manner: tuple[Any, ...]  # its reduction, its ignored label, and whether it is unweighted
+
+    def mean(self) -> float:
+        """Return the mean over the labels that count. This waits for a device."""
+        count = int((tensors.to_numpy(self.labels) != self.ignored).sum())
+        return tensors.mean_of(self.losses) * math.prod(self.losses.shape) / max(count, 1)
+
+
 class LoopLosses:
     """Learns from training steps which lines reduce the loss, and reads those in an evaluation.
 
@@ -54,7 +69,8 @@ class LoopLosses:
         self._reporter, self._reductions = reporter, LossReductions(setup.network)
         self._watcher = Watcher(self._install)
         self._formula: _Formula | None = None
-        self._scored: list[tuple[Any, Any, int]] = []  # scores, labels and the ignored label
+        self._manner: tuple[Any, ...] | None = None  # of the call whose mean is the whole loss
+        self._scored: list[_Scored] = []
         self._recorded_steps = 0
         self._is_watching = self._has_said_why = False
 
@@ -69,7 +85,7 @@ class LoopLosses:
             self._reductions.start(call.size)
             self._watcher.start()
 
-    def stop(self) -> tuple[list[Reduction], list[tuple[Any, Any, int]]]:
+    def stop(self) -> tuple[list[Reduction], list[_Scored]]:
         """Stop watching, and let go of what was seen by returning it."""
         if not self._is_watching:
             return [], []
@@ -82,17 +98,28 @@ class LoopLosses:
         found, scored = self.stop()
         if not found:
             return
-        loss, formula = step.metrics.get("loss"), self._formula
+        loss, only = step.metrics.get("loss"), scored[0] if len(scored) == 1 else None
         if step.mode == "train" and loss is not None:
-            self._learn(found, loss if isinstance(loss, float) else tensors.mean_of(loss))
+            value = loss if isinstance(loss, float) else tensors.mean_of(loss)
+            self._learn(found, value)
+            is_whole = only and math.isclose(only.mean(), value, rel_tol=1e-5)
+            self._manner = only.manner if only and is_whole else None
         if step.mode == "train" or loss is not None:
             return
-        if formula and formula.sites == tuple(each.site for each in formula.own(found)):
+        if only and only.manner == self._manner and not self._fitting(found):
+            # Paddle 2.6 reduces at other lines when no label of the batch is ignored.
+            self._learn(found, only.mean())
+        if formula := self._fitting(found):
             with tensors.no_grad_eager():
                 self._fill_in(step, formula, formula.own(found), scored)
         elif step.batch is not None and not self._has_said_why:
             self._has_said_why = True
             self._reporter.emit(Note(_NOT_PROVEN))
+
+    def _fitting(self, found: list[Reduction]) -> _Formula | None:
+        formula = self._formula
+        fits = formula and formula.sites == tuple(each.site for each in formula.own(found))
+        return formula if fits else None
 
     def _install(self, watcher: Watcher) -> None:
         wanted = functions.operations("cross_entropy nll_loss")
@@ -101,9 +128,10 @@ class LoopLosses:
     def _on_loss(self, call: ReturnedCall) -> None:
         scores, labels = call.first, call.given.get("label")
         if len(self._scored) < 2 and isinstance(labels, paddle.Tensor):
-            self._scored.append(
-                (scores.detach(), labels.detach(), call.given.get("ignore_index", -100))
-            )
+            given, result = call.given, call.result.detach()
+            ignored = given.get("ignore_index", -100)
+            manner = given.get("reduction", "mean"), ignored, given.get("weight") is None
+            self._scored.append(_Scored(scores.detach(), labels.detach(), ignored, result, manner))
 
     def _learn(self, found: list[Reduction], loss: float) -> None:
         if not (math.isfinite(loss) and loss):  # many a wrong formula gives such a value too
@@ -125,7 +153,7 @@ class LoopLosses:
         step: Step,
         formula: _Formula,
         found: list[Reduction],
-        scored: list[tuple[Any, Any, int]],
+        scored: list[_Scored],
     ) -> None:
         step.metrics["loss"] = formula.of(values_of(found))
         terms, call = [found[n] for n in formula.terms], step.calls[0]
@@ -138,7 +166,7 @@ class LoopLosses:
         own = step.per_sample[call.batch] = {"loss": factor * paddle.add_n(rows)}
         if len(scored) != 1:
             return
-        scores, labels, ignored = scored[0]
+        scores, labels, ignored = scored[0][:3]
         has_classes = scores.ndim == 2 and scores.shape[0] == call.size
         if has_classes and not labels.is_floating_point() and math.prod(labels.shape) == call.size:
             own["label"], own["prediction"] = labels, highest(scores)
