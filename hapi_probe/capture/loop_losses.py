@@ -49,11 +49,11 @@ class _Scored(NamedTuple):
     scores: paddle.Tensor
     labels: paddle.Tensor
     ignored: int  # the label that does not count
-    losses: paddle.Tensor  # before they are reduced
+    losses: paddle.Tensor  # of each label; `nll_loss` may have reduced them already
     manner: tuple[Any, ...]  # its reduction, its ignored label, and whether it is unweighted
 
     def mean(self) -> float:
-        """Return the mean over the labels that count. This waits for a device."""
+        """Return their sum, divided by the labels that count. This waits for a device."""
         count = int((tensors.to_numpy(self.labels) != self.ignored).sum())
         return tensors.mean_of(self.losses) * math.prod(self.losses.shape) / max(count, 1)
 

@@ -182,7 +182,8 @@ class DynamicSteps(StepListener):
         outcome = running.outcome
         outcome.has_gradients = outcome.ran_backward = True
         outcome.uncleared = running.holders
-        running.losses += () if running.is_searching else losses
+        if not running.is_searching:
+            running.losses += losses
         running.ran_backward()
 
     def _claim(self, losses: list[Any]) -> None:
