@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import ctypes
 import functools
 import sys
-from collections.abc import Collection
 from typing import Any
 
 import paddle
@@ -35,18 +33,6 @@ def node_of(tensor: Any) -> Node | None:
     if node is not None and _leaks():
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
     return node
-
-
-def reaches(node: Node | None, targets: Collection[Node]) -> bool:
-    """Return True if one of `targets` is the node, or leads to it."""
-    waiting = collections.deque([] if node is None else [node])
-    found: set[Node] = set()
-    while waiting and len(found) < _MOST_NODES:
-        if (node := waiting.popleft()) in targets:
-            return True
-        waiting += (new := set(node.next_functions) - found - {None})
-        found |= new
-    return False
 
 
 class GraphCopy:

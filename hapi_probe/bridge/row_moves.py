@@ -1,4 +1,4 @@
-"""Notice the operations that reorder a batch's rows, or make as many rows that are not its."""
+"""Notice the operations that reorder a batch's rows."""
 
 from __future__ import annotations
 
@@ -20,8 +20,6 @@ _OPERATIONS: dict[str, tuple[int | None, int | None]] = {
     **dict.fromkeys(("flip", "argsort", "unbind", "unstack", "slice", "strided_slice"), (None, 1)),
     **dict.fromkeys(("roll", "topk", "split", "split_with_num"), (None, 2)),
 }
-_MAKERS = "full arange linspace logspace eye gaussian uniform randint randperm"
-_VIEWS = "slice strided_slice reshape transpose"
 _AXIS_NAMES = ("axis", "dim", "dims")
 
 
@@ -45,29 +43,6 @@ def watch_row_moves(watcher: Watcher, rows: Callable[[], int], on_move: Callable
     for name in ("__getitem__", "__setitem__"):
         moves = functools.partial(_subscript_moves, name == "__setitem__")
         watcher.wrap(paddle.Tensor, name, functools.partial(around, moves))
-
-
-def watch_tables(
-    watcher: Watcher, rows: Callable[[], int], on_table: Callable[[Any, bool], None]
-) -> None:
-    """Call `on_table` with each new tensor of `rows()` rows that is not made from the batch.
-
-    It is made from numbers alone, or is cut from a weight or from a tensor with no axis of that
-    length. `on_table` is also told whether its rows can differ from each other.
-    """
-
-    def around(name: str, operation: Any, /, *args: Any, **named: Any) -> Any:
-        result, count = operation(*args, **named), rows()
-        if count > 1 and isinstance(result, paddle.Tensor) and result.shape[:1] == [count]:
-            source: Any = args[0] if args else None
-            is_cut = isinstance(source, paddle.Tensor) and name not in _MAKERS.split()
-            if not is_cut or source.persistable or count not in source.shape:
-                on_table(result, name != "full")
-        return result
-
-    targets = [(paddle._C_ops, name) for name in f"{_MAKERS} {_VIEWS}".split()]
-    for owner, name in (*targets, (paddle, "to_tensor"), (paddle.Tensor, "__getitem__")):
-        watcher.wrap(owner, name, functools.partial(around, name))
 
 
 def includes_first_axis(args: tuple[Any, ...], named: dict[str, Any], place: int | None) -> bool:

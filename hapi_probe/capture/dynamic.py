@@ -38,7 +38,7 @@ class DynamicCapture(Capture):
             selection,
             self._take,
             inputs="inputs" in self._kinds,
-            on_copy=self._axes.on_copy,
+            on_input=self._axes.compare_with_inputs,
             on_repeat=self._follow if "gradients" in self._kinds else None,
             on_fault=reporter.fault,
             on_compiled=CompiledCode(selection, reporter).runs_uncompiled,
@@ -84,7 +84,8 @@ class DynamicCapture(Capture):
         if self._steps == 1 and not call.partial and may_try(self._setup, self._options):
             self._try_network(step, call)
         if self._collector is not None:
-            self._axes.on_forward(step, call)
+            if self.chosen and self._options.tensors:
+                self._axes.on_forward(step, call)
             if len(step.calls) == 1:
                 given = tensors.parts([call.args, call.kwargs])
                 self._collector.add_fingerprints("batch", (tensor for _, tensor in given))

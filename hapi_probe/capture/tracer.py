@@ -38,7 +38,7 @@ class Tracer:
 
     A forward pass that is repeated inside a backward pass is not a new call: its outputs go to
     `on_repeat`, under the names that they first had. With `traced`, the sink gets the variables of
-    a static program that is being built. Inputs reach it as copies, which `on_copy` is told of.
+    a static program that is being built. Inputs reach it as copies, after `on_input` saw them.
     Compiled code runs as plain Python, unless `on_compiled` returns False for it.
     """
 
@@ -49,13 +49,13 @@ class Tracer:
         *,
         inputs: bool = False,
         traced: bool = False,
-        on_copy: Callable[[Any, Any], None] = lambda original, copy: None,
+        on_input: Callable[[Any], None] = lambda tensor: None,
         on_repeat: Sink | None = None,
         on_fault: OnFault | None = None,
         on_compiled: OnCompiled = runs_uncompiled,
     ) -> None:
         self._selection, self._sink, self._inputs = selection, sink, inputs
-        self._on_copy, self._on_repeat, self._on_fault = on_copy, on_repeat, on_fault
+        self._on_input, self._on_repeat, self._on_fault = on_input, on_repeat, on_fault
         self._names = {id(layer): name for name, layer in selection.layers.items()}
         self._ancestors = _ancestors(selection) if selection.innermost else {}
         self._traced, self._watcher = traced, Watcher(self._hook, on_compiled, traced=traced)
@@ -99,8 +99,8 @@ class Tracer:
             self._given[id(layer)].append(copies)
             for part, tensor in input_parts(args, kwargs):
                 if tensors.has_values(tensor):  # copied now, since the layer may work in place
-                    copies.append((part, copy := tensors.snapshot(tensor)))
-                    self._on_copy(tensor, copy)
+                    self._on_input(tensor)
+                    copies.append((part, tensors.snapshot(tensor)))
 
     def _after(self, layer: Layer, inputs: tuple[Any, ...], output: Any) -> None:
         if ancestors := self._ancestors.get(id(layer)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -74,11 +74,13 @@ class CallTrial:
     floating-point input, and of the output of each embedding of an input.
     """
 
-    def __init__(self, setup: TrainingSetup, options: Options, call: Call) -> None:
+    def __init__(
+        self, setup: TrainingSetup, options: Options, call: Call, earlier: Sequence[Call] = ()
+    ) -> None:
         self.setup, self.options, self.call = setup, options, call
         self.has_changed_a_row = False
         self._draws: RngState | None = None
-        self.inputs = per_sample_inputs(call)
+        self.inputs = per_sample_inputs(call, earlier)
         # An irregular set, which a shift or a reversal does not map onto itself.
         self.rows = {row for row in range(2, call.size) if row.bit_count() % 2} | {call.size - 1}
 
@@ -150,7 +152,7 @@ class NetworkTrial(CallTrial):
     """Finds the taps, and the batch axes: an axis is the batch if the changed rows alone follow."""
 
     def __init__(self, setup: TrainingSetup, options: Options, step: Step, call: Call) -> None:
-        super().__init__(setup, options, call)
+        super().__init__(setup, options, call, step.calls)
         self._step, self._moves, self._clock = step, 0, Clock()
         self._selection = Selection(options.layers, setup.network)
 

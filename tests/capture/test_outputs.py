@@ -133,7 +133,9 @@ def test_a_first_axis_as_long_as_the_batch_is_not_taken_for_it(check):
 
 
 WEIGHT = paddle.create_parameter([24, 8], "float32")
+OUTSIDE = paddle.to_tensor(np.arange(24, dtype="float32").reshape(8, 3))
 TABLES = {
+    "kept outside": lambda: OUTSIDE * 2,
     "constant": lambda: paddle.ones([8, 3]),
     "positions": lambda: paddle.sin(paddle.arange(8, dtype="float32")[:, None] * 2),
     "noise": lambda: paddle.randn([8, 3]) + 1,
@@ -161,6 +163,25 @@ def test_a_table_with_as_many_rows_as_the_batch_has_no_samples(name, check):
     run = record(build, "*", table(8), batch_size=8, check=check)
     assert set(run.series("side").samples) == {-1} and "'side' got no sample" in str(run.notes)
     assert run.series("out").samples.tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("check", ["quick", False])
+def test_a_table_that_is_passed_beside_the_batch_has_no_samples(check):
+    class Network(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.own, self.shared = nn.Linear(6, 2), nn.Linear(3, 2)
+
+        def forward(self, classes, x):
+            return self.own(x) @ self.shared(classes * 2).T
+
+    network, probe = Network(), Probe("*", every=1, check=check, dashboard=False)
+    with probe.attach(network, verbose=0):
+        for x, _ in probe.watch(paddle.io.DataLoader(table(16), batch_size=8)):
+            with probe.step():
+                network(OUTSIDE, x / 2)
+    assert set(probe.run.series("shared").samples) == {-1}
+    assert probe.run.series("own").samples.tolist() == list(range(16))
 
 
 @pytest.mark.fast

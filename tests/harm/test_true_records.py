@@ -202,7 +202,7 @@ def test_axes_that_only_have_the_batchs_length_get_no_indices(check):
         for name in probe.run.names(kind):
             expected = list(range(SIZE)) if name.startswith("body") else [-1] * SIZE
             assert probe.run.series(name, kind).samples.tolist() == expected, (kind, name)
-    (note,) = (note for note in probe.run.notes if "no trial told them apart" in note)
+    (note,) = (note for note in probe.run.notes if "no sample indices" in note)
     assert "'positions' (input)" in note and "'sorted'" in note
 
 
@@ -248,17 +248,7 @@ def test_integer_inputs_keep_their_indices(arrange, length, check):
     for kind in ("inputs", "outputs"):
         assert known_share(run.series("tokens", kind)) == 1
         assert known_share(run.series("named", kind)) == 1
-    assert set(run.series("padding").samples) == {-1}
-    (note,) = (note for note in run.notes if "no sample indices" in note)
-    assert "'padding', 'padding' (input)" in note and "tokens" not in note
-
-
-@pytest.mark.parametrize("check", ["quick", False])
-def test_what_is_made_of_ids_without_an_embedding_keeps_its_indices(check):
-    network = Text()
-    network.places = nn.Embedding(9, 3)
-    run = run_on_text(network, 5, check)
-    assert known_share(run.series("padding")) == 1
+        assert known_share(run.series("padding", kind)) == 1
     assert not any("no sample indices" in note for note in run.notes)
 
 
@@ -280,7 +270,7 @@ def test_positions_and_a_mask_that_are_passed_in_are_no_samples(made_by, check):
     for kind in ("inputs", "outputs"):
         assert known_share(run.series("tokens", kind)) == 1
         assert {*run.series("places", kind).samples, *run.series("causal", kind).samples} == {-1}
-    assert (run.series("pooled").samples >= 0).all() == bool(check and FORKS)
+    assert run.series("pooled").samples.tolist() == run.series("tokens").samples.tolist()
 
 
 @pytest.mark.parametrize("check", ["quick", False])
@@ -342,7 +332,7 @@ def test_positions_of_a_sequence_that_the_network_makes_are_no_samples(source, c
 def test_a_short_last_batch_leaves_the_note_on_lost_indices():
     class Narrowing(Net):
         def forward(self, x):
-            return self.first(x[:, :3])
+            return self.first(x[:, :3].flip(0))
 
     probe = Probe("first", every=1, check=False)
     prepared(Narrowing).fit(numbered(), batch_size=6, verbose=0, callbacks=[probe])
