@@ -106,6 +106,8 @@ class Lineage:
 
 
 class _Operation(NamedTuple):
+    """A call of an operation, and the shape of one of its results."""
+
     name: str
     args: tuple[Any, ...]
     named: dict[str, Any]
@@ -161,8 +163,8 @@ def _operations() -> list[tuple[Any, str]]:
         for path, module in list(sys.modules.items())
         if path.startswith(users)
         for name, value in vars(module).items()
-        if name in vars(paddle._C_ops) and "_grad" not in name
-        if callable(value) and inspect.isbuiltin(inspect.unwrap(value))
+        if name in vars(paddle._C_ops) and "_grad" not in name and callable(value)
+        if module is paddle._C_ops or inspect.isbuiltin(inspect.unwrap(value))
     ]
     return [*found, *((paddle.Tensor, name) for name in _METHODS), (paddle, "to_tensor")]
 
