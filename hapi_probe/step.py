@@ -117,7 +117,7 @@ class Clock:
         return split
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Step:
     """What is known of the running step. The loop and the listeners fill it in as it goes."""
 
@@ -131,6 +131,7 @@ class Step:
     labels: Sequence[Any] = ()
     batch_size: int = 0
     data: Any = None  # stands for the dataset that feeds it
+    place: int | None = None  # among its pass's evaluation steps, if its mode is only a guess
     calls: list[Call] = field(default_factory=list)
     batches: list[LoadedBatch] = field(default_factory=list)  # all that are known to have fed it
     batch: LoadedBatch | None = None  # the batch of the whole step, if there is just one
@@ -154,6 +155,12 @@ class Step:
             return None
         old = self.calls[-_CALLS_KEPT]
         return None if old.has_gradient and old.values_so_far <= _VALUES_KEPT else old
+
+    def forget_calls(self) -> None:
+        """Let go of the calls' tensors: a cycle through a gradient hook would never be freed."""
+        for call in self.calls:
+            call.args, call.kwargs, call.output, call.frame = (), {}, None, None
+        self.calls, self.trace_calls = [], lambda: None
 
     @property
     def keeps_samples(self) -> bool:
@@ -225,6 +232,7 @@ class Capture(StepListener):
 
     chosen: Sequence[str] = ()  # the names of what is recorded, for the opening line
     layer_classes: dict[str, str]
+    has_recorded = False  # a recorded step of its has ended
 
     @property
     def has_unknown_names(self) -> bool:

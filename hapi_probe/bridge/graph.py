@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import paddle
@@ -33,6 +34,17 @@ def node_of(tensor: Any) -> Node | None:
     if node is not None and _leaks():
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
     return node
+
+
+def comes_from(results: Iterable[Any], sources: Iterable[Any]) -> bool:
+    """Return True if a gradient would flow back from one of `results` to one of `sources`."""
+    targets = set(map(node_of, sources)) - {None}
+    found: set[Node] = set(map(node_of, results)) - {None}
+    waiting = list(found)
+    while waiting and targets.isdisjoint(found) and len(found) < _MOST_NODES:
+        waiting += (new := set(waiting.pop().next_functions) - found - {None})
+        found |= new
+    return not targets.isdisjoint(found)
 
 
 class GraphCopy:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import paddle
@@ -47,6 +47,8 @@ class _ThreadState(threading.local):
 
 here = _ThreadState()
 _subscribers: list[Subscriber] = []
+# Each is called ahead of an event, with its kind and its losses, and may change who gets it.
+preparers: list[Callable[[str, Sequence[Any]], None]] = []
 _patches = Patches()
 _lock = threading.RLock()
 _hears_clearing = operator.attrgetter("hears_clearing")
@@ -100,10 +102,12 @@ def _subclasses(kind: Any) -> Iterator[type]:
         yield from _subclasses(subclass)
 
 
-def _audience(key: tuple[str, int]) -> list[Subscriber]:
+def _audience(key: tuple[str, int], losses: Sequence[Any] = ()) -> list[Subscriber]:
     """Nobody for a call inside one of its kind, such as recompute's or `super().step()`."""
     if here.isolation or key in here.running or not paddle.in_dynamic_mode():
         return []
+    for prepare in preparers[:]:
+        prepare(key[0], losses)
     thread = threading.get_ident()
     return [subscriber for subscriber in _subscribers if subscriber.thread == thread]
 
@@ -120,9 +124,9 @@ def _run(key: tuple[str, int], method: Any, args: tuple[Any, ...], kwargs: dict[
 
 
 def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (audience := _audience(key := ("backward", 0))):
-        return backward(*args, **kwargs)
     roots = nested.as_list(args[0] if args else kwargs.get("tensors"))
+    if not (audience := _audience(key := ("backward", 0), roots)):
+        return backward(*args, **kwargs)
     for subscriber in audience:
         subscriber.before_backward(roots)
     if here.holds_signals:
@@ -139,7 +143,7 @@ def _backward(backward: Any, *args: Any, **kwargs: Any) -> Any:
 def _scale(scale: Any, scaler: Any, var: Any) -> Any:
     scaled = scale(scaler, var)
     if scaler._enable and isinstance(var, paddle.Tensor):
-        for subscriber in _audience(("scale", 0)):
+        for subscriber in _audience(("scale", 0), [var]):
             subscriber.loss_scaled(scaler, var)
     return scaled
 

@@ -12,6 +12,7 @@ import paddle
 from paddle.jit.dy2static.program_translator import ProgramTranslator, StaticFunction
 from paddle.nn import Layer
 
+from hapi_probe import taps
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.training import here
 
@@ -92,7 +93,8 @@ class Watcher:
 
     `install` is given the watcher, and uses its `hooks` and its `wrap`. A compiler would compile
     those too. So they are taken away for each call of a `to_static` function,
-    and `install` runs again after it, unless `on_compiled` has it run uncompiled.
+    and `install` runs again after it, unless `on_compiled` has it run uncompiled. A watcher belongs
+    to the running step, and is `set_aside` with it, unless it is `lasting`.
     """
 
     def __init__(
@@ -101,19 +103,23 @@ class Watcher:
         on_compiled: OnCompiled = lambda function, args: False,
         *,
         traced: bool = False,
+        lasting: bool = False,
     ) -> None:
-        self._install, self._on_compiled = install, on_compiled
+        self._install, self._on_compiled, self._lasting = install, on_compiled, lasting
         self.hooks, self._patches, self._of_compiled = _Hooks(traced), Patches(), Patches()
         self._home: tuple[int, int] | None = None
 
     def start(self) -> None:
         self._home = threading.get_ident(), here.isolation
+        if not self._lasting:
+            _started[self] = self._home
         around_compiled(self._of_compiled, self._compiled)
         self._install(self)
 
     def pause(self) -> None:
         """Stop watching, in a way that makes the next `start` cheap."""
         self._home = None
+        _started.pop(self, None)
         self._uninstall()
 
     def stop(self) -> None:
@@ -160,6 +166,28 @@ class Watcher:
         finally:
             self._home = home
             self._install(self)
+
+
+# For each watcher that is not paused: its thread and its `isolated_run`, or None if set aside.
+_started: dict[Watcher, tuple[int, int] | None] = {}
+
+
+def set_aside() -> Callable[[], None]:
+    """Pause the watchers and taps of this thread's step. Return the function that restarts them."""
+    home = threading.get_ident(), here.isolation
+    paused = [watcher for watcher, its_home in list(_started.items()) if its_home == home]
+    for watcher in reversed(paused):
+        watcher.pause()
+    _started.update(dict.fromkeys(paused))
+    listeners, taps.listeners = taps.listeners, []
+
+    def resume() -> None:
+        taps.listeners += listeners
+        for watcher in paused:
+            if watcher in _started:
+                watcher.start()
+
+    return resume
 
 
 def source_of(compiled: Any) -> Any:

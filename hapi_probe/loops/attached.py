@@ -48,7 +48,7 @@ class Attachment:
 
     def _makes_way(self, successor: Recorder) -> bool:
         own = self.session.recorder
-        if self._is_entered or self.session.step is not None:
+        if self._is_entered or self.session.steps.running is not None:
             return False
         if own.folder is None or successor.folder is None:
             return own is successor

@@ -46,12 +46,12 @@ class BatchSteps:
 
     def _run(self, mode: str, run: Any, *args: Any, **kwargs: Any) -> Any:
         session = self._session
-        if self.suspended or session.step is not None or not session.is_open:
+        if self.suspended or session.steps.running is not None or not session.is_open:
             return run(*args, **kwargs)
 
         inputs = as_list(args[0] if args else kwargs.get("inputs"))
         labels = as_list(args[1] if len(args) > 1 else kwargs.get("labels"))
-        step = session.begin_step(mode, inputs, labels, can_be_plain=self._is_stock)
+        step = session.steps.begin(mode, inputs, labels, can_be_plain=self._is_stock)
         try:
             rates, step.metrics, self._metrics.step = step.metrics, {}, step
             returned = run(*args, **kwargs)
@@ -60,7 +60,7 @@ class BatchSteps:
             step.metrics = losses | step.metrics | rates
         except BaseException as error:
             self._metrics.step = None
-            session.end_step(error)
+            session.steps.end(error)
             raise
-        session.end_step()
+        session.steps.end()
         return returned

@@ -59,13 +59,13 @@ class PlainStep:
         return self._running().recorded
 
     def __enter__(self) -> PlainStep:
-        self._step = self._session.begin_step(self._mode, can_be_plain=True)
+        self._step = self._session.steps.begin(self._mode, can_be_plain=True)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         step, self._step = self._step, None
-        if step is self._session.step:
-            self._session.end_step(error)
+        if step is self._session.steps.running:
+            self._session.steps.end(error)
 
     def log(self, **values: Any) -> None:
         """Keep numbers or one-element tensors as this step's metrics, such as `loss=loss`.

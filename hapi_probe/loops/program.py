@@ -43,15 +43,15 @@ def attach_program(
 
     def run_step(run: Any, *args: Any, **kwargs: Any) -> Any:
         call = RunCall(args, kwargs)
-        if not call.runs(program) or not session.is_open or session.step is not None:
+        if not call.runs(program) or not session.is_open or session.steps.running is not None:
             return run(*args, **kwargs)
-        step = session.begin_step(mode, list(call.feed.values()), (), capture.batch_size(call))
+        step = session.steps.begin(mode, list(call.feed.values()), (), capture.batch_size(call))
         try:
             returned = capture.run(run, call, step)
         except BaseException as error:
-            session.end_step(error)
+            session.steps.end(error)
             raise
-        session.end_step()
+        session.steps.end()
         return returned
 
     session.patches.wrap(executor, "run", run_step)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from hapi_probe.bridge import tensors
@@ -78,6 +79,12 @@ class BatchTracker(StepListener):
             self._reporter.emit(Note(_UNTRACED))
         if step.recorded and any(b.indices is not None and -1 in b.indices for b in step.batches):
             self._reporter.emit(Note(_UNCOLLATED))
+
+    def set_aside(self) -> Callable[[], None]:
+        """Put the running step's batches away, and return the function that brings them back."""
+        arrived = list(self._arrived)
+        self._arrived.clear()
+        return functools.partial(self._arrived.extend, arrived)
 
     def end_plain_step(self, rows: int) -> bool:
         """Return False, and change nothing, unless so many rows are plainly all of the step's."""

@@ -46,7 +46,8 @@ class Dispatcher:
         """Send the events to these from now on. Those before them are still told of the close."""
         if (key := tuple(listeners)) not in self._tables:
             self._tables[key] = {event: _handlers_of(listeners, event) for event in _EVENTS}
-        self._setup, self._handlers = setup, self._tables[key]
+        self.setup, self._handlers = setup, self._tables[key]
+        self._captures = [each for each in listeners if isinstance(each, Capture)]
 
     def retire(self, listeners: Sequence[StepListener]) -> None:
         """Close listeners that will get no more events, and let go of them."""
@@ -65,7 +66,7 @@ class Dispatcher:
         if self._is_dynamic and self._is_open:
             training.unsubscribe(self)
             clearing = bool(self._handlers["on_gradients_cleared"])
-            training.subscribe(self, self._setup.optimizers, clearing=clearing)
+            training.subscribe(self, self.setup.optimizers, clearing=clearing)
 
     def close(self) -> None:
         self.step, self._is_open = None, False
@@ -102,7 +103,18 @@ class Dispatcher:
         if self.calls is not None:
             self.calls.stop()
 
+    def set_aside(self) -> Callable[[], None]:
+        """Leave the running step, and return the function that takes it up again."""
+        step, unscaled, self.step = self.step, self._unscaled, None
+
+        def resume() -> None:
+            self.step, self._unscaled = step, unscaled
+
+        return resume
+
     def end_step(self, step: Step) -> None:
+        for capture in self._captures if step.recorded else ():
+            capture.has_recorded = True
         self._call_each(self._handlers["on_step_end"], (step,))
 
     def send(self, event: str, *args: Any) -> None:

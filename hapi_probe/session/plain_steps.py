@@ -15,26 +15,27 @@ from hapi_probe.bridge.loader.source import weak_reference
 from hapi_probe.nonfinite.detector import NonFiniteDetector
 from hapi_probe.session.batches import BatchTracker
 from hapi_probe.session.dispatch import Dispatcher
-from hapi_probe.step import Call, Clock, Step
+from hapi_probe.step import Call, Clock, Step, StepListener
 
 
 class PlainSteps:
     """Runs the NaN check on a plain step, and sends no events. It subscribes to `bridge.training`.
 
-    A step that goes wrong, or is unusual, is handed to the listeners by `inspect`.
+    A step that goes wrong, or is unusual, is handed to the listeners by `inspect`. A `loop` that
+    finds its steps by the backward passes and updates gets those all the same.
     """
-
-    hears_clearing = False
 
     def __init__(
         self,
         events: Dispatcher,
         tracker: BatchTracker,
-        detector: NonFiniteDetector | None,
+        loop: StepListener | None,
         clock: Clock,
         wake_writer: Any,
     ) -> None:
-        self._events, self._tracker, self._detector = events, tracker, detector
+        self._events, self._tracker, self._loop = events, tracker, loop
+        self._detector: NonFiniteDetector | None = None
+        self.hears_clearing = loop is not None
         self._clock, self._wake_writer = clock, wake_writer
         events.on_plain_call = self._called
         self.step: Step | None = None
@@ -42,6 +43,10 @@ class PlainSteps:
         self._scaled: list[paddle.Tensor] = []
         self._metrics: list[dict[str, Any]] = []  # both are of the steps since the last `report`
         self._updates: list[Any] = []
+
+    def use(self, listeners: Sequence[StepListener]) -> None:
+        """Take the NaN check from these listeners, which are those of the next steps."""
+        self._detector = next((x for x in listeners if isinstance(x, NonFiniteDetector)), None)
 
     def begin(self, step: Step) -> None:
         """A step with `inputs` is one of hapi's, which calls the network once, on those."""
@@ -101,6 +106,8 @@ class PlainSteps:
 
     def before_backward(self, roots: Sequence[paddle.Tensor]) -> None:
         losses, self._scaled = self._scaled or roots, []
+        if self._loop is not None:
+            self._check(self._loop.on_before_backward, self.step, losses)
         if self._detector is not None:
             self._check(self._detector.on_before_backward, self.step, losses)
         if training.here.running:  # inside an update, as with LBFGS
@@ -108,14 +115,14 @@ class PlainSteps:
         self._wake_writer()
 
     def between(self, event: str, *args: Any) -> None:
-        if self.step is None:  # it has been inspected since this event began
-            self._events.between(event, *args)
-        elif event == "on_before_update":
+        if self.step is None or event == "on_state_loaded":  # it may have been inspected since
+            return self._events.between(event, *args)
+        if self._loop is not None:
+            self._check(getattr(self._loop, event), self.step, *args)
+        if event == "on_before_update":
             self._updates.append(weak_reference(args[0]))
             if self._detector is not None:
                 self._check(self._detector.on_before_update, self.step, args[0])
-        elif event == "on_state_loaded":
-            self._events.between(event, *args)
 
     def _called(self, step: Step, call: Call) -> None:
         call.size = tensors.first_length([*call.args, call.kwargs]) or 0

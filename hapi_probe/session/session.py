@@ -3,39 +3,31 @@
 from __future__ import annotations
 
 import functools
-import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import paddle
 
 from hapi_probe.bridge import compat, hapi, ranks, training
-from hapi_probe.bridge.gradients import learning_rates
 from hapi_probe.bridge.loader.watched import WatchedLoader
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.capture.sample_rows import EvalSamples
 from hapi_probe.datacheck.first_step import FirstStep
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.errors import (
-    HealthError,
-    OptionError,
-    ProbeError,
     RecordingWarning,
     warn,
 )
 from hapi_probe.interrupts import finish_all
-from hapi_probe.lines import line_of
 from hapi_probe.nonfinite.detector import NonFiniteDetector
-from hapi_probe.options import check_choice
-from hapi_probe.record import MODES, NON_FINITE, Lack, Note
+from hapi_probe.record import NON_FINITE, Lack, Note, StepRecord
 from hapi_probe.sandbox.process import can_fork_with, end_lost_children
 from hapi_probe.schedule import Schedule
 from hapi_probe.session import shutdown
 from hapi_probe.session.batches import BatchTracker
 from hapi_probe.session.console import Console, Plan
-from hapi_probe.session.dataset_numbers import Identity
 from hapi_probe.session.dispatch import Dispatcher
 from hapi_probe.session.held_steps import HeldSteps
 from hapi_probe.session.passes import Pass, Passes
@@ -43,16 +35,17 @@ from hapi_probe.session.plain_steps import PlainSteps
 from hapi_probe.session.previews import PreviewTaker
 from hapi_probe.session.profiling import Profiling
 from hapi_probe.session.recorder import Recorder, WriterWaker
+from hapi_probe.session.steps import Steps
 from hapi_probe.step import Call, Capture, Clock, LoadedBatch, Step, StepListener, TrainingSetup
 from hapi_probe.trace.listener import Tracing
 
 
 class Session:
-    """Turns a loop's marks into numbered steps, tells the listeners, and hands over the records.
+    """Sets up the listeners, the `passes` and the `steps` of one call, and takes them down again.
 
     A loop puts its own wrappers in `patches`, which are removed when the session closes. One that
     finds its networks as it goes gives itself as `loop`: it then hears of each event first, names
-    the network with `follow`, tells of its calls, and stores each step when it knows its mode.
+    the network with `follow`, reports its calls, and settles each step when it knows its mode.
     """
 
     def __init__(
@@ -106,24 +99,27 @@ class Session:
             self._followed[capture] = self._listeners_for(setup, capture)
         listeners = self._followed.get(capture, self._loop)
         self._events = Dispatcher(listeners, setup, self.clock, recorder, finds_calls)
-        detector = next((each for each in listeners if isinstance(each, NonFiniteDetector)), None)
         self._plain = PlainSteps(
-            self._events, self._tracker, detector, self.clock, recorder.wake_writer
+            self._events, self._tracker, loop, self.clock, recorder.wake_writer
         )
+        self._plain.use(listeners)
         self._console = Console(recorder, plan or {}) if verbose else None
         # Weakly: a pass holds its own, and the script may drop a loader after it.
         self._watched: weakref.WeakSet[WatchedLoader] = weakref.WeakSet()
         self._sources: dict[str, set[object]] = {}  # up to two for each mode
-        self._data: dict[str, Identity] = {}  # of each mode's latest batch
         self._held = HeldSteps(recorder)
         self.passes = Passes(recorder, self.clock, self._held, self._pass_ended)
-        self._have_recorded: set[Capture] = set()
+        self.steps = Steps(
+            recorder,
+            self.clock,
+            self.schedule,
+            self.passes,
+            self._events,
+            self._plain,
+            self._tracker,
+            self._step_stored,
+        )
         self.is_closed = False
-
-    @property
-    def step(self) -> Step | None:
-        """The running step."""
-        return self._plain.step or self._events.step
 
     def open(self, loaders: Mapping[str, Iterable[Any]]) -> None:
         """Check the data, then take the run's folder."""
@@ -136,7 +132,7 @@ class Session:
                 self._console = None
             self.recorder.open(self, check, self.capture, waits=self.waits)
             self._events.open()
-            if self._events.calls is not None:
+            if self._events.calls is not None or self._loop:
                 training.subscribe(self._plain, self.setup.optimizers, clearing=False)
             self.clock.lap()
         except BaseException:
@@ -149,11 +145,13 @@ class Session:
             return
         if capture not in self._followed:
             self._followed[capture] = self._listeners_for(setup, capture)
+        self._plain.report()
         self.setup, self.capture = setup, capture
         self._events.use(self._followed[capture], setup)
+        self._plain.use(self._followed[capture])
+        self.schedule.inspect_within(0)  # the countdown was that of other listeners
 
     def unfollow(self, capture: Capture) -> None:
-        self._have_recorded.discard(capture)
         own = self._followed.pop(capture, [])
         shared = [*self._loop, self._tracker, self.guard, *self._profiling, *self._last]
         self._events.retire([listener for listener in own if listener not in shared])
@@ -162,14 +160,6 @@ class Session:
         """A batch has been fetched that may or may not feed a step."""
         with self.clock:
             self._tracker.remember(batch)
-
-    def hand_over(self, batch: LoadedBatch) -> None:
-        """Notify the listeners that `batch` will feed the next step."""
-        self._data[batch.mode] = self.recorder.datasets.of_batch(batch)
-        if batch.has_nonfinite:
-            self._plain.inspect()
-            self.schedule.inspect_within(0)
-        self._events.between("on_batch", batch)
 
     def on_call(self, step: Step, call: Call) -> None:
         self._events.on_call(step, call)
@@ -185,7 +175,7 @@ class Session:
             self.guard.check_before({mode: loader})
         self._watched.add(watched := self.guard.watch(loader, mode))
         watched.clock = self.clock
-        watched.on_batch = self.hand_over
+        watched.on_batch = self.steps.hand_over
         if len(sources := self._sources.setdefault(mode, set())) < 2:
             sources.add(weakref.ref(self.guard.monitor_of(loader, mode).source))
         self.clock.lap_start += time.perf_counter() - started  # it belongs to no step
@@ -198,7 +188,7 @@ class Session:
         """End the pass once it has a step for each of so many batches: a loop may read ahead."""
         its_pass.batches = batches
         is_running = self.is_open and self.passes.running.get(its_pass.mode) is its_pass
-        if is_running and self.step is None and its_pass.steps >= batches:
+        if is_running and self.steps.running is None and its_pass.steps >= batches:
             self.passes.end(its_pass.mode)
 
     def _pass_ended(self, ended: Pass, had_loader: bool) -> None:
@@ -216,101 +206,6 @@ class Session:
         """Send `on_pass_end`. A loop may do so early, while the pass's last steps are pending."""
         self._plain.report()
         self._events.send("on_pass_end", mode)
-
-    def begin_step(
-        self,
-        mode: str,
-        inputs: Sequence[Any] = (),
-        labels: Sequence[Any] = (),
-        batch_size: int = 0,
-        *,
-        can_be_plain: bool = False,
-    ) -> Step:
-        """Start a step. With `inputs`, it `can_be_plain` only if its one call is on those."""
-        clock = self.clock
-        if mode not in MODES:
-            check_choice("mode", mode, MODES)
-        if self._events.step is not None or self._plain.step is not None:
-            raise OptionError("A step cannot begin inside another. Close the first one before.")
-        running = self.passes.running.get(mode)
-        data = self._data_of(mode, running is not None and running.loader is not None, inputs)
-        this_pass = self.passes.of_step(mode, data)
-        if this_pass.loader is None:  # between the steps of an unwatched loop, data is fetched
-            clock.data = time.perf_counter() - clock.lap_start - clock.probe
-        number, setup = self.recorder.next_step[mode], self.setup
-        step = Step(
-            mode, number, False, not this_pass.recorded, clock, inputs, labels, batch_size, data
-        )
-        if can_be_plain and mode == "train" and self.schedule.is_plain(number, setup.in_train_mode):
-            step.metrics = learning_rates(setup.optimizers)
-            self._plain.begin(step)
-            return step
-        with clock:
-            count = number if mode == "train" else this_pass.steps
-            is_due = self.schedule.records(mode, count, validation=this_pass.is_validation)
-            step.recorded = is_due and self.recorder.is_writing
-            this_pass.recorded |= step.recorded
-            self._start(step)
-        return step
-
-    def start_step(self, step: Step, batch: LoadedBatch | None) -> None:
-        """For a loop that makes its steps itself, in place of `begin_step`."""
-        with self.clock:
-            datasets = self.recorder.datasets
-            step.data = self._data_of("eval", False) if batch is None else datasets.of_batch(batch)
-            self._start(step)
-
-    def _start(self, step: Step) -> None:
-        self._plain.report()
-        if step.mode == "train":
-            step.metrics = learning_rates(self.setup.optimizers)
-            self.schedule.inspecting(step.number, self.setup.in_train_mode)
-        try:
-            self._events.begin_step(step)
-        except BaseException as error:
-            self.end_step(error)
-            raise
-
-    def end_step(
-        self, error: BaseException | None = None, keep: Callable[[Step], None] | None = None
-    ) -> None:
-        """Store the step, or give it to `keep`. Any error but a health check's drops it."""
-        if (step := self._plain.step) is not None:
-            try:
-                if error is None and self._plain.end(step):
-                    self.store(step)
-                    return self._after_step(step)
-            except BaseException as raised:  # from the NaN check, or Ctrl-C
-                self.end_step(None if isinstance(raised, Warning) else raised)
-                raise
-            self._plain.inspect()
-        if (step := self._events.step) is None:
-            return
-        with self.clock:
-            self._events.leave_step()
-            if error is not None and not isinstance(error, HealthError):
-                try:
-                    return self._events.send_to_all("on_step_error", step, error)
-                finally:
-                    self.forget_calls(step)
-            if step.recorded:
-                self._have_recorded.add(self.capture)
-            try:
-                self._events.end_step(step)
-            except (ProbeError, Warning):
-                (keep or self.store)(step)
-                raise
-            except BaseException as interrupt:
-                self._events.send_to_all("on_step_error", step, interrupt)
-                raise
-            (keep or self.store)(step)
-            self._after_step(step, ends_pass=keep is None, delivers=error is None)
-
-    def _after_step(self, step: Step, ends_pass: bool = True, delivers: bool = True) -> None:
-        if ends_pass and (this_pass := self.passes.running[step.mode]).steps == this_pass.batches:
-            self.passes.end(step.mode)
-        if delivers:
-            self.recorder.deliver()
 
     def close(self, failed: bool, announce: bool = True) -> None:
         """Leave nothing behind. If it is interrupted, another call goes on with it."""
@@ -365,33 +260,17 @@ class Session:
             listeners.append(NonFiniteDetector(setup, stops, recorder, self.guard.lost_step))
         return [*listeners, *self._last]
 
-    def _data_of(self, mode: str, is_fed: bool, inputs: Sequence[Any] = ()) -> Identity | None:
-        """Without a loader, the user's line stands for the dataset. Training needs no line."""
-        if is_fed:
-            return self._data.get(mode)
-        line = None if mode == "train" else line_of(sys._getframe())
-        return self.recorder.datasets.of_line(line, inputs[0] if inputs and line else None)
-
-    def store(self, step: Step, seconds: tuple[float, float, float] | None = None) -> None:
-        """Add a step that has ended to its pass. `seconds` are its own, if it has waited."""
-        recorder, record = self.recorder, self.passes.add(step, seconds)
-        self.forget_calls(step)
+    def _step_stored(self, step: Step, record: StepRecord) -> None:
+        recorder = self.recorder
         if recorder.is_waiting and not (self.waits or self.capture.has_unknown_names):
             recorder.take_folder(together=step.recorded)
         if self._console is not None and not recorder.is_waiting:
             self._console.step_ended(record, self.capture.chosen)
         self._held.add(record, step.recorded)
 
-    @staticmethod
-    def forget_calls(step: Step) -> None:
-        """They hold tensors in cycles, of which those through a gradient hook are never freed."""
-        for call in step.calls:
-            call.args, call.kwargs, call.output, call.frame = (), {}, None, None
-        step.calls, step.trace_calls = [], lambda: None
-
     def _note_missing(self, failed: bool) -> list[str]:
         # What one network or program lacks, another may have given.
-        each = [own.missing_outputs() for own in self._followed if own in self._have_recorded]
+        each = [own.missing_outputs() for own in self._followed if own.has_recorded]
         lines = [line for line in (each[0] if each else ()) if all(line in own for own in each)]
         if not (self.passes.last_mode or failed) and self.if_no_steps is not None:
             lines.append(f"Nothing was recorded, because the loop had no steps. {self.if_no_steps}")

@@ -14,7 +14,7 @@ from hapi_probe.bridge import tensors
 from hapi_probe.bridge.outer_calls import OuterCall, Site
 from hapi_probe.loops.automatic.loaders import Fetched, Loaders
 from hapi_probe.loops.automatic.networks import Group
-from hapi_probe.loops.automatic.pending import Outcome
+from hapi_probe.loops.automatic.pending import Graph, Outcome
 
 _CALLS_COMPARED = 8
 
@@ -73,13 +73,15 @@ class _Manner(NamedTuple):
 class OpenStep:
     """The running step: what has happened in it, and so whether a call still belongs to it."""
 
-    def __init__(self, outcome: Outcome, group: Group, first: Arrival) -> None:
+    def __init__(self, outcome: Outcome, group: Group, first: Arrival, passes: int) -> None:
         self.outcome, self.group, self.step = outcome, group, outcome.step
         self.first_site = first.outer.site
+        self._earlier_passes = passes  # over any loader, that had begun before this step
         self.counts = _Counts()
         self.has_graph = False  # one of its calls had gradients on
         self.outputs: Sequence[Any] = ()  # of its latest call, until a backward pass
         self.losses: list[Any] = []
+        self._minimised_by: list[int] = []  # for each loss, the next update's optimizer in `group`
         self.cleared_losses = 0  # the first ones, whose gradients no update has used
         self.is_searching = False  # an update calls its closure again, with other weights
         self.error: Exception | None = None  # that the script may have caught
@@ -107,8 +109,26 @@ class OpenStep:
     def updated(self, optimizer: object) -> None:
         self.counts = _Counts(self.counts.backward, self.counts.updates + 1)
         self._updated.add(id(optimizer))
+        if optimizer in self.group.optimizers:
+            number = self.group.optimizers.index(optimizer)
+            self._minimised_by += [number] * (len(self.losses) - len(self._minimised_by))
         self._awaits_backward = False
         self.last_event = time.perf_counter()
+
+    def used_losses(self) -> tuple[list[Any], list[int]]:
+        """Return the losses whose gradients were not thrown away, and which optimizer used each."""
+        first = self.cleared_losses if self.cleared_losses < len(self.losses) else 0
+        return self.losses[first:], self._minimised_by[first:]
+
+    def let_go_of_outputs(self) -> None:
+        """Keep only a `Graph` of the outputs, which tells if a later backward pass has them."""
+        outputs, self.outputs = self.outputs, ()
+        if outputs:
+            self.outcome.graph = Graph(
+                each
+                for each in outputs
+                if not (getattr(each, "stop_gradient", True) or each.is_leaf)
+            )
 
     @property
     def is_midway(self) -> bool:
@@ -129,9 +149,30 @@ class OpenStep:
         ]
         return not set(map(id, arrival.inputs)).isdisjoint(map(id, tensors.arrays_in(held)))
 
+    def is_interrupted_by(self, arrival: Arrival, loaders: Loaders) -> bool:
+        """Return True if the call begins an evaluation ahead of this step's backward pass."""
+        earlier = self._manners.get(id(arrival.outer.network))
+        if earlier is None or self.goes_on_with(arrival) or not (self.is_midway and self.holders):
+            return False
+        other = loaders.fresh if arrival.fetched is None else arrival.fetched.source
+        source = self.outcome.source
+        if other is not None:  # a step may take a batch of a second loader, to guess its labels
+            is_new = other.number > self._earlier_passes and other.feed.split is None
+            is_own = source is not None and source.feed is other.feed
+            return (is_new or other.feed.split == "eval") and not is_own
+        is_switched = earlier.training and not arrival.training
+        return is_switched and (source is None or arrival.rows != earlier.rows)
+
+    def goes_on_with(self, arrival: Arrival) -> bool:
+        """Return True if the call is made in the way that this step trains."""
+        earlier = self._manners.get(id(arrival.outer.network))
+        return arrival.has_gradient and (
+            arrival.training or not (earlier is None or earlier.training)
+        )
+
     def ends_before(self, arrival: Arrival, loaders: Loaders) -> bool:
         source, earlier = self.outcome.source, self._manners.get(id(arrival.outer.network))
-        if arrival.fetched is not None or loaders.has_fresh_batch:  # the script has fetched
+        if arrival.fetched is not None or loaders.fresh is not None:  # the script has fetched
             if source is None:  # as when a GAN draws its fakes first
                 return earlier is not None or bool(self.counts.updates) or not self.has_graph
             if not self.is_midway or source.is_exhausted:
@@ -184,6 +225,9 @@ class OpenStep:
         if earlier is None:
             is_known = arrival.outer.network in self.group
             was_sampling = self.outcome.feed.modes.get(self.outcome.beginning) == "eval"
+            # A GAN joins its fakes with as many real rows; an agent acts on far fewer.
+            rows = next(iter(self._manners.values())).rows or 0
+            was_sampling |= not self.has_graph and 0 < 3 * rows < (arrival.rows or 0)
             is_apart = was_sampling and arrival.has_gradient if is_known else not self.has_graph
             return is_apart and not self.shares_inputs(arrival)
         if self.step.mode != "train":

@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.nn import Layer
 from paddle.optimizer import Optimizer
 
-from hapi_probe.bridge import gradients, layers, live, tensors, training
+from hapi_probe.bridge import graph, layers, live, tensors, training
 from hapi_probe.bridge.loader.every import in_reader_thread
 from hapi_probe.bridge.outer_calls import OuterCall, OuterCalls
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.errors import DataError, ProbeError
 from hapi_probe.loops.automatic import found, metrics
 from hapi_probe.loops.automatic.boundaries import Arrival, OpenStep
-from hapi_probe.loops.automatic.capture import LoopCapture
+from hapi_probe.loops.automatic.by_hand import WatchedWeight
+from hapi_probe.loops.automatic.capture import Captures
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.loaders import Fetched, Loaders
-from hapi_probe.loops.automatic.networks import Group, Groups
-from hapi_probe.loops.automatic.pending import Graph, PendingSteps
+from hapi_probe.loops.automatic.networks import BareTensors, Group, Groups
+from hapi_probe.loops.automatic.pending import PendingSteps
 from hapi_probe.loops.automatic.recording import Recording
-from hapi_probe.step import Call, Step, StepListener, TrainingSetup
+from hapi_probe.step import Call, Step, StepListener
 
 _OUTPUTS_FOLLOWED = 16
 
@@ -47,12 +46,12 @@ class DynamicSteps(StepListener):
         self._recording, self._loaders, self._pending = recording, loaders, pending
         self._failures, self._is_active = failures, is_active
         self._open: OpenStep | None = None
-        self._ending: OpenStep | None = None
+        # A training step that an evaluation has interrupted, and what takes it up again.
+        self._aside: tuple[OpenStep, Callable[[], None]] | None = None
         self._last: tuple[Any, Fetched | None] = ((), None)  # the latest step's site and batch
-        self._captures: dict[Group, tuple[TrainingSetup, LoopCapture]] = {}
-        # Where no optimizer is known, an update shows in one weight: its values before.
-        self._watched_weight: tuple[paddle.Tensor, np.ndarray] | None = None
-        self._unclaimed: list[Any] = []  # the losses of a running backward pass
+        self._captures = Captures(recording)
+        self._by_hand, self._objectives = WatchedWeight(), metrics.Objectives()
+        self._tensors: BareTensors | None = None
         self._calls: OuterCalls | None = None
         self.saw_a_call = False
 
@@ -60,19 +59,22 @@ class DynamicSteps(StepListener):
         optimizers = live.Optimizers(patches, self._optimizer_made)
         self._groups = Groups(optimizers, self._recording.recorder.options.layers)
         self._calls = OuterCalls(self)
+        training.preparers.append(self._ahead_of_bare_tensors)
 
     @property
     def is_in_a_call(self) -> bool:
         return self._calls is not None and self._calls.is_inside
 
     def stop(self) -> None:
+        _stop_preparing(self._ahead_of_bare_tensors, self._ahead_of_interrupted)
         if self._calls is not None:
             self._calls.close()
 
     def forget(self) -> None:
         """The session is closing, and nothing of the script's is to be kept alive."""
         self._captures.clear()
-        self._groups.recent, self._last, self._watched_weight = [], ((), None), None
+        self._by_hand.forget()
+        self._groups.recent, self._last, self._tensors = [], ((), None), None
 
     # What `OuterCalls` and `Loaders` ask and tell.
 
@@ -95,10 +97,11 @@ class DynamicSteps(StepListener):
         return self._groups.network_of(layer, layer.training and paddle.is_grad_enabled())
 
     def on_call(self, outer: OuterCall) -> None:
-        self.saw_a_call = True
         recording = self._recording
         clock = recording.session.clock if recording.is_open else contextlib.nullcontext()
         with self._failures, recording.guarded("following a call of the network"), clock:
+            if not self.saw_a_call:
+                self._first_call()
             self._called(outer)
 
     def on_return(self, call: Call, output: Any) -> None:
@@ -110,6 +113,8 @@ class DynamicSteps(StepListener):
             step.metrics.update(
                 {} if call.partial and call.frame else metrics.of_output(output, call.size)
             )
+            if step.keeps_samples:
+                self._captures.current.on_return(step, call, output)
             if call.has_gradient:
                 given = (
                     [output] if tensors.is_tensor(output) else [t for _, t in tensors.parts(output)]
@@ -152,6 +157,14 @@ class DynamicSteps(StepListener):
 
     def finish(self, error: BaseException | None = None) -> None:
         """End the running step. An error that ends the script is the step's if it was midway."""
+        try:
+            self._finish_open(error)
+        finally:
+            if self._aside is not None:
+                self._resume()
+                self._end(error and ProbeError("The evaluation that interrupted it has failed."))
+
+    def _finish_open(self, error: BaseException | None) -> None:
         if self._open is not None and self._open.error is not error:
             self._explain_swallowed_error()
         if (running := self._open) is None:
@@ -169,48 +182,20 @@ class DynamicSteps(StepListener):
     def on_before_backward(self, step: Step | None, losses: Sequence[paddle.Tensor]) -> None:
         if self._calls is not None:
             self._calls.end_call()
-        running, numbers = self._open, map(metrics.number_of, losses)
-        is_aside = running is None or running.step.mode == "eval"
-        if is_aside and self._pending.broken_off() is not None:
-            self._unclaimed = list(numbers)  # the pass will show whose they are
-        else:
-            self._ran_backward(numbers)
-
-    def _ran_backward(self, losses: Iterable[Any]) -> None:
         if (running := self._open) is None or not running.has_graph:
             return
         outcome = running.outcome
         outcome.has_gradients = outcome.ran_backward = True
         outcome.uncleared = running.holders
         if not running.is_searching:
-            running.losses += losses
+            running.losses += map(metrics.number_of, losses)
         running.ran_backward()
 
-    def _claim(self, losses: list[Any]) -> None:
-        """The losses are of the step that an evaluation broke off, if the pass has reached it."""
-        earlier = self._pending.broken_off()
-        if earlier is None or earlier.graph is None or not earlier.graph.is_reached:
-            return self._ran_backward(losses)
-        earlier.has_gradients = earlier.ran_backward = True
-        earlier.graph.is_reached = False  # a later pass has to reach it anew
-        earlier.losses += losses
-        earlier.step.metrics.update(metrics.of_losses(earlier.losses))
-        if self._open is not None:
-            self._open.has_graph = False  # so the update is not its own
-
     def on_after_backward(self, step: Step | None) -> None:
-        if losses := self._unclaimed:
-            self._unclaimed = []
-            self._claim(losses)
-        if (running := self._open) is None:
-            return
-        running.last_event = time.perf_counter()
-        if not running.holders and self._watched_weight is None:
-            weights = layers.named_parameters(running.group.network).values()
-            moving = [weight for weight in weights if gradients.gradient_of(weight) is not None]
-            if moving:
-                last = min(reversed(moving), key=lambda weight: math.prod(weight.shape))
-                self._watched_weight = last, tensors.to_numpy(last)
+        if (running := self._open) is not None:
+            running.last_event = time.perf_counter()
+            if not running.holders:
+                self._by_hand.watch(running.group.network)
 
     def on_before_update(self, step: Step | None, optimizer: Optimizer) -> None:
         if (running := self._open) is not None and running.outcome.ran_backward:
@@ -233,10 +218,61 @@ class DynamicSteps(StepListener):
         if running is not None and not (running.outcome.mode or running.outcome.has_gradients):
             running.cleared_losses = len(running.losses)  # those were for an attack, say
 
-    def on_step_end(self, step: Step) -> None:
-        if (running := self._ending) is not None:
-            kept = running.losses[running.cleared_losses :] or running.losses
-            step.metrics.update(metrics.of_losses(kept))
+    # Events that find no running step of theirs.
+
+    def _ahead_of_interrupted(self, event: str, losses: Sequence[Any]) -> None:
+        """Take up the interrupted step, unless the event is the evaluation's, as an attack is."""
+        if not (self._recording.is_own_thread() and self._is_active()):
+            return
+        with self._failures, self._recording.guarded("going on with a step"):
+            if (
+                (inner := self._open) is None
+                or event == "update"
+                or not (
+                    graph.comes_from(losses, inner.outputs) if losses else inner.counts.backward
+                )
+            ):
+                self._resume()
+
+    def _ahead_of_bare_tensors(self, event: str, losses: Sequence[Any]) -> None:
+        """Where no layer runs, begin a step at the backward pass of an optimizer's loss."""
+        running = self._open
+        is_due = running is None or (running.counts.backward and not running.outcome.fetched)
+        if not (losses and is_due and self._recording.is_own_thread() and self._is_active()):
+            return
+        with self._failures, self._recording.guarded("following a backward pass"):
+            if self._tensors is None and not self._groups.has_optimizer_for(losses):
+                return
+            self._end()
+            self._tensors = network = self._tensors or BareTensors()
+            outer = OuterCall(network, Call(network, (), {}), ())
+            if begun := self._begin(arrival := Arrival.of(outer, self._loaders), None):
+                begun.called(arrival)
+
+    def _first_call(self) -> None:
+        self.saw_a_call = True
+        _stop_preparing(self._ahead_of_bare_tensors)
+        if self._tensors is not None:
+            self._end()
+            self._groups.recent = []
+
+    def _set_aside(self, running: OpenStep) -> None:
+        session, outcome = self._recording.session, running.outcome
+        running.let_go_of_outputs()
+        outcome.add_seconds(session.clock.lap())
+        self._open, self._aside = None, (running, session.steps.set_aside())
+        self._pending.interrupted = outcome
+        training.preparers.append(self._ahead_of_interrupted)
+
+    def _resume(self) -> None:
+        try:
+            self._end()
+        finally:
+            if (aside := self._aside) is not None:
+                _stop_preparing(self._ahead_of_interrupted)
+                self._open, self._aside, self._pending.interrupted = aside[0], None, None
+                self._recording.follow(*self._captures.of(aside[0].group, self._groups.recent))
+                aside[1]()
 
     # Steps.
 
@@ -244,8 +280,12 @@ class DynamicSteps(StepListener):
         self._explain_swallowed_error()
         self._notice_update_by_hand()
         arrival = Arrival.of(outer, self._loaders)
+        if self._aside is not None and self._aside[0].goes_on_with(arrival):
+            self._resume()
         running, fetched = self._open, arrival.fetched
-        if running is not None and running.ends_before(arrival, self._loaders):
+        if running and not self._aside and running.is_interrupted_by(arrival, self._loaders):
+            self._set_aside(running)
+        elif running is not None and running.ends_before(arrival, self._loaders):
             if fetched is None and running.outcome.fetched and running.shares_inputs(arrival):
                 fetched = running.outcome.fetched  # the same batch, once more
             self._end()
@@ -287,19 +327,12 @@ class DynamicSteps(StepListener):
             loaders.set_mode(fetched, mode)
             if known or not self._is_ambiguous(arrival, group):
                 loaders.confirm(fetched, mode)
-        session = recording.follow(*self._capture_for(group))
-        outcome = self._pending.new_step(mode, fetched, beginning, is_sure=known is not None)
+        interrupted = None if self._aside is None else self._aside[0].group
+        recording.follow(*self._captures.of(group, self._groups.recent, interrupted))
+        outcome = self._pending.begin(mode, fetched, beginning, is_sure=known is not None)
         outcome.origin = beginning, outer.site
-        if fetched is not None:
-            if not fetched.source.steps:
-                recording.found([fetched.source.feed.description])
-            session.hand_over(fetched.batch)
-        self._open, self._last = OpenStep(outcome, group, arrival), (outer.site, fetched)
-        try:
-            session.start_step(outcome.step, fetched and fetched.batch)
-        except BaseException:
-            self._open = None
-            raise
+        self._open = OpenStep(outcome, group, arrival, loaders.passes)
+        self._last = outer.site, fetched
         return self._open
 
     def _guess(self, arrival: Arrival, group: Group, fetched: Fetched | None) -> str:
@@ -318,15 +351,6 @@ class DynamicSteps(StepListener):
             return bool(group.optimizers) and not arrival.looks_like_training
         return any(each.training and group.holders(each) for each in group.members)
 
-    def _capture_for(self, group: Group) -> tuple[TrainingSetup, LoopCapture]:
-        if group not in self._captures:
-            setup = TrainingSetup(group.network, group.optimizers)
-            self._captures[group] = setup, LoopCapture(setup, self._recording)
-            self._recording.found([*found.networks(group), *found.optimizers(group)])
-            for old in [each for each in self._captures if each not in self._groups.recent]:
-                self._recording.session.unfollow(self._captures.pop(old)[1])
-        return self._captures[group]
-
     def _add_batch(self, running: OpenStep, fetched: Fetched) -> None:
         self._loaders.claim(fetched)
         self._loaders.set_mode(fetched, running.step.mode)
@@ -334,15 +358,12 @@ class DynamicSteps(StepListener):
         self._recording.found([fetched.source.feed.description])
         if running.outcome.fetched is None:
             running.outcome.fetched = fetched
-        self._recording.session.hand_over(fetched.batch)
+        self._recording.session.steps.hand_over(fetched.batch)
 
     def _expect_training(self, running: OpenStep) -> None:
         step, fetched = running.step, running.outcome.fetched
         if step.mode != "train":
-            step.mode, step.number = "train", self._pending.number_for("train")
-            step.metrics.update(gradients.learning_rates(running.group.optimizers))
-            for batch in step.batches:
-                batch.mode = "train"
+            self._recording.session.steps.expect_training(step)
             if fetched is not None:
                 self._loaders.set_mode(fetched, "train")
 
@@ -360,17 +381,15 @@ class DynamicSteps(StepListener):
         if running is not None:
             self._trains(running, optimizer)
             running.updated(optimizer)
-        self._watched_weight = None
+        self._by_hand.forget()
         self._pending.updated(running.outcome if running else None)
 
     def _notice_update_by_hand(self) -> None:
-        if self._watched_weight is not None:
-            weight, before = self._watched_weight
-            if not np.array_equal(tensors.to_numpy(weight), before, equal_nan=True):
-                self._updated(None)
+        if self._by_hand.has_moved():
+            self._updated(None)
 
     def _optimizer_made(self) -> None:
-        self._groups.has_new_optimizer = True
+        self._groups.has_new_optimizer, self._objectives = True, metrics.Objectives()
         running = self._open if self._recording.is_own_thread() and not self.is_in_a_call else None
         if running is not None and not (running.counts.backward or running.outcome.fetched):
             with self._failures:
@@ -385,14 +404,14 @@ class DynamicSteps(StepListener):
 
     def _discard(self, running: OpenStep) -> None:
         self._open = None
-        self._recording.session.end_step(ProbeError("The step begins again."))
+        self._recording.session.steps.end(ProbeError("The step begins again."))
         self._groups.recent = [each for each in self._groups.recent if each is not running.group]
 
     def _end(self, error: BaseException | None = None) -> None:
         self._notice_update_by_hand()
         if (running := self._open) is None:
             return
-        self._open, self._ending = None, running
+        self._open, steps = None, self._recording.session.steps
         if error is not None:
             failed = {frame for frame, _ in traceback.walk_tb(error.__traceback__)}
             for call in running.step.calls[-1:]:
@@ -400,10 +419,16 @@ class DynamicSteps(StepListener):
         elif self._calls is not None:
             self._calls.end_call()
         try:
-            self._recording.session.end_step(error, lambda step: self._keep(running))
+            with self._recording.guarded("reading the loss"):
+                losses = self._objectives.columns(*running.used_losses(), running.outcome.source)
+                running.step.metrics.update(losses)
         finally:
-            self._ending = None
-            self._pending.store()
+            try:
+                steps.end(error)
+            finally:
+                if running.step in steps.unsettled:
+                    self._keep(running)
+                self._pending.store()
 
     def _keep(self, running: OpenStep) -> None:
         outcome, clock = running.outcome, self._recording.session.clock
@@ -411,17 +436,14 @@ class DynamicSteps(StepListener):
         idle = 0.0 if outcome.fetched else time.perf_counter() - running.last_event
         data, compute, probe = clock.lap()
         idle = min(idle, compute)
-        outcome.seconds, clock.data = (data, compute - idle, probe), idle
+        outcome.add_seconds((data, compute - idle, probe))
+        clock.data = idle
         clock.lap_start -= idle
         if outcome.mode is None and outcome.ran_backward and training.is_inside_update():
             outcome.trains()  # a closure's gradients are used at once
         may_train = outcome.feed.modes.get(outcome.beginning) != "eval" and running.group.optimizers
         if outcome.mode is None and not outcome.ran_backward and may_train:
-            outcome.graph = Graph(
-                output
-                for output in running.outputs
-                if not (getattr(output, "stop_gradient", True) or output.is_leaf)
-            )
+            running.let_go_of_outputs()
             outcome.uncleared = running.holders
         self._pending.add(outcome)
 
@@ -430,3 +452,7 @@ def _holds(owner: Layer, network: Layer) -> bool:
     return layers.unwrapped(owner) is network or not live.weights_in(network) - live.weights_in(
         owner
     )
+
+
+def _stop_preparing(*preparers: Callable[..., None]) -> None:
+    training.preparers[:] = [each for each in training.preparers if each not in preparers]

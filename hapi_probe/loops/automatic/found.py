@@ -8,12 +8,15 @@ from hapi_probe import text
 from hapi_probe.bridge import layers
 from hapi_probe.bridge.loader.source import length_of
 from hapi_probe.bridge.static import ir, purpose
-from hapi_probe.loops.automatic.networks import Group
+from hapi_probe.loops.automatic.networks import BareTensors, Group
 
 
 def networks(group: Group) -> list[str]:
     found = []
     for member in group.members:
+        if isinstance(member, BareTensors):
+            found.append("a loss of plain tensors, with no layer to record")
+            continue
         weights = sum(math.prod(p.shape) for p in layers.named_parameters(member).values())
         size = text.counted(len(layers.named_layers(member)) - 1 or 1, "layer")
         found.append(

@@ -53,6 +53,7 @@ class LoaderPass:
 
     feed: Feed
     split: str  # a guess, until one of its batches has fed a step
+    number: int = 0  # among the passes over any DataLoader, from 1
     stand_in: Source | None = None  # for its loader, if it began before the Probe was attached
     shuffles: bool = False
     is_exhausted: bool = False
@@ -131,8 +132,9 @@ class Loaders:
         return next(found, None)
 
     @property
-    def has_fresh_batch(self) -> bool:
-        return self._latest is not None
+    def fresh(self) -> LoaderPass | None:
+        """The pass that has given a batch since the last step began."""
+        return self._latest
 
     def is_waiting(self, source: LoaderPass | None) -> bool:
         """Whether the script still holds a batch of this pass that has fed no step."""
@@ -186,7 +188,7 @@ class Loaders:
             feed = self._feeds[id(dataset)] = Feed(description=found.loader(dataset))
             with contextlib.suppress(TypeError):  # a list takes no weak reference
                 weakref.finalize(dataset, self._feeds.pop, id(dataset), None).atexit = False
-        return LoaderPass(feed, feed.split or self.listener.likely_split())
+        return LoaderPass(feed, feed.split or self.listener.likely_split(), self.passes)
 
     def _iterate(self, iterate: Any, loader: DataLoader) -> Iterator[Any]:
         if not self._is_active() or every.in_reader_thread():

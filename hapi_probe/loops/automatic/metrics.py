@@ -26,15 +26,40 @@ def number_of(tensor: paddle.Tensor) -> Any:
         return tensor.detach().astype("float32").mean()
 
 
-def of_losses(terms: Sequence[Any]) -> dict[str, Any]:
-    """`loss` is the sum over a step's backward passes. A few of them are also kept one by one."""
-    if len(terms) < 2:
-        return {"loss": terms[0]} if terms else {}
+class Objectives:
+    """Gives the columns of a step's losses, so that two objectives never share one.
+
+    `loss` is the sum over a step's backward passes, and a few of those are also kept one by one.
+    Where optimizers take turns, only the steps that use the same ones as the first have `loss`.
+    """
+
+    def __init__(self) -> None:
+        self._first: tuple[set[int], object] | None = None  # its optimizers, and its pass
+        self._numbers: dict[tuple[int, int], int] = {}  # by optimizer, and place among its losses
+        self._take_turns = False
+
+    def columns(self, terms: Sequence[Any], by: Sequence[int], its_pass: object) -> dict[str, Any]:
+        """Name these losses, of which each was used by the optimizer with that number in `by`."""
+        numbers, is_main = list(range(len(terms))), True
+        if terms and len(by) == len(terms):
+            if self._first is None or not (self._take_turns or self._first[1] is its_pass):
+                self._first, self._numbers = (set(by), its_pass), {}
+            keys = ((optimizer, by[:n].count(optimizer)) for n, optimizer in enumerate(by))
+            numbers = [self._numbers.setdefault(key, len(self._numbers)) for key in keys]
+            is_main = set(by) == self._first[0]
+            self._take_turns |= not is_main
+        found = {"loss": _sum(terms)} if terms and is_main else {}
+        if (len(terms) > 1 or self._take_turns) and len(terms) <= _MOST_TERMS:
+            found |= {f"loss_{number}": term for number, term in zip(numbers, terms, strict=True)}
+        return found
+
+
+def _sum(terms: Sequence[Any]) -> Any:
+    if len(terms) == 1:
+        return terms[0]
     with tensors.no_grad_eager():
         alike = (t if isinstance(t, float) else t.astype("float32").reshape([]) for t in terms)
-        total = functools.reduce(operator.add, alike)
-    single = enumerate(terms) if len(terms) <= _MOST_TERMS else ()
-    return {"loss": total, **{f"loss_{number}": term for number, term in single}}
+        return functools.reduce(operator.add, alike)
 
 
 def of_output(output: Any, rows: int) -> dict[str, Any]:

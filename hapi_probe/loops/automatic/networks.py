@@ -11,7 +11,7 @@ from typing import Any
 from paddle.nn import Layer
 from paddle.optimizer import Optimizer
 
-from hapi_probe.bridge import layers, live
+from hapi_probe.bridge import graph, layers, live
 from hapi_probe.bridge.gradients import gradient_of, parameters_of
 from hapi_probe.capture.selection import Selection
 from hapi_probe.errors import UnknownNameError
@@ -41,6 +41,10 @@ class Networks(Layer):
             named[name] = member
         for name, layer in named.items():
             self.add_sublayer(name, layer)
+
+
+class BareTensors(Layer):
+    """Stands for the network of a script that trains plain tensors, and calls no layer."""
 
 
 class Group:
@@ -132,6 +136,10 @@ class Groups:
 
     def is_trained(self, network: Layer) -> bool:
         return bool(live.weights_in(network) & _held_by(self._optimizers.alive()))
+
+    def has_optimizer_for(self, losses: Sequence[Any]) -> bool:
+        held = [weight for each in self._optimizers.alive() for weight in parameters_of(each)]
+        return bool(held) and graph.comes_from(losses, held)
 
     def join(self, network: Layer) -> None:
         """From the next step on, the network is in one group with that step's."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,15 +12,11 @@ from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.loaders import Feed, Fetched, LoaderPass, Loaders
 from hapi_probe.loops.automatic.readers import Readers
 from hapi_probe.loops.automatic.recording import Recording
-from hapi_probe.record import Note, is_learning_rate
 from hapi_probe.session.passes import Pass
+from hapi_probe.session.steps import Guess
 from hapi_probe.step import Step
 
 _MOST_HELD = 1000
-_MISSED = (
-    "Some steps that were due to be recorded were not: they began like their loader's earlier "
-    "steps, and proved to be of the other mode."
-)
 
 
 class Graph:
@@ -52,14 +48,12 @@ class Outcome:
     fetched: Fetched | None
     feed: Feed
     beginning: tuple[Any, ...]  # its key in `feed.modes`
-    place: int = 0  # among the evaluation steps of its pass
     reader: LoaderPass | None = None  # that it follows a batch of, if no DataLoader feeds it
     origin: Any = None  # its beginning, and the lines that began it
     mode: str | None = None
     has_gradients: bool = False  # of a backward pass, neither used nor cleared so far
     ran_backward: bool = False
     graph: Graph | None = None  # if a later step's backward pass may include this one
-    losses: list[Any] = field(default_factory=list)  # of backward passes that came after its end
     uncleared: set[int] = field(default_factory=set)  # the ids of the optimizers of its weights
     seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)
 
@@ -85,44 +79,54 @@ class Outcome:
         if self.fetched is not None:
             self.fetched.source.trained.add(self.origin)
 
+    def add_seconds(self, seconds: tuple[float, float, float]) -> None:
+        data, compute, probe = self.seconds
+        self.seconds = data + seconds[0], compute + seconds[1], probe + seconds[2]
+
     @property
     def nbytes(self) -> int:
         return sum(entry.nbytes for entry in self.step.entries)
 
 
 class PendingSteps:
-    """Numbers the steps and stores them in order, each in the mode and the epoch that it proves."""
+    """Settles the session's steps in order, each in the mode and the epoch that it proves."""
 
     def __init__(
         self, recording: Recording, loaders: Loaders, readers: Readers, failures: Failures
     ) -> None:
         self._recording, self._loaders, self._failures = recording, loaders, failures
         self._readers = readers
-        self._recorder, self._options = recording.recorder, recording.recorder.options
+        self._recorder = recording.recorder
         self._held: collections.deque[Outcome] = collections.deque()
-        self._expected: collections.Counter[str] = collections.Counter()  # of the held, by mode
         self._bytes = 0
         self._leaders: dict[str, LoaderPass | None] = {}  # whose pass each mode's epoch is
         self._epochs: dict[str, Pass] = {}
         self._unfed_evaluations = 0
         self.has_trained = False
+        self.interrupted: Outcome | None = None  # the step that waits for an evaluation to end
 
-    def number_for(self, mode: str) -> int:
-        return self._recorder.next_step[mode] + self._expected[mode]
-
-    def new_step(
-        self, mode: str, fetched: Fetched | None, beginning: tuple[Any, ...], is_sure: bool
+    def begin(
+        self,
+        mode: str,
+        fetched: Fetched | None,
+        beginning: tuple[Any, ...],
+        is_sure: bool,
+        inputs: Sequence[Any] = (),
+        batch_size: int = 0,
     ) -> Outcome:
-        """A step that is recorded if it is due; in either mode, unless that `is_sure`."""
-        source = None if fetched is None else fetched.source
+        """Begin a step of the session, in a `mode` that is a guess unless it `is_sure`."""
+        steps, source = self._recording.session.steps, fetched and fetched.source
+        if fetched is not None:
+            if not fetched.source.steps:
+                self._recording.found([fetched.source.feed.description])
+            steps.hand_over(fetched.batch)
         place = self._unfed_evaluations if source is None else source.steps["eval"]
-        modes = (mode,) if is_sure else ("train", "eval")
-        due = any(self._is_due(m, self.number_for("train"), place) for m in modes)
-        recorded = due and self._recorder.is_writing
-        first = place == 0 or callable(self._options.eval_every)
-        step = Step(mode, self.number_for(mode), recorded, first, self._recording.session.clock)
+        guess = Guess(fetched and fetched.batch, place, is_sure)
+        step = steps.begin(
+            mode, inputs, (), batch_size, can_be_plain=is_sure and bool(beginning), guess=guess
+        )
         feed = self._loaders.unfed if source is None else source.feed
-        return Outcome(step, fetched, feed, beginning, place, self._readers.take())
+        return Outcome(step, fetched, feed, beginning, self._readers.take())
 
     def add(self, outcome: Outcome) -> None:
         mode = outcome.mode or outcome.step.mode
@@ -132,16 +136,9 @@ class PendingSteps:
             self._unfed_evaluations += 1
         if mode == "train":
             self._unfed_evaluations = 0
-        self._recording.session.forget_calls(outcome.step)
         self._held.append(outcome)
-        self._expected[outcome.step.mode] += 1
         self._bytes += outcome.nbytes
         self._failures.step_ended()
-
-    def broken_off(self) -> Outcome | None:
-        """The latest step that began as training, if its backward pass may be still to come."""
-        latest = next((each for each in reversed(self._held) if each.step.mode == "train"), None)
-        return latest if latest and latest.mode is None and latest.graph is not None else None
 
     def updated(self, by: Outcome | None) -> None:
         """Gradients that an evaluation left behind do not make it training."""
@@ -169,13 +166,14 @@ class PendingSteps:
             if (mode := outcome.mode or self._forced_mode(outcome, everything)) is None:
                 return self._tell_pass_end()
             self._held.popleft()
-            self._expected[outcome.step.mode] -= 1
             self._bytes -= outcome.nbytes
             self._store(outcome, mode)
         if everything:
             self._leaders, self._epochs = {}, {}
         for mode, leader in list(self._leaders.items()):
-            if leader is not None and leader.is_exhausted and not self._loaders.is_waiting(leader):
+            if leader is None or (self.interrupted and self.interrupted.source is leader):
+                continue
+            if leader.is_exhausted and not self._loaders.is_waiting(leader):
                 del self._leaders[mode]
                 self._recording.session.passes.end(mode)
 
@@ -200,28 +198,15 @@ class PendingSteps:
             return outcome.step.mode if outcome.could_train else "eval"
         return None
 
-    def _is_due(self, mode: str, number: int, place: int) -> bool:
-        return self._recording.session.schedule.records(mode, number if mode == "train" else place)
-
     def _store(self, outcome: Outcome, mode: str) -> None:
         step, session = outcome.step, self._recording.session
         # What was taken for training and ran backward may be a fault, which the rules look for.
         in_doubt = mode != step.mode == "train" and outcome.ran_backward
         outcome.feed.modes[outcome.beginning] = None if in_doubt else mode
-        step.mode, step.number = mode, self._recorder.next_step[mode]
-        if not self._is_due(mode, step.number, outcome.place):
-            step.recorded, step.entries = False, []
-            step.samples = step.samples if mode == "eval" and step.per_sample else None
-        elif not step.recorded and self._recorder.is_writing:
-            self._recorder.emit(Note(_MISSED))
-        for name in list(filter(is_learning_rate, step.metrics)) if mode != "train" else ():
-            del step.metrics[name]
-        if mode == "train" and step.per_sample:  # a few steps' accuracy is not the epoch's
-            step.metrics.pop("acc", None)
         self.has_trained |= mode == "train"
         self._enter_epoch(mode, outcome.source or outcome.reader)
         self._recording.before_storing(is_stray=mode != "train" and outcome.fetched is None)
-        session.store(step, outcome.seconds)
+        session.steps.settle(step, mode, outcome.seconds)
         if outcome.fetched is not None and outcome.feed.split is None:
             self._loaders.confirm(outcome.fetched, mode)
 

@@ -24,7 +24,7 @@ from hapi_probe.loops.automatic.pending import Outcome, PendingSteps
 from hapi_probe.loops.automatic.recording import Recording
 from hapi_probe.options import as_tuple
 from hapi_probe.record import Note
-from hapi_probe.step import Step, TrainingSetup
+from hapi_probe.step import TrainingSetup
 
 # A script may build or load a program for each epoch.
 _MOST_PROGRAMS = 8
@@ -120,39 +120,31 @@ class ProgramSteps:
         if fetched is not None:
             loaders.set_mode(fetched, mode)
             loaders.confirm(fetched, mode)
-            if not fetched.source.steps:
-                recording.found([fetched.source.feed.description])
-        session = recording.follow(program.setup, program.capture)
+        recording.follow(program.setup, program.capture)
         if purpose.prunes(call) and self._recording.recorder.options.layers != []:
             recording.recorder.emit(Note(_PRUNED))
-        outcome = self._pending.new_step(mode, fetched, (), is_sure=True)
-        outcome.mode, outcome.step.inputs = mode, inputs
-        outcome.step.batch_size = program.capture.batch_size(call)
-        if fetched is not None:
-            session.hand_over(fetched.batch)
-        session.start_step(outcome.step, fetched and fetched.batch)
+        rows = program.capture.batch_size(call)
+        outcome = self._pending.begin(mode, fetched, (), True, inputs, rows)
+        outcome.mode = mode
         return program, outcome
 
     def _step(self, run: Any, call: RunCall, program: _Program, outcome: Outcome) -> Any:
-        session = self._recording.session
-
-        def keep(step: Step) -> None:
-            outcome.seconds, step.inputs = session.clock.lap(), ()
-            self._pending.add(outcome)
-
+        session, step, failure = self._recording.session, outcome.step, None
         try:
-            returned = program.capture.run(run, call, outcome.step)
+            return program.capture.run(run, call, step)
         except BaseException as error:
-            try:
-                session.guard.blame_feed(outcome.step, program.graph, call.feed, error)
-            finally:
-                session.end_step(error, keep)
+            failure = error
+            session.guard.blame_feed(step, program.graph, call.feed, error)
             raise
-        try:
-            session.end_step(None, keep)
         finally:
-            self._pending.store()
-        return returned
+            try:
+                session.steps.end(failure)
+            finally:
+                failure, step.inputs = None, ()
+                if step in session.steps.unsettled:
+                    outcome.seconds = session.clock.lap()
+                    self._pending.add(outcome)
+                    self._pending.store()
 
     def _program_of(self, call: RunCall) -> _Program:
         key = id(call.program), purpose.prunes(call)

@@ -1,0 +1,227 @@
+"""The steps of a session: each one's number, whether it is recorded, its end and its storing."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from hapi_probe.bridge import watcher
+from hapi_probe.bridge.gradients import learning_rates
+from hapi_probe.errors import HealthError, OptionError, ProbeError
+from hapi_probe.lines import line_of
+from hapi_probe.options import check_choice
+from hapi_probe.record import MODES, Note, StepRecord, is_learning_rate
+from hapi_probe.schedule import Schedule
+from hapi_probe.session.batches import BatchTracker
+from hapi_probe.session.dataset_numbers import Identity
+from hapi_probe.session.dispatch import Dispatcher
+from hapi_probe.session.passes import Passes
+from hapi_probe.session.plain_steps import PlainSteps
+from hapi_probe.session.recorder import Recorder
+from hapi_probe.step import Clock, LoadedBatch, Step
+
+_MISSED = (
+    "Some steps that were due to be recorded were not: they began like their loader's earlier "
+    "steps, and proved to be of the other mode."
+)
+
+
+class Guess(NamedTuple):
+    """What a loop knows of a step that it has found by watching, as that step begins."""
+
+    batch: LoadedBatch | None
+    place: int  # among the evaluation steps of its pass
+    is_sure: bool  # of the mode; if not, the step is recorded if either mode would record it
+
+
+class Steps:
+    """Begins, ends and stores every step of a session, by its one schedule.
+
+    A step that begins with a `Guess` is not stored when it ends. It stays `unsettled` until the
+    loop knows its mode and calls `settle`.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        clock: Clock,
+        schedule: Schedule,
+        passes: Passes,
+        events: Dispatcher,
+        plain: PlainSteps,
+        tracker: BatchTracker,
+        on_stored: Callable[[Step, StepRecord], None],
+    ) -> None:
+        self._recorder, self._clock, self._schedule = recorder, clock, schedule
+        self._passes, self._events, self._plain = passes, events, plain
+        self._tracker, self._on_stored = tracker, on_stored
+        self._data: dict[str, Identity] = {}  # of each mode's latest batch
+        self.unsettled: dict[Step, str] = {}  # with the mode in which each is counted so far
+        self._counted: collections.Counter[str] = collections.Counter()
+
+    @property
+    def running(self) -> Step | None:
+        return self._plain.step or self._events.step
+
+    def hand_over(self, batch: LoadedBatch) -> None:
+        """Notify the listeners that `batch` will feed the next step."""
+        self._data[batch.mode] = self._recorder.datasets.of_batch(batch)
+        if batch.has_nonfinite:
+            self._plain.inspect()
+            self._schedule.inspect_within(0)
+        self._events.between("on_batch", batch)
+
+    def begin(
+        self,
+        mode: str,
+        inputs: Sequence[Any] = (),
+        labels: Sequence[Any] = (),
+        batch_size: int = 0,
+        *,
+        can_be_plain: bool = False,
+        guess: Guess | None = None,
+    ) -> Step:
+        """Start a step. With `inputs`, it `can_be_plain` only if its one call is on those."""
+        if mode not in MODES:
+            check_choice("mode", mode, MODES)
+        if self._events.step is not None or self._plain.step is not None:
+            raise OptionError("A step cannot begin inside another. Close the first one before.")
+        number, setup = self._recorder.next_step[mode] + self._counted[mode], self._events.setup
+        step = Step(mode, number, False, False, self._clock, inputs, labels, batch_size)
+        if guess is None:
+            self._enter_pass(step)
+        else:
+            step.place, batch = guess.place, guess.batch
+            step.first_of_pass = not guess.place or callable(self._recorder.options.eval_every)
+            step.data = self._data_of_line("eval") if batch is None else self._data[batch.mode]
+        if mode == "train":
+            step.metrics = learning_rates(setup.optimizers)
+            if can_be_plain and self._schedule.is_plain(number, setup.in_train_mode):
+                self._plain.begin(step)
+                return step
+        with self._clock:
+            step.recorded = self._is_due(step, guess) and self._recorder.is_writing
+            if guess is None:
+                self._passes.running[mode].recorded |= step.recorded
+            self._plain.report()
+            if mode == "train":
+                self._schedule.inspecting(number, setup.in_train_mode)
+            try:
+                self._events.begin_step(step)
+            except BaseException as error:
+                self.end(error)
+                raise
+        return step
+
+    def expect_training(self, step: Step) -> None:
+        """Count a running step that began as an evaluation as a training step from now on."""
+        step.mode, step.number = "train", self._next_training_number()
+        step.metrics.update(learning_rates(self._events.setup.optimizers))
+        for batch in step.batches:
+            batch.mode = "train"
+
+    def set_aside(self) -> Callable[[], None]:
+        """Interrupt the running step, and return the function that goes on with it.
+
+        Until then its hooks are away, and other steps may run with listeners of their own.
+        """
+        self._plain.inspect()
+        if (step := self._events.step) is not None:
+            with self._clock:
+                step.trace_calls()  # its batch may be forgotten by then
+        ways_back = watcher.set_aside(), self._events.set_aside(), self._tracker.set_aside()
+
+        def resume() -> None:
+            for way_back in ways_back:
+                way_back()
+
+        return resume
+
+    def end(self, error: BaseException | None = None) -> None:
+        """End the running step, and keep it. Any error but a health check's drops it."""
+        if (step := self._plain.step) is not None:
+            try:
+                if error is None and self._plain.end(step):
+                    self._keep(step)
+                    return self._recorder.deliver()
+            except BaseException as raised:  # from the NaN check, or Ctrl-C
+                self.end(None if isinstance(raised, Warning) else raised)
+                raise
+            self._plain.inspect()
+        if (step := self._events.step) is None:
+            return
+        with self._clock:
+            self._events.leave_step()
+            if error is not None and not isinstance(error, HealthError):
+                try:
+                    return self._events.send_to_all("on_step_error", step, error)
+                finally:
+                    step.forget_calls()
+            try:
+                self._events.end_step(step)
+            except (ProbeError, Warning):
+                self._keep(step)
+                raise
+            except BaseException as interrupt:
+                self._events.send_to_all("on_step_error", step, interrupt)
+                raise
+            self._keep(step)
+            if error is None:
+                self._recorder.deliver()
+
+    def settle(self, step: Step, mode: str, seconds: tuple[float, float, float]) -> None:
+        """Store an unsettled step in the mode that it has proved to be of. It took `seconds`."""
+        self._counted[self.unsettled.pop(step)] -= 1
+        step.mode, step.number = mode, self._recorder.next_step[mode]
+        if not self._schedule.records(mode, step.number if mode == "train" else step.place or 0):
+            step.recorded, step.entries = False, []
+            step.samples = step.samples if mode == "eval" and step.per_sample else None
+        elif not step.recorded and self._recorder.is_writing:
+            self._recorder.emit(Note(_MISSED))
+        for name in list(filter(is_learning_rate, step.metrics)) if mode != "train" else ():
+            del step.metrics[name]
+        self._on_stored(step, self._passes.add(step, seconds))
+
+    def _enter_pass(self, step: Step) -> None:
+        mode, clock = step.mode, self._clock
+        running = self._passes.running.get(mode)
+        is_fed = running is not None and running.loader is not None
+        step.data = self._data.get(mode) if is_fed else self._data_of_line(mode, step.inputs)
+        this_pass = self._passes.of_step(mode, step.data)
+        step.first_of_pass = not this_pass.recorded
+        if this_pass.loader is None:  # between the steps of an unwatched loop, data is fetched
+            clock.data = time.perf_counter() - clock.lap_start - clock.probe
+
+    def _data_of_line(self, mode: str, inputs: Sequence[Any] = ()) -> Identity | None:
+        """Without a loader, the user's line stands for the dataset. Training needs no line."""
+        line = None if mode == "train" else line_of(sys._getframe())
+        return self._recorder.datasets.of_line(line, inputs[0] if inputs and line else None)
+
+    def _next_training_number(self) -> int:
+        return self._recorder.next_step["train"] + self._counted["train"]
+
+    def _is_due(self, step: Step, guess: Guess | None) -> bool:
+        records = self._schedule.records
+        if guess is None:
+            this_pass = self._passes.running[step.mode]
+            count = step.number if step.mode == "train" else this_pass.steps
+            return records(step.mode, count, validation=this_pass.is_validation)
+        counts = {"train": self._next_training_number(), "eval": guess.place}
+        return any(
+            records(mode, counts[mode]) for mode in ([step.mode] if guess.is_sure else counts)
+        )
+
+    def _keep(self, step: Step) -> None:
+        if step.place is not None:
+            step.forget_calls()
+            self.unsettled[step] = step.mode
+            self._counted[step.mode] += 1
+            return
+        record = self._passes.add(step, None)
+        step.forget_calls()
+        self._on_stored(step, record)
+        if (this_pass := self._passes.running[step.mode]).steps == this_pass.batches:
+            self._passes.end(step.mode)
