@@ -142,6 +142,7 @@ class Step:
     metrics: dict[str, Any] = field(default_factory=dict)
     # For each batch, a value for each sample under "loss", "label" and "prediction".
     per_sample: dict[LoadedBatch | None, dict[str, Any]] = field(default_factory=dict)
+    hits: tuple[int, int] | None = None  # behind an `acc` that the Probe found: right, and counted
     entries: list[Entry] = field(default_factory=list)
     samples: Samples | None = None
     rules: RuleSet | None = None  # that are to read its summaries

@@ -7,7 +7,7 @@ import inspect
 import math
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import paddle
@@ -24,7 +24,7 @@ _METHODS = [
     *("clone", "detach", "contiguous", "_copy_to"),
     *("_tensor_use_gpudnn", "_new_shared_tensor"),
 ]
-_RESHAPES = {"reshape", "flatten", "squeeze", "unsqueeze", "view_shape"}
+RESHAPES = {"reshape", "flatten", "squeeze", "unsqueeze", "view_shape"}
 _PRODUCTS = {"matmul", "bmm", "linear", "linear_v2", "mv"}
 _ANY_ORDER = {"rmatmul", "addmm", "as_strided"}
 _FIRST = ("x", "input")
@@ -59,25 +59,25 @@ class Lineage:
 
     def axis_of(self, tensor: Any) -> int | None:
         """Return the tensor's batch axis, or None if it is not known to have one."""
-        blocks = self._blocks(tensor)
+        blocks = self.blocks_of(tensor)
         return None if blocks is None else _own_axis(tuple(tensor.shape), blocks, self.rows)
 
     def watch(self, watcher: Watcher) -> None:
         """Wrap every operation, which takes some milliseconds."""
-        for owner, name in _operations():
-            watcher.wrap(owner, name, functools.partial(self._around, name.strip("_")))
+        for owner, name in operations():
+            watcher.wrap(owner, name, functools.partial(self.run, name.strip("_")))
 
-    def _blocks(self, tensor: Any) -> int | None:
+    def blocks_of(self, tensor: Any) -> int | None:
         known = self._places.get(id(tensor))
         return known[1] if known is not None and known[0]() is tensor else None
 
-    def _around(self, name: str, operation: Any, /, *args: Any, **named: Any) -> Any:
-        given = [*args, *(named[key] for key in sorted(named, key=lambda key: key not in _FIRST))]
+    def run(self, name: str, operation: Any, /, *args: Any, **named: Any) -> Any:
+        """Call the operation of this name, and follow the batch to its results."""
         # Shapes are read first, since the operation may work in place.
         sources = [
             (position, tuple(tensor.shape), blocks)
-            for position, tensor in enumerate(_tensors_in(given))
-            if (blocks := self._blocks(tensor)) is not None
+            for position, tensor in enumerate(tensor_arguments(args, named))
+            if (blocks := self.blocks_of(tensor)) is not None
         ]
         result = operation(*args, **named)
         for made in _tensors_in([args[0] if name == "setitem" else result]) if sources else ():
@@ -90,7 +90,7 @@ class Lineage:
 
     def _place(self, call: _Operation, position: int, before: Shape, blocks: int) -> int | None:
         """Return the batch's place in a result, as the tensor argument at `position` has it."""
-        if self.rows == 1 or call.name in _RESHAPES:
+        if self.rows == 1 or call.name in RESHAPES:
             return blocks if position == 0 or self.rows == 1 else None
         if (axis := _holding_axis(before, blocks, self.rows)) is None:
             return None
@@ -155,7 +155,7 @@ class _Operation(NamedTuple):
 
 
 @functools.cache
-def _operations() -> list[tuple[Any, str]]:
+def operations() -> list[tuple[Any, str]]:
     """Return each place through which Paddle's Python code reaches an operation."""
     users = ("paddle._C_ops", "paddle._legacy_C_ops", "paddle.tensor", "paddle.nn.functional")
     found = [
@@ -167,6 +167,12 @@ def _operations() -> list[tuple[Any, str]]:
         if module is paddle._C_ops or inspect.isbuiltin(inspect.unwrap(value))
     ]
     return [*found, *((paddle.Tensor, name) for name in _METHODS), (paddle, "to_tensor")]
+
+
+def tensor_arguments(args: Sequence[Any], named: dict[str, Any]) -> list[Any]:
+    """Return the tensors among an operation's arguments, with its first argument first."""
+    keys = sorted(named, key=lambda key: key not in _FIRST) if named else ()
+    return list(_tensors_in([*args, *map(named.get, keys)]))
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Any]:

@@ -46,47 +46,51 @@ class BatchMetrics:
         self.not_averaged: list[str] = []  # whose value for a pass is no mean of its batches'
         used: set[str] = set()
         for metric in hapi.metrics_of(model):
-            names = [_unused(_column(str(name), model), used) for name in as_list(metric.name())]
-            total = _Total(metric, names, _paddles_measure(metric))
-            self.not_averaged += [] if total.measure is _as_returned else names
-            patches.wrap(metric, "update", functools.partial(self._update, total))
+            total = Total(metric, has_loss=bool(hapi.loss_of(model)))
+            total.names = [unused(name, used) for name in total.names]
+            self.not_averaged += total.not_averaged
+            patches.wrap(metric, "update", functools.partial(self._update, metric, total))
             patches.wrap(metric, "accumulate", functools.partial(self._accumulate, total))
             patches.wrap(metric, "reset", functools.partial(self._reset, total))
 
-    def _update(self, total: _Total, update: Any, *args: Any, **named: Any) -> Any:
+    def _update(self, metric: Any, total: Total, update: Any, *args: Any, **named: Any) -> Any:
         step = self.step
         this_pass = None if step is None else self._passes.running.get(step.mode)
         if this_pass is not total.its_pass or this_pass is None:
             total.is_whole = total.is_empty and this_pass is not None
         total.its_pass, total.is_empty = this_pass, False
         if this_pass is not None:
-            this_pass.metrics.update(total.unknown)
+            this_pass.metrics.update(dict.fromkeys(total.names))
         if step is None or total.measure is None:
             return update(*args, **named)
-        returned, own = total.measure(total.metric, functools.partial(update, *args, **named))
+        returned, own = total.measure(metric, functools.partial(update, *args, **named))
         step.metrics.update(total.named(own))
         return returned
 
-    def _accumulate(self, total: _Total, accumulate: Any, *args: Any, **named: Any) -> Any:
+    def _accumulate(self, total: Total, accumulate: Any, *args: Any, **named: Any) -> Any:
         running = accumulate(*args, **named)
         if total.is_whole and not (args or named):
             self._passes.set_metrics(total.its_pass, total.named(running))
         return running
 
-    def _reset(self, total: _Total, reset: Any, *args: Any, **named: Any) -> Any:
+    def _reset(self, total: Total, reset: Any, *args: Any, **named: Any) -> Any:
         total.is_whole, total.is_empty = False, True
         return reset(*args, **named)
 
 
-class _Total:
-    """What one metric has added up."""
+class Total:
+    """A metric's columns, and what it has added up. It does not hold the metric."""
 
-    def __init__(self, metric: builtin.Metric, names: list[str], measure: _Measure | None) -> None:
-        self.metric, self.names, self.measure = metric, names, measure
-        self.unknown = dict.fromkeys(names)
+    def __init__(self, metric: builtin.Metric, has_loss: bool) -> None:
+        self.names = [_column(str(name), has_loss) for name in as_list(metric.name())]
+        self.measure = _paddles_measure(metric)
         self.its_pass: Any = None  # of its latest update
         self.is_empty = True  # it has had no update since it was reset
         self.is_whole = False  # it holds all updates of that pass, and no other
+
+    @property
+    def not_averaged(self) -> list[str]:
+        return [] if self.measure is _as_returned else self.names
 
     def named(self, values: Any) -> dict[str, float]:
         if isinstance(values, _FLOATS):
@@ -109,16 +113,17 @@ def twin_of(metric: builtin.Metric) -> builtin.Metric:
     return copy.deepcopy(metric, shared)
 
 
-def _column(name: str, model: paddle.Model) -> str:
-    is_loss = hapi.loss_of(model) and re.fullmatch(r"loss(_\d+)?", name)
+def _column(name: str, has_loss: bool) -> str:
+    is_loss = has_loss and re.fullmatch(r"loss(_\d+)?", name)
     taken = is_loss or name in RESERVED_COLUMNS or is_learning_rate(name)
     return f"{name}_metric" if taken else name
 
 
-def _unused(name: str, taken: set[str]) -> str:
+def unused(name: str, taken: set[str]) -> str:
+    """Return the name, with a number if it is taken, and add that to `taken`."""
     candidates = [name, *(f"{name}_{number}" for number in range(1, len(taken) + 2))]
-    taken.add(unused := next(c for c in candidates if c not in taken))
-    return unused
+    taken.add(free := next(c for c in candidates if c not in taken))
+    return free
 
 
 def _as_float(value: Any) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from hapi_probe.text import is_our_file
@@ -58,6 +58,13 @@ def caller_of_wrappers(frame: Any) -> types.FrameType:
         if frame.f_code is _Wrapper.__call__.__code__ and frame.f_locals["self"].name == name:
             caller = frame.f_back
     return caller
+
+
+def subclasses(kind: Any) -> Iterator[type]:
+    """Yield a class and all that derive from it, each of which may have its own method to wrap."""
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from subclasses(subclass)
 
 
 def _call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:

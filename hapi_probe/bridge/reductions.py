@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
 from typing import Any, NamedTuple
 
 import paddle
@@ -17,7 +16,6 @@ from hapi_probe.bridge.transfer import Transfer
 from hapi_probe.bridge.watcher import Watcher
 
 _MOST_REDUCTIONS = 32
-_PASSED_THROUGH = ("hapi_probe.", "paddle.tensor.", "paddle.utils.", "paddle.base.", "decorator")
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2}
 
 
@@ -36,9 +34,6 @@ class Reduction(NamedTuple):
     source: Callable[[], paddle.Tensor] | None
     shape: Sequence[int]  # of the source
     is_mean: bool
-    site: tuple[
-        CodeType, int
-    ]  # the line that asked for it: the user's, or one of a loss of Paddle's
 
 
 class LossReductions:
@@ -62,20 +57,16 @@ class LossReductions:
     def stop(self) -> None:
         self._watcher.stop()
 
-    def take_all(self) -> list[Reduction]:
-        """Return what was reduced since the network returned, and let go of it."""
-        found, self._found = self._found, []
-        return found
-
     def take(self, loss: float) -> Unreduced | None:
         """Return the tensors that are proved to reduce to `loss`. This waits for a device."""
-        values = values_of(found := self.take_all())
+        found, self._found = self._found, []
+        values = _values_of(found)
         # A likelihood that is written by hand is often negated last.
         for sign, (places, value, factor, is_averaged) in itertools.product(
             (1, -1), _readings(found, values)
         ):
             if math.isfinite(loss) and loss:
-                fits = is_close(sign * value, loss, found[places[0]])
+                fits = is_close(sign * value, loss, found[places[0]].result)
             else:  # many a wrong tensor gives such a value too
                 is_alike = sign * value == loss or (math.isnan(value) and math.isnan(loss))
                 fits = is_alike and (sign, *places) == self._proven
@@ -134,10 +125,10 @@ class LossReductions:
 
     def _add(self, result: paddle.Tensor, source: Any, shape: list[int], is_mean: bool) -> None:
         if len(self._found) < _MOST_REDUCTIONS:
-            self._found.append(Reduction(result.detach(), source, shape, is_mean, _site()))
+            self._found.append(Reduction(result.detach(), source, shape, is_mean))
 
 
-def values_of(found: Sequence[Reduction]) -> list[float]:
+def _values_of(found: Sequence[Reduction]) -> list[float]:
     """Return the reductions' results. This waits for a device."""
     values, transfer = [math.nan] * len(found), Transfer()
     for place, reduction in enumerate(found):
@@ -146,19 +137,10 @@ def values_of(found: Sequence[Reduction]) -> list[float]:
     return values
 
 
-def is_close(value: float, loss: float, reduction: Reduction) -> bool:
-    """Return True if they differ only by the rounding of the reduction's dtype."""
-    tolerance = _TOLERANCES.get(tensors.dtype_name(reduction.result), 1e-5)
+def is_close(value: float, loss: float, result: paddle.Tensor) -> bool:
+    """Return True if they differ only by the rounding of the result's dtype."""
+    tolerance = _TOLERANCES.get(tensors.dtype_name(result), 1e-5)
     return math.isclose(value, loss, rel_tol=tolerance)
-
-
-def _site() -> tuple[CodeType, int]:
-    frames = (
-        f
-        for f in layers.frames()
-        if not str(f.f_globals.get("__name__")).startswith(_PASSED_THROUGH)
-    )
-    return (frame := next(frames)).f_code, frame.f_lineno
 
 
 def _put_number(values: list[float], place: int, value: Any) -> None:

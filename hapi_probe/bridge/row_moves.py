@@ -20,6 +20,7 @@ _OPERATIONS: dict[str, tuple[int | None, int | None]] = {
     **dict.fromkeys(("flip", "argsort", "unbind", "unstack", "slice", "strided_slice"), (None, 1)),
     **dict.fromkeys(("roll", "topk", "split", "split_with_num"), (None, 2)),
 }
+_SUBSCRIPTS = ("getitem", "setitem")
 _AXIS_NAMES = ("axis", "dim", "dims")
 
 
@@ -29,20 +30,27 @@ def watch_row_moves(watcher: Watcher, rows: Callable[[], int], on_move: Callable
     What is cut may be joined in another order. No operation counts while `rows()` is below 2.
     """
 
-    def around(moves: Any, operation: Any, /, *args: Any, **named: Any) -> Any:
+    def around(name: str, operation: Any, /, *args: Any, **named: Any) -> Any:
         result = operation(*args, **named)
-        source, count = args[0] if args else named.get("x", named.get("input")), rows()
-        shape = getattr(source, "shape", []) if type(source) is paddle.Tensor else []  # no weight
-        if count > 1 and shape[:1] == [count] and moves(args, named, count):
+        if moves_rows(name, args, named, rows()):
             on_move()
         return result
 
-    for name, places in _OPERATIONS.items():
-        moves = functools.partial(_operation_moves, *places)
-        watcher.wrap(paddle._C_ops, name, functools.partial(around, moves))
-    for name in ("__getitem__", "__setitem__"):
-        moves = functools.partial(_subscript_moves, name == "__setitem__")
-        watcher.wrap(paddle.Tensor, name, functools.partial(around, moves))
+    for name in _OPERATIONS:
+        watcher.wrap(paddle._C_ops, name, functools.partial(around, name))
+    for name in _SUBSCRIPTS:
+        watcher.wrap(paddle.Tensor, f"__{name}__", functools.partial(around, name))
+
+
+def moves_rows(name: str, args: tuple[Any, ...], named: dict[str, Any], rows: int) -> bool:
+    """Return True if this call of an operation reorders or cuts a first axis of length `rows`."""
+    source = args[0] if args else named.get("x", named.get("input"))
+    shape = getattr(source, "shape", []) if type(source) is paddle.Tensor else []  # no weight
+    if rows < 2 or shape[:1] != [rows]:
+        return False
+    if name in _SUBSCRIPTS:
+        return _subscript_moves(name == "setitem", args, named, rows)
+    return name in _OPERATIONS and _operation_moves(*_OPERATIONS[name], args, named, rows)
 
 
 def includes_first_axis(args: tuple[Any, ...], named: dict[str, Any], place: int | None) -> bool:

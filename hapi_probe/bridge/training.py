@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import paddle
@@ -17,7 +17,7 @@ from paddle.amp.grad_scaler import AmpScaler
 from paddle.optimizer import Optimizer
 
 from hapi_probe.bridge import nested
-from hapi_probe.bridge.patch import Patches
+from hapi_probe.bridge.patch import Patches, subclasses
 from hapi_probe.interrupts import signals_held
 
 
@@ -57,7 +57,7 @@ _hears_clearing = operator.attrgetter("hears_clearing")
 def subscribe(subscriber: Subscriber, optimizers: Iterable[Any], *, clearing: bool) -> None:
     """`optimizers` may be of classes that are not Paddle's; `clearing` asks for that event too."""
     owners = [
-        *_subclasses(Optimizer),
+        *subclasses(Optimizer),
         *(o for each in optimizers for o in (each, *type(each).mro())),
     ]
     wanted: list[tuple[Any, str, Callable[..., Any]]] = [
@@ -94,12 +94,6 @@ def unsubscribe(subscriber: Subscriber) -> None:
 def is_inside_update() -> bool:
     """Return True while an optimizer's `step` runs, in which LBFGS calls the user's closure."""
     return any(kind == "update" for kind, _ in here.running)
-
-
-def _subclasses(kind: Any) -> Iterator[type]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _subclasses(subclass)
 
 
 def _audience(key: tuple[str, int], losses: Sequence[Any] = ()) -> list[Subscriber]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,11 +39,15 @@ class Pass:
     waited: float = 0.0
     seconds: float = 0.0
     metrics: dict[str, float | None] = field(default_factory=dict)  # by their own `accumulate`
+    hits: tuple[int, ...] = (0, 0, 0)  # the sums of its steps' `hits`, and how many had any
     data: Identity | None = None  # of its first step
     dataset: int = -1
 
     def end(self, seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)) -> PassEnd:
         known = {name: value for name, value in self.metrics.items() if value is not None}
+        right, counted, steps = self.hits
+        if steps == self.steps and counted not in (0, self.samples):  # it is of pixels or tokens
+            known.setdefault("acc", right / counted)
         return PassEnd(self.mode, self.epoch or 0, seconds, known, self.dataset)
 
 
@@ -98,6 +103,8 @@ class Passes:
         record = StepRecord(mode, *counters, step.metrics, seconds, step.entries, step.samples)
         record.dataset, record.rules = this_pass.dataset, step.rules
         recorder.next_step[mode] += 1
+        if step.hits is not None:
+            this_pass.hits = tuple(map(operator.add, this_pass.hits, (*step.hits, 1)))
         this_pass.steps += 1
         this_pass.samples += size
         this_pass.waited += record.seconds[0]

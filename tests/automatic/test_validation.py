@@ -9,7 +9,8 @@ import pytest
 from paddle import nn
 from paddle.nn import functional as F
 
-from tests.automatic.parts import loader, made, numbered, probed, update
+from tests.automatic.parts import arrays, loader, made, numbered, probed, update
+from tests.support import Rows
 
 pytestmark = pytest.mark.compat
 
@@ -30,6 +31,13 @@ def one_hot(labels):
     return F.one_hot(labels.flatten(), 4)
 
 
+def by_sample(scores, labels):
+    total, chances = 0, F.softmax(scores)
+    for row in range(len(labels)):
+        total += -paddle.log(chances[row][labels[row]])
+    return total.sum() / len(labels)
+
+
 LOSSES = {
     "function": F.cross_entropy,
     "layer": nn.CrossEntropyLoss(),
@@ -43,6 +51,10 @@ LOSSES = {
     "masked": masked,
     "negated": lambda z, y: -(F.log_softmax(z) * one_hot(y)).sum(1).mean(),
     "two terms": lambda z, y: F.cross_entropy(z, y) + F.mse_loss(z, one_hot(y)),
+    "weighted terms": lambda z, y: F.cross_entropy(z, y) + 0.1 * F.l1_loss(z, one_hot(y)),
+    "root": lambda z, y: F.mse_loss(z, one_hot(y)).sqrt(),
+    "smoothed": lambda z, y: F.cross_entropy(z, F.label_smooth(one_hot(y)), soft_label=True),
+    "sample by sample": by_sample,
     "averaged again": lambda z, y: paddle.mean(F.cross_entropy(z, y)),
 }
 
@@ -73,7 +85,65 @@ def validated(in_training, in_validation=None, **options):
 def test_the_validation_loss_is_the_scripts_own(name):
     run, seen = validated(LOSSES[name], every=50)
     np.testing.assert_allclose(run.metrics("eval")["loss"], [each[0] for each in seen], 1e-5)
-    assert run.notes == []
+    assert run.notes == [] or name in ("root", "sample by sample")  # no sample has its own
+
+
+def penalty():
+    return paddle.full([3], 0.5).square().sum()
+
+
+def with_a_total(loss):
+    total = paddle.ones([])
+    total += loss * 8
+    return loss
+
+
+# Each has training's lines, and the validation's own, which give the first's loss of the data.
+APART = {
+    "written twice": (
+        lambda z, y: ((z - one_hot(y)) ** 2).mean(),
+        lambda z, y: ((z - one_hot(y)) ** 2).mean(),
+    ),
+    "reduced by the script": (
+        lambda z, y: paddle.mean(F.softmax_with_cross_entropy(z, y)),
+        lambda z, y: paddle.mean(F.softmax_with_cross_entropy(z, y)),
+    ),
+    "divided by the rows": (
+        lambda z, y: F.cross_entropy(z, y, reduction="sum") / len(z),
+        lambda z, y: F.cross_entropy(z, y, reduction="sum") / z.shape[0],
+    ),
+    "halved in both": (
+        lambda z, y: 0.5 * F.mse_loss(z, one_hot(y)),
+        lambda z, y: 0.5 * F.mse_loss(z, one_hot(y)),
+    ),
+    "accumulated": (lambda z, y: F.cross_entropy(z, y) / 4, F.cross_entropy),
+    "penalised": (
+        lambda z, y: F.cross_entropy(z, y) + 0.1 * penalty(),
+        lambda z, y: with_a_total(F.cross_entropy(z, y)),
+    ),
+    "penalised in both": 2 * (lambda z, y: F.cross_entropy(z, y) + 0.1 * penalty(),),
+    "summed": (
+        F.cross_entropy,
+        lambda z, y: F.cross_entropy(z, y, reduction="sum").item() / len(z),
+    ),
+    "unreduced": (
+        F.cross_entropy,
+        lambda z, y: F.cross_entropy(z, y, reduction="none").numpy().mean(),
+    ),
+    "beside an error": (
+        lambda z, y: F.mse_loss(z, one_hot(y)),
+        lambda z, y: (F.l1_loss(z, one_hot(y)), F.mse_loss(z, one_hot(y)))[1],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", APART)
+def test_a_validation_with_lines_of_its_own_has_its_loss(name):
+    run, seen = validated(*APART[name], every=50)
+    losses = [each[0] for each in seen]
+    np.testing.assert_allclose(run.metrics("eval")["loss"], losses, 1e-5)
+    of_samples = run.samples("eval")["loss"][-4:].mean() + 0.075 * (name == "penalised in both")
+    assert of_samples == pytest.approx(losses[-1], 1e-5) and run.notes == []
 
 
 @pytest.mark.fast
@@ -89,7 +159,6 @@ def test_each_validation_sample_has_its_loss_label_and_prediction(eval_every):
     assert hardest["prediction"].tolist() == scores.argmax(1)[hardest["index"]].tolist()
     np.testing.assert_allclose(run.metrics("eval")["acc"], [each[1] for each in seen])
     assert run.epochs("eval")["acc"][-1] == pytest.approx(np.mean(scores.argmax(1) == labels))
-    assert "acc" not in run.metrics()
 
 
 @pytest.mark.parametrize(
@@ -112,7 +181,8 @@ def test_another_loss_than_trainings_is_absent_with_a_note(in_training, in_valid
 def test_rows_that_the_script_has_moved_keep_the_loss_and_lose_the_samples():
     run, seen = validated(lambda z, y: F.cross_entropy(z.flip(0), y.flip(0)))
     np.testing.assert_allclose(run.metrics("eval")["loss"], [each[0] for each in seen], 1e-5)
-    assert np.isnan(run.samples("eval")["loss"]).all() and "acc" not in run.metrics("eval")
+    assert np.isnan(run.samples("eval")["loss"]).all()
+    np.testing.assert_allclose(run.metrics("eval")["acc"], [each[1] for each in seen])
 
 
 def test_no_tensor_of_a_validation_step_is_held_after_it():
@@ -126,3 +196,183 @@ def test_no_tensor_of_a_validation_step_is_held_after_it():
         return F.cross_entropy(scores, labels)
 
     assert "loss" in validated(loss)[0].metrics("eval")
+
+
+def trained_then(validate, build=None, batches=loader, loss=F.cross_entropy, **options):
+    """Return the run, and what `validate(network)` returned after each of two epochs."""
+    results = []
+
+    def script():
+        results.clear()
+        network, optimizer = made(*filter(None, [build]))
+        for _ in range(2):
+            network.train()
+            for x, y in batches():
+                update(loss(network(x), y), optimizer)
+            network.eval()
+            with paddle.no_grad():
+                results.append(validate(network))
+        return network
+
+    return probed(script, **{"layers": None, **options}), results
+
+
+def held_out():
+    return loader(20, seed=1, shuffle=False)
+
+
+@pytest.mark.parametrize("call", [lambda net, x: net(x), lambda net, x: net.forward(x)])
+def test_a_validation_without_a_loss_has_its_labels_where_training_took_them(call):
+    def validate(network):
+        return np.concatenate([call(network, x).numpy().argmax(1) for x, _ in held_out()])
+
+    run, predictions = trained_then(validate)
+    labels, samples = numbered(20, 1).arrays[1][:, 0], run.samples("eval")
+    assert run.epochs("eval")["acc"] == pytest.approx([np.mean(p == labels) for p in predictions])
+    assert samples["prediction"].tolist() == np.concatenate(predictions).tolist()
+    assert samples["label"].tolist() == labels.tolist() * 2 and "loss" not in run.metrics("eval")
+
+
+def test_a_test_set_with_ids_in_the_place_of_labels_has_no_accuracy():
+    data = Rows(numbered(20, 1).arrays[0], np.arange(20)[:, None])
+    run, _ = trained_then(lambda net: [net(x) for x, _ in paddle.io.DataLoader(data, batch_size=4)])
+    assert np.isnan(run.epochs("eval")["acc"]).all()
+
+
+def test_a_loss_of_a_few_batches_is_not_the_epochs():
+    def validate(network):
+        for number, (x, y) in enumerate(held_out()):
+            scores = network(x)
+            F.cross_entropy(scores, y) if number else None
+
+    run, _ = trained_then(validate)
+    assert np.isnan(run.metrics("eval")["loss"]).tolist() == [True, False, False] * 2
+    assert np.isnan(run.epochs("eval")["loss"]).all()
+
+
+def test_a_validation_without_a_loader_has_its_figures_and_samples():
+    x, y = map(paddle.to_tensor, numbered(20, 1).arrays)
+
+    def validate(network):
+        scores = network(x)
+        return F.cross_entropy(scores, y).item(), scores.argmax(1).numpy()
+
+    run, seen = trained_then(validate, batches=arrays)
+    assert run.epochs("eval")["loss"] == pytest.approx([loss for loss, _ in seen])
+    samples = run.samples("eval")
+    assert samples["prediction"][20:].tolist() == seen[1][1].tolist()
+    assert samples["loss"][20:].mean() == pytest.approx(seen[1][0]) and set(samples["index"]) == {
+        -1
+    }
+
+
+def test_recorded_training_steps_have_their_samples_and_their_accuracy_is_not_the_epochs():
+    seen = []
+
+    def loss(scores, labels):
+        seen.append((scores.numpy().argmax(1), labels.numpy()[:, 0]))
+        return F.cross_entropy(scores, labels)
+
+    run, _ = trained_then(lambda network: None, loss=loss, every=3)
+    metrics, samples, recorded = run.metrics(), run.samples("train"), seen[8::3]
+    assert metrics["acc"][::3].tolist() == [np.mean(made == true) for made, true in recorded]
+    assert samples["label"].tolist() == numbered().arrays[1][samples["index"], 0].tolist()
+    assert samples["loss"].reshape(-1, 8).mean(1) == pytest.approx(metrics["loss"][::3])
+    assert np.isnan(run.epochs()["acc"]).all()
+
+
+def dense(count, seed):
+    """Pixels, or tokens, of which a share that differs from sample to sample is ignored."""
+    random = np.random.default_rng(seed)
+    labels = random.integers(3, size=(count, 4, 5))
+    x = (np.eye(3)[labels] + random.normal(size=(count, 4, 5, 3))).astype("float32")
+    labels[random.random(labels.shape) < random.random((count, 1, 1))] = 255
+    labels[:, 0, 0] = 1
+    return Rows(x.transpose(0, 3, 1, 2).copy(), labels)
+
+
+DENSE = {
+    "channels first": nn.CrossEntropyLoss(ignore_index=255, axis=1),
+    "flattened": lambda z, y: F.cross_entropy(
+        z.transpose([0, 2, 3, 1]).reshape([-1, 3]), y.reshape([-1]), ignore_index=255
+    ),
+    "likelihood": lambda z, y: F.nll_loss(
+        F.log_softmax(z.transpose([0, 2, 3, 1])).reshape([-1, 3]), y.flatten(), ignore_index=255
+    ),
+}
+
+
+@pytest.mark.parametrize("has_loss", [True, False])
+@pytest.mark.parametrize("name", DENSE)
+def test_pixels_and_tokens_that_are_ignored_do_not_count(name, has_loss):
+    def validate(network):
+        scores = []
+        for x, y in paddle.io.DataLoader(dense(10, 1), batch_size=4):
+            scores.append(network(x))
+            DENSE[name](scores[-1], y) if has_loss else None
+        return paddle.concat(scores).numpy()
+
+    run, (_, scores) = trained_then(
+        validate,
+        lambda: nn.Conv2D(3, 3, 1),
+        lambda: paddle.io.DataLoader(dense(16, 0), batch_size=4),
+        DENSE[name],
+    )
+    labels = dense(10, 1).arrays[1]
+    counts = labels != 255
+    assert run.epochs("eval")["acc"][-1] == pytest.approx(
+        (scores.argmax(1) == labels)[counts].mean()
+    )
+    own = np.take_along_axis(scores, (labels * counts)[:, None], 1)[:, 0]
+    losses = (np.log(np.exp(scores).sum(1)) - own) * counts
+    if has_loss:
+        expected = losses.sum((1, 2)) / counts.sum((1, 2))
+        np.testing.assert_allclose(run.samples("eval")["loss"][10:], expected, 1e-5)
+
+
+def test_a_regression_has_each_samples_target_and_prediction():
+    def loss(made, wanted):
+        return F.mse_loss(made, wanted.astype("float32"))
+
+    def validate(network):
+        made = [(each := network(x), loss(each, y))[0] for x, y in held_out()]
+        return paddle.concat(made).numpy()[:, 0]
+
+    run, (_, made) = trained_then(validate, lambda: nn.Linear(6, 1), loss=loss)
+    samples, wanted = run.samples("eval"), numbered(20, 1).arrays[1][:, 0]
+    assert samples["prediction"][20:].tolist() == made.tolist()
+    assert samples["label"][20:].tolist() == wanted.tolist() and "acc" not in run.metrics("eval")
+    np.testing.assert_allclose(samples["loss"][20:], (made - wanted) ** 2, 1e-5)
+
+
+def test_a_script_that_only_evaluates_has_the_value_of_paddles_loss():
+    losses = []
+
+    def script():
+        network = made()[0]
+        network.eval()
+        with paddle.no_grad():
+            losses[:] = [F.cross_entropy(network(x), y).item() for x, y in held_out()]
+        return network
+
+    assert probed(script).metrics("eval")["loss"].tolist() == losses
+
+
+def test_the_losses_of_two_sets_of_nodes_are_neither_the_validation_loss():
+    x, y = map(paddle.to_tensor, numbered(20, 1).arrays)
+    parts = paddle.arange(20).split(4)
+
+    def on(part, scores):
+        return F.cross_entropy(scores[part], y[part])
+
+    def run_with(count):
+        def validate(network):
+            scores = network(x)
+            return [on(part, scores).item() for part in parts[1 : 1 + count]]
+
+        return trained_then(validate, None, lambda: [(x, y)], lambda z, _: on(parts[0], z))
+
+    run, seen = run_with(1)
+    assert run.metrics("eval")["loss"].tolist() == [each[0] for each in seen]
+    run, _ = run_with(2)
+    assert "loss" not in run.metrics("eval") and "just once" in run.notes[0]

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import paddle
+
 from hapi_probe.capture.dynamic import DynamicCapture
-from hapi_probe.capture.loop_losses import LoopLosses
+from hapi_probe.capture.loop_labels import Answers
+from hapi_probe.capture.loop_losses import Learned, LoopLosses
 from hapi_probe.errors import UnknownNameError
 from hapi_probe.loops.automatic import found
 from hapi_probe.loops.automatic.networks import Group
@@ -15,28 +18,28 @@ from hapi_probe.step import Call, Step, TrainingSetup
 
 
 class LoopCapture(DynamicCapture):
-    """Also finds an evaluation's loss.
+    """Also finds a step's loss and samples.
 
     It refuses an unknown name only in training: before that, its network may be still to come.
     """
 
-    def __init__(self, setup: TrainingSetup, recording: Recording) -> None:
+    def __init__(self, setup: TrainingSetup, recording: Recording, learned: Learned) -> None:
         super().__init__(setup, recording.recorder.options, recording.recorder)
-        self._recording, self._losses = recording, LoopLosses(setup, recording.recorder)
+        self._recording, self.losses = recording, LoopLosses(learned, recording.recorder)
 
     def on_forward(self, step: Step, call: Call) -> None:
         super().on_forward(step, call)
-        self._losses.on_forward(step, call)
+        self.losses.on_forward(step)
 
-    def on_return(self, step: Step, call: Call, output: Any) -> None:
-        pass
+    def on_before_backward(self, step: Step | None, losses: Sequence[paddle.Tensor]) -> None:
+        self.losses.on_before_backward(losses)
 
     def close(self) -> None:
-        self._losses.stop()
+        self.losses.stop()
         super().close()
 
     def on_step_end(self, step: Step) -> None:
-        self._losses.on_step_end(step)
+        self.losses.on_step_end(step)
         try:
             super().on_step_end(step)
         except UnknownNameError as error:
@@ -52,10 +55,9 @@ class LoopCapture(DynamicCapture):
 class Captures:
     """Keeps a capture for each recent group of networks, and another to evaluate it mid-step."""
 
-    current: LoopCapture
-
     def __init__(self, recording: Recording) -> None:
-        self._recording = recording
+        self._recording, self._learned = recording, Learned()
+        self._current: LoopLosses | None = None
         self._made: dict[tuple[Group, bool], tuple[TrainingSetup, LoopCapture]] = {}
 
     def of(
@@ -64,13 +66,20 @@ class Captures:
         """Return what records the group's next step, and let go of the groups that are over."""
         if (key := (group, group is interrupted)) not in self._made:
             setup = TrainingSetup(group.network, group.optimizers)
-            self._made[key] = setup, LoopCapture(setup, self._recording)
+            self._made[key] = setup, LoopCapture(setup, self._recording, self._learned)
             self._recording.found([*found.networks(group), *found.optimizers(group)])
             for old in [each for each in self._made if each[0] not in (*recent, interrupted)]:
                 self._recording.session.unfollow(self._made.pop(old)[1])
-        self.current = self._made[key][1]
+        self._current = self._made[key][1].losses
         return self._made[key]
 
+    def on_return(self, step: Step, call: Call, output: Any) -> None:
+        if self._current is not None:
+            self._current.on_return(step, call, output)
+
+    def on_metric(self, answers: Answers) -> None:
+        if self._current is not None:
+            self._current.on_metric(answers)
+
     def clear(self) -> None:
-        self._made.clear()
-        vars(self).pop("current", None)
+        self._made, self._current = {}, None

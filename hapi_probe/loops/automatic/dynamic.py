@@ -25,6 +25,7 @@ from hapi_probe.loops.automatic.capture import Captures
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.loaders import Fetched, Loaders
 from hapi_probe.loops.automatic.networks import BareTensors, Group, Groups
+from hapi_probe.loops.automatic.own_metrics import OwnMetrics
 from hapi_probe.loops.automatic.pending import PendingSteps
 from hapi_probe.loops.automatic.recording import Recording
 from hapi_probe.step import Call, Step, StepListener
@@ -52,6 +53,7 @@ class DynamicSteps(StepListener):
         self._captures = Captures(recording)
         self._by_hand, self._objectives = WatchedWeight(), metrics.Objectives()
         self._tensors: BareTensors | None = None
+        self._metrics = OwnMetrics(recording, pending, is_active, self._captures.on_metric)
         self._calls: OuterCalls | None = None
         self.saw_a_call = False
 
@@ -67,6 +69,7 @@ class DynamicSteps(StepListener):
 
     def stop(self) -> None:
         _stop_preparing(self._ahead_of_bare_tensors, self._ahead_of_interrupted)
+        self._metrics.close()
         if self._calls is not None:
             self._calls.close()
 
@@ -74,6 +77,7 @@ class DynamicSteps(StepListener):
         """The session is closing, and nothing of the script's is to be kept alive."""
         self._captures.clear()
         self._by_hand.forget()
+        self._metrics.close()
         self._groups.recent, self._last, self._tensors = [], ((), None), None
 
     # What `OuterCalls` and `Loaders` ask and tell.
@@ -114,7 +118,7 @@ class DynamicSteps(StepListener):
                 {} if call.partial and call.frame else metrics.of_output(output, call.size)
             )
             if step.keeps_samples:
-                self._captures.current.on_return(step, call, output)
+                self._captures.on_return(step, call, output)
             if call.has_gradient:
                 given = (
                     [output] if tensors.is_tensor(output) else [t for _, t in tensors.parts(output)]
@@ -178,6 +182,10 @@ class DynamicSteps(StepListener):
         self._end(error if is_cut else None)
 
     # The session's events.
+
+    def on_step_begin(self, step: Step) -> None:
+        if step.first_of_pass or step.recorded:
+            self._metrics.watch()
 
     def on_before_backward(self, step: Step | None, losses: Sequence[paddle.Tensor]) -> None:
         if self._calls is not None:
@@ -271,6 +279,7 @@ class DynamicSteps(StepListener):
             if (aside := self._aside) is not None:
                 _stop_preparing(self._ahead_of_interrupted)
                 self._open, self._aside, self._pending.interrupted = aside[0], None, None
+                self._pending.latest = aside[0].outcome.stored
                 self._recording.follow(*self._captures.of(aside[0].group, self._groups.recent))
                 aside[1]()
 

@@ -41,6 +41,15 @@ class Graph:
 
 
 @dataclass(eq=False)
+class Stored:
+    """Stands for a step that has begun, and tells its pass once it has been stored."""
+
+    its_pass: Pass | None = None
+    # For each metric: the first step of its updates, their number of steps, and its values.
+    totals: dict[Any, tuple[Stored, int, dict[str, Any]]] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
 class Outcome:
     """What decides a step's mode, which `step.mode` only guesses at until it is stored."""
 
@@ -49,6 +58,7 @@ class Outcome:
     feed: Feed
     beginning: tuple[Any, ...]  # its key in `feed.modes`
     reader: LoaderPass | None = None  # that it follows a batch of, if no DataLoader feeds it
+    stored: Stored = field(default_factory=Stored)
     origin: Any = None  # its beginning, and the lines that began it
     mode: str | None = None
     has_gradients: bool = False  # of a backward pass, neither used nor cleared so far
@@ -103,6 +113,7 @@ class PendingSteps:
         self._epochs: dict[str, Pass] = {}
         self._unfed_evaluations = 0
         self.has_trained = False
+        self.latest = Stored()  # the running step, or the one that ran last
         self.interrupted: Outcome | None = None  # the step that waits for an evaluation to end
 
     def begin(
@@ -126,7 +137,23 @@ class PendingSteps:
             mode, inputs, (), batch_size, can_be_plain=is_sure and bool(beginning), guess=guess
         )
         feed = self._loaders.unfed if source is None else source.feed
-        return Outcome(step, fetched, feed, beginning, self._readers.take())
+        self.latest = Stored()
+        return Outcome(step, fetched, feed, beginning, self._readers.take(), self.latest)
+
+    def set_totals(self, first: Stored, last: Stored, steps: int, values: dict[str, Any]) -> None:
+        """Make a metric's values those of a pass, if its `steps` are just that pass's."""
+        last.totals[tuple(values)] = first, steps, values
+        self._give_totals(last)
+
+    def _give_totals(self, stored: Stored) -> None:
+        if (its_pass := stored.its_pass) is None:
+            return
+        while stored.totals:
+            first, steps, values = stored.totals.popitem()[1]
+            if first.its_pass is its_pass and steps == its_pass.steps:
+                self._recording.session.passes.set_metrics(its_pass, values)
+            else:
+                its_pass.metrics = dict.fromkeys(values) | its_pass.metrics
 
     def add(self, outcome: Outcome) -> None:
         mode = outcome.mode or outcome.step.mode
@@ -207,6 +234,10 @@ class PendingSteps:
         self._enter_epoch(mode, outcome.source or outcome.reader)
         self._recording.before_storing(is_stray=mode != "train" and outcome.fetched is None)
         session.steps.settle(step, mode, outcome.seconds)
+        its_pass = outcome.stored.its_pass = session.passes.running[mode]
+        if its_pass.metrics or outcome.stored.totals:
+            its_pass.metrics = dict.fromkeys(its_pass.metrics)  # they lack this step
+            self._give_totals(outcome.stored)
         if outcome.fetched is not None and outcome.feed.split is None:
             self._loaders.confirm(outcome.fetched, mode)
 
