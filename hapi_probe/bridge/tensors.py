@@ -178,7 +178,8 @@ def numpy_dtype(name: str) -> np.dtype:
 
 
 def from_bfloat16(bits: np.ndarray) -> np.ndarray:
-    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
+    # With a plain 16, NumPy 1 would widen an array without axes to 64 bits.
+    return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
 
 
 def peek(tensor: Any) -> np.ndarray:
