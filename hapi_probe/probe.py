@@ -17,6 +17,7 @@ from hapi_probe.loops.attached import AttachedLoader, Attachment
 from hapi_probe.loops.automatic.loop import AutomaticLoop
 from hapi_probe.loops.batch_calls import BatchSteps, model_session
 from hapi_probe.loops.fit import FitLoop
+from hapi_probe.loops.logged import log_scalars
 from hapi_probe.loops.plain import PlainStep, attach_network
 from hapi_probe.options import PATIENCE, Every, Options, Reducer, as_tuple, check_choice
 from hapi_probe.record import MODES
@@ -228,6 +229,17 @@ class Probe(paddle.callbacks.Callback):
                 "Model, an Executor or nothing attached, the steps are found without it."
             )
         return PlainStep(attachment.session, mode)
+
+    def log(self, /, **values: Any) -> None:
+        """Add numbers or one-element tensors to `run.scalars`, such as `macro_f1=0.91`.
+
+        Their step is the training step that is running, or else the last one, or else 0.
+        """
+        recorder, automatic = self._recorder, self._open(AutomaticLoop)
+        ended = automatic[0].train_steps_ended if automatic else recorder.next_step["train"]
+        log_scalars(recorder, values, ended)
+        if not (automatic or recorder.is_open):  # nothing else may come that would store them
+            recorder.store_late_scalars()
 
     def watch(self, loader: Iterable[Any], mode: str = "train") -> AttachedLoader:
         """The loader, with the data check, the guard against hanging, epochs and sample indices."""

@@ -30,6 +30,10 @@ RESERVED_COLUMNS = frozenset((*STEP_COLUMNS, *PASS_COLUMNS, *TIMES, *EPOCH_COLUM
 # The sets of previews, beside each mode's `hardest_set`.
 ORDINARY, NAMED = "ordinary", "named"
 NON_FINITE = "non-finite"  # the code of a finding
+# A scalar is named by the folder of its VisualDL log, or else `PROBE_LOG`, and by its tag.
+ScalarName = tuple[str, str]
+PROBE_LOG = ""
+SCALAR_ROW = np.dtype([("series", np.int32), ("step", np.int64), ("value", np.float64)])
 HARDEST_KEPT = 24
 BINS = 64
 MAX_DIMENSIONS = 9  # Paddle's own limit
@@ -213,6 +217,14 @@ class Fact:
 
 
 @dataclass(slots=True)
+class Scalars:
+    """Points that the script has sent to VisualDL or to `probe.log`, in that order."""
+
+    rows: np.ndarray  # of SCALAR_ROW
+    names: dict[int, ScalarName]  # by the numbers in the column `series`
+
+
+@dataclass(slots=True)
 class Bundle:
     """Named arrays and JSON attributes that are stored once, such as a step to replay."""
 
@@ -275,4 +287,4 @@ class Previews:
     classes: dict[int, str] = field(default_factory=dict)
 
 
-Event = StepRecord | PassEnd | Finding | Note | Lack | Fact | Bundle | Trace | Previews
+Event = StepRecord | PassEnd | Finding | Note | Lack | Fact | Bundle | Trace | Previews | Scalars

@@ -16,7 +16,7 @@ TREES = {
 }
 # Each part imports only from the lines above its own.
 LEVELS = [
-    "_version errors text globs interrupts guilty_rows record privacy lines display",
+    "_version errors text globs interrupts guilty_rows record privacy lines display after_import",
     "options step taps stats",
     "store rules",
     "schedule",

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import hapi_probe
+from hapi_probe.after_import import AfterImport
 from hapi_probe.cli import output
-from hapi_probe.cli.after_import import AfterImport
 from hapi_probe.cli.script import Script, hide_own_frames
 from hapi_probe.errors import ProbeError
 from hapi_probe.text import say

@@ -13,11 +13,12 @@ from hapi_probe import text
 from hapi_probe.cli import choose, output
 from hapi_probe.record import TIMES
 from hapi_probe.store.run import Run
-from hapi_probe.views.description import describe, seen_words
+from hapi_probe.views.description import describe, seen_words, some_scalars
 from hapi_probe.views.overview import BATCH_MEAN, dataset_words, describe_series
 from hapi_probe.views.samples import answer
 
 _MOST_EPOCHS, _HARDEST, _BARS = 10, 5, 16
+_MOST_SCALARS = 20
 
 
 def run(options: argparse.Namespace) -> int:
@@ -28,6 +29,7 @@ def run(options: argparse.Namespace) -> int:
         _opening(facts),
         _finding_lines(facts),
         *(_mode_lines(name, mode) for name, mode in facts["modes"].items()),
+        _scalar_lines(facts["scalars"]),
         *_layer_tables(facts["layers"]),
         _hardest_lines(facts),
     ]
@@ -102,6 +104,19 @@ def _epoch_cells(epoch: dict[str, Any], mode: dict[str, Any], names: list[str]) 
     # With a space, no metric's name can take the place of one of ours.
     cells |= {f"{name} ": _number(epoch["metrics"].get(name)) for name in names}
     return cells | {"samples": f"{epoch['samples']:,}", "time": text.duration(epoch["seconds"])}
+
+
+def _scalar_lines(scalars: list[dict[str, Any]]) -> list[str]:
+    if not scalars:
+        return []
+    rows = [
+        [scalar["name"], _number(scalar["value"]), str(scalar["step"]), f"{scalar['points']:,}"]
+        for scalar in some_scalars(scalars, _MOST_SCALARS)
+    ]
+    lines = output.table(["tag", "last value", "step", "points"], rows)
+    if left_out := len(scalars) - len(rows):
+        lines.append(f"and {text.counted(left_out, 'more tag')}, which --json lists")
+    return [output.Heading("logged by the script"), *lines]
 
 
 def _finding_lines(facts: dict[str, Any]) -> list[str]:

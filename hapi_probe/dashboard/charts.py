@@ -14,10 +14,12 @@ from hapi_probe.dashboard.tags import Sections, tag
 from hapi_probe.privacy import masked
 from hapi_probe.record import (
     BINS,
+    PROBE_LOG,
     Event,
     Fact,
     Finding,
     PassEnd,
+    Scalars,
     StepRecord,
     Summary,
     is_mean_over_samples,
@@ -79,6 +81,8 @@ class Dashboard:
             self._add_step(event)
         elif isinstance(event, PassEnd):
             self._end_pass(event.mode, event)
+        elif isinstance(event, Scalars):
+            self._add_scalars(event)
         elif isinstance(event, Fact) and event.name == "not_averaged":
             self._not_averaged = event.value
         elif isinstance(event, Finding):
@@ -125,6 +129,13 @@ class Dashboard:
             if images.is_due(record, this_pass.recorded):
                 self._add_images(log, record)
             this_pass.recorded += 1
+
+    def _add_scalars(self, scalars: Scalars) -> None:
+        """Draw those of `probe.log`. The others are in the script's own log already."""
+        tags = {number: name for number, (log, name) in scalars.names.items() if log == PROBE_LOG}
+        for number, step, value in scalars.rows[np.isin(scalars.rows["series"], [*tags])].tolist():
+            head = _scalar_head("scalars", tags[number])
+            self.logs["train"].add(wire.scalar(head, value, wire.stamp(step)))
 
     def _add_curves(
         self, log: LogFile, title: str, name: str, summary: Summary, stamp: bytes

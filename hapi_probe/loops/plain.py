@@ -14,6 +14,7 @@ from hapi_probe.capture.dynamic import DynamicCapture
 from hapi_probe.capture.samples import highest, row_means
 from hapi_probe.errors import OptionError, UnsupportedError
 from hapi_probe.loops.attached import Attachment
+from hapi_probe.loops.logged import as_number
 from hapi_probe.record import PASS_COLUMNS, RESERVED_COLUMNS
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.session.session import Session
@@ -82,7 +83,7 @@ class PlainStep:
                         f"{name!r} is a column of the Probe's own. Log it by another name."
                     )
                 else:
-                    step.metrics[name] = _as_metric(name, value)
+                    step.metrics[name] = as_number("step.log", name, value)
 
     def samples(self, *, loss: Any = None, label: Any = None, prediction: Any = None) -> None:
         """Keep each sample's own loss, label and prediction, for `run.hardest`.
@@ -127,23 +128,3 @@ def _shares(step: Step, rows: int) -> list[tuple[LoadedBatch | None, slice]]:
     if rows == ends[-1]:
         return [(batch, slice(*ends[n : n + 2])) for n, batch in enumerate(step.batches)]
     return [(None, slice(None))] if rows == step.batch_size else []
-
-
-def _as_metric(name: str, value: Any) -> Any:
-    if isinstance(value, paddle.Tensor) and math.prod(value.shape) == 1:
-        if not tensors.on_host(value):
-            return tensors.copy_of_number(value)  # reading it would wait for the device
-        value = tensors.to_numpy(value)
-    try:
-        number = np.asarray(value) if not isinstance(value, paddle.Tensor) else None
-    except ValueError:
-        number = None
-    if number is None or number.size != 1 or number.dtype.kind not in "biuf":
-        found = (
-            f"has the shape {list(value.shape)}" if tensors.is_tensor(value) else f"is {value!r}"
-        )
-        raise OptionError(
-            f"step.log takes single numbers, and `{name}` {found}. Log its mean, or record all "
-            f"of it with tap({name!r}, ...)."
-        )
-    return float(number.item())

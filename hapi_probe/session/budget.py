@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable
 
 from hapi_probe import text
-from hapi_probe.record import FINGERPRINTS, Bundle, Event, Note, PassEnd, StepRecord, Trace
+from hapi_probe.record import FINGERPRINTS, Bundle, Event, Note, PassEnd, Scalars, StepRecord, Trace
 from hapi_probe.store.folder import Folder, LocalFolder
 
 FREE_DISK_SHARE = 0.5
@@ -17,7 +17,7 @@ LEAST_BYTES = 250_000
 _ENTRY_BYTES, _SAMPLE_BYTES, _METRIC_BYTES = 4000, 48, 100
 _MEASURE_AFTER_BYTES = 4000
 
-TENSORS, SUMMARIES, METRICS = "tensors", "summaries", "metrics"
+TENSORS, SUMMARIES, METRICS, SCALARS = "tensors", "summaries", "metrics", "scalars"
 # The share of the limit at which each part stops. The rest is for findings and notes.
 _SHARES = {TENSORS: 0.85, SUMMARIES: 0.92, METRICS: 0.97}
 _ADVICE = {
@@ -73,6 +73,8 @@ class Budget:
         if isinstance(event, StepRecord):
             notes = self._trim(event)
             return None if METRICS in self.stopped else event, notes
+        if isinstance(event, Scalars):
+            return self._admit_scalars(event)
         if isinstance(event, Bundle | Trace) and not self.spend(event.nbytes):
             what = "The step to replay" if isinstance(event, Bundle) else "The profiler's trace"
             return None, [self.note(f"{what} is not kept")]
@@ -81,6 +83,17 @@ class Budget:
     def note(self, what: str, advice: str = "Raise `max_bytes`.") -> Note:
         limit = text.size(self._max_bytes or 0)
         return Note(f"{what}: the run would pass max_bytes ({limit}). {advice}", True)
+
+    def _admit_scalars(self, scalars: Scalars) -> tuple[Scalars | None, list[Note]]:
+        if SCALARS in self.stopped:
+            return None, []
+        size = _METRIC_BYTES * len(scalars.rows)
+        size += sum(len(log) + len(tag) for log, tag in scalars.names.values())
+        if size > self.room(METRICS):
+            self.stopped.add(SCALARS)
+            return None, [self.note("No more points are kept in run.scalars")]
+        self._added += size
+        return scalars, []
 
     def _trim(self, record: StepRecord) -> list[Note]:
         sizes = {METRICS: _METRIC_BYTES * (len(record.metrics) + 1), SUMMARIES: 0, TENSORS: 0}

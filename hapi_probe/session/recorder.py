@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import errno
+import os
 import platform
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +34,7 @@ from hapi_probe.rules.runner import Runner
 from hapi_probe.session import writer_thread
 from hapi_probe.session.budget import Budget
 from hapi_probe.session.dataset_numbers import DatasetNumbers
+from hapi_probe.session.scalar_buffer import ScalarBuffer
 from hapi_probe.session.writer_thread import WriterThread
 from hapi_probe.step import Capture, Step, StepListener
 from hapi_probe.store import claim
@@ -43,6 +46,8 @@ from hapi_probe.trace.listener import NetworkStates
 
 DEFAULT_PARENT = "runs"
 _MOST_FAULTS = 100
+# Any thread may reopen a run for its scalars, so a session that opens has to wait for that.
+_reopening = threading.RLock()
 
 
 class Recorder:
@@ -73,7 +78,10 @@ class Recorder:
         self.networks = NetworkStates(self.runner)
         self._writer: WriterThread | None = None
         self._budget: Budget | None = None
-        self._sessions: set[object] = set()
+        self._sessions: set[Any] = set()
+        self.scalars = ScalarBuffer()
+        self._error: dict[str, str] = {}  # as in the marker
+        self._pid = 0  # of the process that writes the run
         self._faults: set[tuple[str, type]] = set()
         self._warned: set[bool] = set()  # of a fault that made the run incomplete, and of another
         self._strict_fault: RecordingError | None = None
@@ -105,7 +113,8 @@ class Recorder:
     ) -> None:
         """Run `check`, and only then take the folder, so that a refused run leaves none."""
         is_nested = self.is_open  # a callback evaluates in the middle of `fit`
-        self._sessions.add(session)
+        with _reopening:
+            self._sessions.add(session)
         if is_nested:
             return check()
         self._layer_classes, self.is_waiting = capture.layer_classes, True
@@ -170,6 +179,30 @@ class Recorder:
         self.check_summaries()
         if (writer := self._writer) is not None:
             writer.catch_up(commits=True)
+        self.store_late_scalars()
+
+    def running_steps(self) -> list[Step]:
+        """Return the step that each open session is in. Any thread may call this."""
+        return [step for session in tuple(self._sessions) if (step := session.step) is not None]
+
+    def store_late_scalars(self) -> None:
+        """Add the scalars that wait to a run that is closed, and leave its status as it was."""
+        if not self.scalars.has_waiting or self.root is None or os.getpid() != self._pid:
+            return
+        with _reopening:
+            if self.is_open or self._writer is not None:
+                return
+            if not self._resume():
+                self._is_claiming = False
+                self.scalars.take()
+                gone = f"The last scalars were not stored: {self.folder} no longer holds their run."
+                return warn(RecordingWarning(gone))
+            try:
+                self.emit(Fact("error", self._error))
+                self.end_now(self._has_failed)
+                self.deliver()
+            finally:
+                self._writer = None
 
     def end_now(self, failed: bool) -> None:
         """Write what is queued and close the run, from any thread: the process is ending."""
@@ -220,9 +253,9 @@ class Recorder:
             self.runner.forget(but=self.findings)
             self.is_waiting, self._is_claiming, self._early = False, False, []
             self._faults.clear()
-        self._has_failed = failed
-        if failed and (error := _ending_error()):
-            self.emit(Fact("error", error))
+        self._has_failed, self._error = failed, _ending_error() if failed else {}
+        if self._error:
+            self.emit(Fact("error", self._error))
         try:
             finish_all(self.check_summaries, self._report_the_rest, lambda: self.end_now(failed))
             self.deliver()
@@ -297,7 +330,7 @@ class Recorder:
             self.folder = folder_at(where)
         assert self.folder is not None
         segment, rank = root["segments"][-1], self.rank or 0
-        self.root = root
+        self.root, self._pid = root, os.getpid()
         self._budget = Budget(self.options.max_bytes, self.folder, segment["ranks"])
         for mode in MODES:  # a run that has waited began at 0, and may have taken steps since
             self.next_step[mode] += segment["first_step"][mode]
@@ -334,6 +367,7 @@ class Recorder:
             self.rank or 0,
             self.options,
             self._budget,
+            self.scalars,
         )
         self._writer.start()
         self._is_claiming = False

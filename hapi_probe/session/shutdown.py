@@ -69,6 +69,7 @@ def _exit(exit_now: Callable[[int], NoReturn], status: int) -> NoReturn:
         try:
             for session in sessions:
                 session.recorder.end_now(failed=status != 0)
+                session.recorder.store_late_scalars()
         finally:
             exit_now(status)
 

@@ -33,6 +33,7 @@ from hapi_probe.record import (
 from hapi_probe.rules.facts.values import facts_of
 from hapi_probe.rules.runner import RuleSet
 from hapi_probe.session.budget import SUMMARIES, TENSORS, Budget
+from hapi_probe.session.scalar_buffer import ScalarBuffer
 from hapi_probe.stats.fingerprint import fingerprint
 from hapi_probe.stats.summary import digest
 from hapi_probe.store.folder import Folder, LocalFolder
@@ -70,13 +71,15 @@ class WriterThread:
         rank: int,
         options: Options,
         budget: Budget,
+        scalars: ScalarBuffer,
     ) -> None:
         self.inbox: collections.deque[ProbeWarning | WriterFault] = collections.deque()
         self.summaries: collections.deque[tuple[RuleSet, Sequence[object]]] = collections.deque()
         self.broken = False
         self._folder = folder
         self._store = RunWriter(folder, root, rank)
-        self._budget = budget
+        self._budget, self._scalars = budget, scalars
+        self._first_step = root["segments"][-1]["first_step"]["train"]
         self._dashboard: LiveDashboard | None = None
         draws = options.dashboard and rank == 0 and SUMMARIES not in budget.stopped
         if draws and isinstance(folder, LocalFolder):
@@ -139,6 +142,7 @@ class WriterThread:
         """Wait until all that has been submitted is summarised, and with `commits` can be read."""
         submitted = self._bytes_in
         is_behind = submitted > (self._committed_bytes if commits else self._bytes_out)
+        is_behind |= commits and self._scalars.is_used  # scalars bypass the queue
         if is_behind and self._thread.ident not in (None, threading.get_ident()):
             self._asked.append((done := threading.Event(), commits))
             self._wake.set()
@@ -211,6 +215,11 @@ class WriterThread:
         self._draw(lambda dashboard: dashboard.close(state == "finished", self._budget.room()))
 
     def _commit(self, state: str) -> None:
+        taken: Sequence[Event] = ()
+        with best_effort("storing scalars", self._check_failed, expected=OUTSIDE_ERRORS):
+            taken = self._scalars.take(self._first_step)
+        for event in taken:
+            self._write_within_budget(event)
         while self._previews:
             name, previews = self._previews.popitem()
             with best_effort("storing previews", self._check_failed, expected=OUTSIDE_ERRORS):
@@ -237,12 +246,7 @@ class WriterThread:
             # In eval mode, BatchNorm's young statistics give scales that mean nothing.
             if event.rules is not None and event.mode == "train":
                 self.summaries.append((event.rules, facts_of(event)))
-        admitted, notes = self._budget.admit(event)
-        self.inbox.extend(RecordingWarning(note.text) for note in notes)
-        if notes and SUMMARIES in self._budget.stopped:
-            self._draw(lambda dashboard: dashboard.flush())
-            self._dashboard = None
-        self._write([*notes] if admitted is None else [*notes, admitted])
+        self._write_within_budget(event)
         self._bytes_out += size
         self._entries_out += entries
         if size > _LIGHT_BYTES:
@@ -252,7 +256,13 @@ class WriterThread:
             self._last_done = now
         return made
 
-    def _write(self, events: list[Event]) -> None:
+    def _write_within_budget(self, event: Event) -> None:
+        admitted, notes = self._budget.admit(event)
+        self.inbox.extend(RecordingWarning(note.text) for note in notes)
+        if notes and SUMMARIES in self._budget.stopped:
+            self._draw(lambda dashboard: dashboard.flush())
+            self._dashboard = None
+        events: list[Event] = [*notes] if admitted is None else [*notes, admitted]
         for each in events:
             self._store.add(each)
         self._draw(lambda dashboard: dashboard.extend(events))

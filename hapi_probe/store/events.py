@@ -21,6 +21,7 @@ from hapi_probe.record import (
     is_absent,
 )
 from hapi_probe.store.run import Run
+from hapi_probe.store.scalars import stored_scalars
 from hapi_probe.store.series import Series
 from hapi_probe.store.tables import pass_metrics
 
@@ -31,7 +32,7 @@ StepFilter = Callable[[StepRecord, int], bool]
 def stored_events(
     run: Run, with_maps: StepFilter = lambda record, earlier: False
 ) -> Iterator[Event]:
-    """Each mode's steps with their digests, merged over ranks, and then the findings.
+    """Each mode's steps with their digests, merged over ranks, then the scalars and the findings.
 
     Records carry no samples. The only tensors are the first row of each output with four axes,
     on the steps that `with_maps` chooses.
@@ -40,6 +41,7 @@ def stored_events(
     yield Fact("not_averaged", {} if marker is None else marker.not_averaged)
     for mode in MODES:
         yield from _steps(run, mode, with_maps)
+    yield stored_scalars(run.snapshot(), run.ranks[0])
     yield from run.findings
 
 

@@ -21,6 +21,7 @@ FORMAT_VERSION = 3
 METADATA = "zarr.json"
 DASHBOARD = "dashboard"
 PREVIEWS = "previews"
+SCALARS = "scalars"
 # An empty file, which can still be made when the disk is too full for a new marker.
 INCOMPLETE_FLAG = "incomplete"
 

@@ -52,6 +52,7 @@ class Marker:
     datasets: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of each mode
     # The metrics whose value for a pass is no mean of its batches', and from which segment on.
     not_averaged: dict[str, int] = field(default_factory=dict)
+    scalars: list[dict[str, str]] = field(default_factory=list)  # each one's `log` and `tag`
 
     def encode(self) -> bytes:
         return layout.group_metadata(vars(self))

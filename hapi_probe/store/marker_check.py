@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hapi_probe.record import BINS, MAX_DIMENSIONS, MODES, STEP_COLUMNS, TIMES
+from hapi_probe.record import BINS, MAX_DIMENSIONS, MODES, SCALAR_ROW, STEP_COLUMNS, TIMES
 from hapi_probe.store import layout, schema
 from hapi_probe.store.schema import COUNT, TIME, damaged, fields, integer, items, named
 
@@ -66,6 +66,7 @@ _MARKER = fields(
     error=dict[str, str],
     datasets=named(layout.MODE, items(_DATASET)),
     not_averaged=named(str, _SEGMENT),
+    scalars=items(fields({"log": str, "tag": str})),
 )
 _INDEX = "samples", "index"
 # Each table's own columns. Any other column of `steps` is a metric.
@@ -88,6 +89,7 @@ def check_marker(marker: dict[str, Any], rank: int, where: str) -> None:
         for table in _TABLES:
             columns = marker.get("tables", {}).get(f"{mode}/{table}")
             arrays.check_table(f"{top}/{mode}/{table}", columns)
+    arrays.check_scalars(f"{top}/{layout.SCALARS}", has_names=bool(marker.get("scalars")))
     for series in marker["series"]:
         if series["path"].rpartition("/")[0] != f"{top}/{series['mode']}/{series['kind']}":
             raise damaged(where, f"the series at {series['path']} has another rank, mode or kind")
@@ -146,6 +148,13 @@ class _Arrays:
         if len(lengths) > 1:
             span = f"from {min(lengths):,} to {max(lengths):,}"
             raise damaged(self._where, f"the columns of {path} have {span} rows")
+
+    def check_scalars(self, path: str, has_names: bool) -> None:
+        if not has_names and f"{path}/series" in self._listed:
+            raise damaged(self._where, f"it lists no tag for the rows of {path}")
+        columns = SCALAR_ROW.names or () if has_names else ()
+        if len({self.rows(f"{path}/{c}", SCALAR_ROW[c].name, []) for c in columns}) > 1:
+            raise damaged(self._where, f"the columns of {path} differ in length")
 
     def check_records(self, path: str, is_shared: bool) -> None:
         lengths = {self.rows(f"{path}/{layout.OWNERS}", "int32", [])} if is_shared else set()

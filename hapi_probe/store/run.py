@@ -25,6 +25,7 @@ from hapi_probe.store.layout import from_fields
 from hapi_probe.store.location import folder_at
 from hapi_probe.store.marker import COMMIT_SECONDS
 from hapi_probe.store.records import make_room_for
+from hapi_probe.store.scalars import scalars_by_name
 from hapi_probe.store.series import Series
 from hapi_probe.store.snapshot import RunSource, Snapshot
 from hapi_probe.text import closest, counted, listing, printable
@@ -181,6 +182,14 @@ class Run:
         """A row per epoch, with each metric's own `accumulate()`, or else its batches' mean."""
         check_choice("mode", mode, MODES)
         return tables.epoch_table(self._source.snapshot(), mode)
+
+    @property
+    def scalars(self) -> dict[str, dict[str, np.ndarray]]:
+        """The `step` and `value` of each number that the script sent to VisualDL or `probe.log`.
+
+        A tag that is in several logs is followed by each log's folder: "loss (train)".
+        """
+        return scalars_by_name(self._source.snapshot())
 
     def samples(self, mode: str = "eval", *, last_epoch: bool = False) -> dict[str, np.ndarray]:
         """A row per sample: step, epoch, index, loss, label, prediction, dataset.

@@ -20,12 +20,14 @@ from hapi_probe.record import (
     Note,
     PassEnd,
     Samples,
+    Scalars,
     StepRecord,
     Trace,
 )
 from hapi_probe.store import layout
 from hapi_probe.store.arrays import LARGE_CHUNK_BYTES
 from hapi_probe.store.folder import Folder
+from hapi_probe.store.scalars import ScalarWriter
 from hapi_probe.store.series_writer import SeriesWriter
 from hapi_probe.store.tree import RankTree
 
@@ -39,6 +41,7 @@ class RunWriter:
         self.tree = RankTree(folder, root, rank)
         self._marker = self.tree.marker
         self._series, self._trace_bytes = SeriesWriter(self.tree), 0
+        self._scalars = ScalarWriter(self.tree)
         self._steps: dict[str, list[_StepRow]] = {}
         self._last_passes: dict[str, tuple[int, int]] = {}
         # Those of steps without entries are appended many at a time, which is far cheaper.
@@ -61,6 +64,8 @@ class RunWriter:
             columns = {name: np.array([value]) for name, value in (row | event.metrics).items()}
             self._add_rows(event.mode, "pass_ends", columns)
             self._add_dataset(event)
+        elif isinstance(event, Scalars):
+            self._scalars.add(event)
         elif isinstance(event, Fact):
             setattr(self._marker, event.name, event.value)
         elif isinstance(event, Lack):

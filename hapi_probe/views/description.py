@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +32,7 @@ def describe(run: Run, *, charts: bool = False) -> dict[str, Any]:
     facts["confusion"], facts["ordinary"] = samples.confusion(), samples.ordinary()
     options = run.info.get("options", {})
     facts["checks_health"] = bool(options.get("health", True))
+    facts["scalars"] = [_scalar(*scalar, charts) for scalar in run.scalars.items()]
     # A run of an earlier release was stored without masking.
     for name in ("findings", "notes", "other_notes", "hardest", "ordinary"):
         facts[name] = map_texts(masked, facts[name])
@@ -43,6 +47,17 @@ def seen_words(hardest_of: dict[str, Any]) -> str:
     count = f"{seen:,} recorded of the {total:,}" if seen < total else f"{seen:,}"
     noun = "sample" if max(seen, total) == 1 else "samples"
     return f"{count} {hardest_of['mode']} {noun} {hardest_of['when']}"
+
+
+def some_scalars(scalars: list[dict[str, Any]], most: int) -> list[dict[str, Any]]:
+    """Choose up to `most` scalars, one from each group in turn, and sort them by name.
+
+    A group is what comes before the first slash. So "Evaluate/mIoU" is shown even if a hundred
+    tags such as "gradients/conv1" were logged before it.
+    """
+    turns: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+    in_turn = sorted(scalars, key=lambda scalar: next(turns[scalar["name"].partition("/")[0]]))
+    return sorted(in_turn[:most], key=lambda scalar: scalar["name"])
 
 
 def _of_its_epoch(facts: dict[str, Any], hardest: dict[str, Any]) -> dict[str, Any]:
@@ -71,6 +86,12 @@ def _finding(finding: Finding, samples: RunSamples) -> dict[str, Any]:
         "fixes": [finding.fix] if finding.fix else [],
         "previews": samples.named_by(finding),
     }
+
+
+def _scalar(name: str, points: dict[str, np.ndarray], charts: bool) -> dict[str, Any]:
+    step, value = points["step"], points["value"]
+    last = {"name": name, "points": len(step), "step": int(step[-1]), "value": float(value[-1])}
+    return last | ({"line": (step, value)} if charts else {})
 
 
 def _curves(run: Run) -> list[dict[str, Any]]:

@@ -12,10 +12,10 @@ from hapi_probe._version import __version__
 from hapi_probe.privacy import map_texts, with_relative_paths
 from hapi_probe.record import TIMES
 from hapi_probe.store.run import Run
-from hapi_probe.views.description import describe, seen_words
+from hapi_probe.views.description import describe, seen_words, some_scalars
 from hapi_probe.views.html import Base64, render
 from hapi_probe.views.overview import dataset_words
-from hapi_probe.views.plots.small import curve_chart, depth_chart
+from hapi_probe.views.plots.small import curve_chart, depth_chart, scalar_chart
 from hapi_probe.views.samples import answer
 
 MOST_BYTES = 4_900_000
@@ -28,14 +28,15 @@ class _Limits(NamedTuple):
     lines: int  # of a finding
     samples: int
     curves: int
+    scalars: int
     odd_layers: int
     layers: int
     notes: int
     picture_bytes: int
 
 
-_PAGE = _Limits(100, 60, 24, 24, 10, 3000, 200, 3_000_000)
-_COMPACT = _Limits(5, 12, 6, 3, 5, 0, 5, 500_000)
+_PAGE = _Limits(100, 60, 24, 24, 24, 10, 3000, 200, 3_000_000)
+_COMPACT = _Limits(5, 12, 6, 3, 3, 5, 0, 5, 500_000)
 
 
 def page_of(run: Run, *, compact: bool = False) -> str:
@@ -45,6 +46,10 @@ def page_of(run: Run, *, compact: bool = False) -> str:
         facts[name] = map_texts(with_relative_paths, facts[name])
     limits = _COMPACT if compact else _PAGE
     curves = [_curve(curve, facts) for curve in facts["curves"][: limits.curves]]
+    scalars = [
+        scalar | {"png": Base64(scalar_chart(*scalar["line"]))}
+        for scalar in some_scalars(facts["scalars"], limits.scalars)
+    ]
     depth = facts["depth"]
     values = {
         "run": facts,
@@ -63,6 +68,7 @@ def page_of(run: Run, *, compact: bool = False) -> str:
             **values,
             limits=limits,
             curves=curves[: limits.curves],
+            scalars=scalars[: limits.scalars],
             picture=_picture_giver(limits.picture_bytes),
         )
         if len(html.encode()) <= MOST_BYTES or not any(limits):

@@ -22,6 +22,7 @@ from hapi_probe.loops.automatic.pending import PendingSteps
 from hapi_probe.loops.automatic.programs import ProgramSteps
 from hapi_probe.loops.automatic.readers import Readers
 from hapi_probe.loops.automatic.recording import Recording, is_launched
+from hapi_probe.loops.automatic.visualdl_scalars import VisualDLScalars
 from hapi_probe.session import shutdown
 from hapi_probe.session.recorder import Recorder
 
@@ -51,6 +52,7 @@ class AutomaticLoop:
         loaders.listener = recording.listener = self._dynamic
         self._early = EarlyEvents(recorder, lambda: shutdown.latest() is self, self._late_update)
         recording.before_open, recording.before_close = self._early.judge, self._flush
+        self._visualdl = VisualDLScalars(recorder.scalars)
         self._earlier_run, self._earlier_steps = recorder.root, sum(recorder.next_step.values())
         self._is_entered = self._owns_process = self._saw_another_probe = False
         self._has_handed_over = False
@@ -71,6 +73,11 @@ class AutomaticLoop:
     def is_held(self) -> bool:
         """Whether something will close it, so that a second `attach` must not."""
         return self._is_entered or self._owns_process
+
+    @property
+    def train_steps_ended(self) -> int:
+        """The number of training steps that have ended, with those that are not stored yet."""
+        return self._pending.number_for("train")
 
     def own_process(self, exit_now: Callable[[int], NoReturn], home: str) -> None:
         """For `hapi-probe run` in the folder `home`. A wrong call then ends the script."""
@@ -123,6 +130,7 @@ class AutomaticLoop:
             )
             if failed and self._owns_process:  # it may have died after a `fit` that went well
                 self.recorder.fail_afterwards()
+            self.recorder.store_late_scalars()
             if recording.misspelt is not None and not (failed or self._has_handed_over):
                 raise recording.misspelt
         if not self._has_handed_over and (reason := self._why_nothing(failed)) is not None:
@@ -140,6 +148,7 @@ class AutomaticLoop:
         self._readers.open(self._patches)
         self._programs.open(self._patches)
         self._dynamic.open(self._patches)
+        self._visualdl.open()
         hapi.around_calls(self._patches, self._hapi_call, self._hapi_callbacks)
         training.subscribe(self._early, (), clearing=False)
 
@@ -148,6 +157,7 @@ class AutomaticLoop:
         finish_all(
             self._dynamic.stop,
             self._patches.remove,
+            self._visualdl.close,
             lambda: training.unsubscribe(self._early),
             lambda: self._loaders.close(end_passes=self._owns_process),
             lambda: shutdown.unregister(self),

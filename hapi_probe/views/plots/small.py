@@ -16,7 +16,7 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 from hapi_probe.views.overview import OTHER_DATASETS
 from hapi_probe.views.plots.sheet import BLUE, RED, evaluation_styles, over_steps
 
-_MOST_POINTS = 200
+_MOST_POINTS, _MOST_LINES = 200, 12
 _INK, _GRID = "#5b6572", "#e6e9ee"
 _FARTHEST = 1e100  # a logarithmic axis puts ticks far beyond its data
 _LOG_RATIO = 200
@@ -39,12 +39,25 @@ def curve_chart(curve: Mapping[str, Any], finding_steps: Sequence[int]) -> str:
         steps, values = map(np.concatenate, zip(*curve["lines"].values(), strict=True))
         for step in finding_steps:
             axes.axvline(step, color=RED, linewidth=0.8, linestyle=":")
-        bad = ~np.isfinite(values)
-        marks = np.unique(steps[bad])
-        marks = marks[np.linspace(0, len(marks) - 1, min(len(marks), 30)).astype(int)]
-        over_steps(axes, f"{curve['along']} step", marks, np.ones(len(marks), bool))
-        _scale(axes, values[~bad], is_size=False)
+        _fit_axes(axes, f"{curve['along']} step", steps, values)
         axes.legend(fontsize=8, frameon=False, ncols=4, loc="lower right", bbox_to_anchor=(1, 1))
+        return _png(figure)
+
+
+def scalar_chart(steps: np.ndarray, values: np.ndarray) -> str:
+    """One of the script's own numbers. Where its steps start again, so does the line."""
+    with style.context("default"), np.errstate(all="ignore"):
+        figure, axes = _panel()
+        restarts = np.flatnonzero(steps[1:] < steps[:-1]) + 1
+        if len(restarts) < _MOST_LINES:
+            lines = np.split(np.arange(len(steps)), restarts)
+        else:
+            lines = [np.argsort(steps, kind="stable")]
+        for rows in lines:
+            _long_line(axes, steps[rows].astype(float), _clipped(values[rows]), "")
+        _fit_axes(axes, "step", steps, values)
+        if not np.isfinite(values).all():
+            axes.legend(fontsize=8, frameon=False, loc="lower right", bbox_to_anchor=(1, 1))
         return _png(figure)
 
 
@@ -95,6 +108,15 @@ def _long_line(axes: Axes, steps: np.ndarray, values: np.ndarray, label: str) ->
         axes.fill_between(steps, low, high, color=BLUE, alpha=0.2, linewidth=0)
     marker = "." if np.isfinite(values).sum() < 30 else ""
     axes.plot(steps, values, color=BLUE, linewidth=1.1, marker=marker, label=label)
+
+
+def _fit_axes(axes: Axes, label: str, steps: np.ndarray, values: np.ndarray) -> None:
+    """Label and scale a curve's axes, and mark some of the steps with a NaN or an Inf."""
+    bad = ~np.isfinite(values)
+    marks = np.unique(steps[bad])
+    marks = marks[np.linspace(0, len(marks) - 1, min(len(marks), 30)).astype(int)]
+    over_steps(axes, label, marks, np.ones(len(marks), bool))
+    _scale(axes, values[~bad], is_size=False)
 
 
 def _scale(axes: Axes, values: np.ndarray, is_size: bool) -> None:

@@ -36,8 +36,10 @@ class AfterImport:
     ) -> importlib.machinery.ModuleSpec | None:
         if name != self._package and not name.startswith("hapi_probe."):
             return None
-        for finder in sys.meta_path:
-            find = None if finder is self else getattr(finder, "find_spec", None)
+        finders: list[Any] = list(sys.meta_path)
+        # Only the later ones, or two instances would ask each other for ever.
+        for finder in finders[finders.index(self) + 1 :] if self in finders else ():
+            find = getattr(finder, "find_spec", None)
             if find is not None and (spec := find(name, path, target)) is not None:
                 if hasattr(spec.loader, "exec_module"):
                     spec.loader = _Loader(spec.loader, self.execute)
