@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +12,19 @@ from paddle.nn import Layer
 from paddle.optimizer import Optimizer
 
 from hapi_probe.bridge import layers
-from hapi_probe.bridge.patch import Patches
+from hapi_probe.bridge.patch import Patches, subclasses
 
 
 def instances_of(kind: type) -> list[Any]:
     """Every live object of a class. It reads the whole heap."""
-    objects = gc.get_objects()
     # Not `isinstance`, which would run the `__class__` property of every proxy.
-    wanted = {found for found in set(map(type, objects)) if issubclass(found, kind)}
-    return [each for each in objects if type(each) in wanted]
+    is_wanted = set(subclasses(kind)).__contains__
+    # No Python code may run while the heap's list lives: another thread would then get its turn,
+    # and fail on a tuple that it is still building, because the list holds that too.
+    objects, again = itertools.tee(
+        itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
+    )
+    return list(itertools.compress(objects, map(is_wanted, map(type, again))))
 
 
 def is_parallel_wrapper(layer: Layer) -> bool:

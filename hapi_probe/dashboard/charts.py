@@ -42,12 +42,13 @@ class _PassTotals:
     train_step: int = 0
     recorded: int = 0
     dataset: int = -1
+    weight: int = 0  # of all its steps
     totals: dict[str, tuple[float, float]] = field(default_factory=dict)
     summaries: dict[tuple[str, str], list[Summary]] = field(default_factory=dict)
 
     def gather(self, record: StepRecord) -> None:
         self.train_step, weight = record.train_step, record.batch_size or 1
-        self.dataset = record.dataset
+        self.dataset, self.weight = record.dataset, self.weight + weight
         for name, value in record.metrics.items():
             total, weights = self.totals.get(name, (0.0, 0.0))
             self.totals[name] = total + value * weight, weights + weight
@@ -73,6 +74,7 @@ class Dashboard:
         self._passes: dict[str, _PassTotals] = {}
         self._latest: dict[str, tuple[int, Container[str]]] = {}  # a mode's last step and metrics
         self._not_averaged: Container[str] = ()
+        self._on_every_step: Mapping[str, Container[str]] = {}
         self._drawn: dict[str, set[str]] = {}  # the metrics of each mode's latest pass
         self._marks_means = marks_means
 
@@ -85,6 +87,8 @@ class Dashboard:
             self._add_scalars(event)
         elif isinstance(event, Fact) and event.name == "not_averaged":
             self._not_averaged = event.value
+        elif isinstance(event, Fact) and event.name == "on_every_step":
+            self._on_every_step = event.value
         elif isinstance(event, Finding):
             stamp = wire.stamp(event.step or 0)
             message = masked(event.message)  # a run of an earlier release was stored without this
@@ -169,7 +173,12 @@ class Dashboard:
             wire.stamp(train_step),
             {} if end is None else end.metrics,
         )
-        means = {n: t / w for n, (t, w) in ended.totals.items() if n not in self._not_averaged}
+        means = {
+            name: total / weight
+            for name, (total, weight) in ended.totals.items()
+            if name not in self._not_averaged
+            if weight == ended.weight or name not in self._on_every_step.get(mode, ())
+        }
         for name, value in (means | own).items():
             has_curve = mode == "train" and name in of_steps
             if name not in drawn and (name in self._not_averaged or not has_curve):

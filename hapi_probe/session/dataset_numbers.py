@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -33,6 +33,8 @@ class DatasetNumbers:
         self._of_sources: weakref.WeakKeyDictionary[Source, Identity] = weakref.WeakKeyDictionary()
         self._of_objects: dict[int, tuple[weakref.ref[Any], Identity]] = {}
         self._of_lines: dict[Line | None, Identity] = {}
+        self._of_sites: dict[Hashable, Identity] = {}
+        self._evaluated_at: dict[Line, int] = {}  # the training step, for each line
         self._last: tuple[Callable[[], Any], Identity] = (lambda: None), Identity("")
         self._numbers: weakref.WeakKeyDictionary[Identity, dict[str, int]]
         self.start({})
@@ -65,6 +67,22 @@ class DatasetNumbers:
         if is_tensor(given):
             self._last = weakref.ref(given), self._of_lines[line]
         return self._of_lines[line]
+
+    def of_caller(self, line: Line, site: Hashable, train_step: int) -> Identity:
+        """As `of_line`, for a line that may be in a function which is called for several datasets.
+
+        A new `site` has other data if that line has run since the last training step.
+        """
+        identity = self.of_line(line, None)
+        if (known := self._of_sites.get(site)) is None:
+            count = sum(own.name.startswith(identity.name) for own in set(self._of_sites.values()))
+            is_other = self._evaluated_at.get(line) == train_step
+            known = (
+                Identity(f"{identity.name}, caller {count + 1}", first="") if is_other else identity
+            )
+            self._of_sites[site] = known
+        self._evaluated_at[line] = train_step
+        return known
 
     def number(self, mode: str, identity: Identity, *, is_last_chance: bool = False) -> int:
         """Return the dataset's number, or -1 while its sample 0 may yet prove it a known one."""

@@ -8,7 +8,7 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import paddle
@@ -70,6 +70,7 @@ class Recorder:
         self.findings: list[Finding] = []
         self.datasets = DatasetNumbers(self)
         self.not_averaged: dict[str, int] = {}  # as in the marker
+        self.on_every_step: dict[str, list[str]] = {}  # likewise
         self.is_waiting = self._is_claiming = self._has_failed = False
         self._early: list[Event] = []  # emitted while there was no writer yet
         self._layer_classes: dict[str, str] = {}
@@ -127,7 +128,7 @@ class Recorder:
             self.runner.forget(but=self.findings)
         self.next_step, self.next_epoch = dict.fromkeys(MODES, 0), dict.fromkeys(MODES, 0)
         self.datasets.start({})
-        self.not_averaged = {}
+        self.not_averaged, self.on_every_step = {}, {}
         waits = waits or capture.has_unknown_names
         self._begin(check, wait=waits and self.options.if_exists != "append")
 
@@ -163,6 +164,13 @@ class Recorder:
             self.not_averaged = dict.fromkeys(names, segment) | self.not_averaged
             self.emit(Fact("not_averaged", self.not_averaged))
 
+    def add_on_every_step(self, mode: str, names: Iterable[str]) -> None:
+        """Tell readers that a mean of these metrics over only some steps is not the epoch's."""
+        known = self.on_every_step.get(mode, [])
+        if new := [name for name in names if name not in known]:
+            self.on_every_step = self.on_every_step | {mode: [*known, *new]}
+            self.emit(Fact("on_every_step", self.on_every_step))
+
     def check_summaries(self) -> None:
         """Wait for the writer thread's summaries, and give them to the rules."""
         if (writer := self._writer) is not None and self.options.health and not self.rank:
@@ -183,7 +191,9 @@ class Recorder:
 
     def running_steps(self) -> list[Step]:
         """Return the step that each open session is in. Any thread may call this."""
-        return [step for session in tuple(self._sessions) if (step := session.step) is not None]
+        return [
+            step for session in tuple(self._sessions) if (step := session.steps.running) is not None
+        ]
 
     def store_late_scalars(self) -> None:
         """Add the scalars that wait to a run that is closed, and leave its status as it was."""
@@ -342,7 +352,7 @@ class Recorder:
             claim.open_rank(self.folder, root, rank)
         if len(root["segments"]) > 1 and (marker := read_marker(self.folder, root["id"], rank)):
             self.datasets.start(marker.datasets)
-            self.not_averaged = marker.not_averaged
+            self.not_averaged, self.on_every_step = marker.not_averaged, marker.on_every_step
         self._start_writer()
 
     def _resume(self) -> bool:

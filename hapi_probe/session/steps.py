@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from hapi_probe.bridge import watcher
@@ -24,8 +24,8 @@ from hapi_probe.session.recorder import Recorder
 from hapi_probe.step import Clock, LoadedBatch, Step
 
 _MISSED = (
-    "Some steps that were due to be recorded were not: they began like their loader's earlier "
-    "steps, and proved to be of the other mode."
+    "Some steps that were due to be recorded were not: they began like earlier steps of one mode, "
+    "and proved to be of the other."
 )
 
 
@@ -35,6 +35,7 @@ class Guess(NamedTuple):
     batch: LoadedBatch | None
     place: int  # among the evaluation steps of its pass
     is_sure: bool  # of the mode; if not, the step is recorded if either mode would record it
+    site: Hashable = None  # the lines through which the script has called its network
 
 
 class Steps:
@@ -60,6 +61,7 @@ class Steps:
         self._tracker, self._on_stored = tracker, on_stored
         self._data: dict[str, Identity] = {}  # of each mode's latest batch
         self.unsettled: dict[Step, str] = {}  # with the mode in which each is counted so far
+        self._settled_names: set[tuple[str, ...]] = set()  # each mode with its steps' metrics
         self._counted: collections.Counter[str] = collections.Counter()
 
     @property
@@ -96,7 +98,11 @@ class Steps:
         else:
             step.place, batch = guess.place, guess.batch
             step.first_of_pass = not guess.place or callable(self._recorder.options.eval_every)
-            step.data = self._data_of_line("eval") if batch is None else self._data[batch.mode]
+            step.data = (
+                self._data_of_line("eval", site=guess.site)
+                if batch is None
+                else self._data[batch.mode]
+            )
         if mode == "train":
             step.metrics = learning_rates(setup.optimizers)
             if can_be_plain and self._schedule.is_plain(number, setup.in_train_mode):
@@ -118,7 +124,7 @@ class Steps:
 
     def expect_training(self, step: Step) -> None:
         """Count a running step that began as an evaluation as a training step from now on."""
-        step.mode, step.number = "train", self._next_training_number()
+        step.mode, step.number = "train", self.next_training_number()
         step.metrics.update(learning_rates(self._events.setup.optimizers))
         for batch in step.batches:
             batch.mode = "train"
@@ -183,6 +189,10 @@ class Steps:
             self._recorder.emit(Note(_MISSED))
         for name in list(filter(is_learning_rate, step.metrics)) if mode != "train" else ():
             del step.metrics[name]
+        if (names := (mode, *step.metrics)) not in self._settled_names:
+            self._settled_names.add(names)
+            found = ("acc",) if mode == "train" else ("acc", "loss")  # training may skip a batch
+            self._recorder.add_on_every_step(mode, (n for n in step.metrics if n.startswith(found)))
         self._on_stored(step, self._passes.add(step, seconds))
 
     def _enter_pass(self, step: Step) -> None:
@@ -195,12 +205,18 @@ class Steps:
         if this_pass.loader is None:  # between the steps of an unwatched loop, data is fetched
             clock.data = time.perf_counter() - clock.lap_start - clock.probe
 
-    def _data_of_line(self, mode: str, inputs: Sequence[Any] = ()) -> Identity | None:
+    def _data_of_line(
+        self, mode: str, inputs: Sequence[Any] = (), site: Hashable = None
+    ) -> Identity | None:
         """Without a loader, the user's line stands for the dataset. Training needs no line."""
         line = None if mode == "train" else line_of(sys._getframe())
-        return self._recorder.datasets.of_line(line, inputs[0] if inputs and line else None)
+        datasets = self._recorder.datasets
+        if site is not None and line is not None:
+            return datasets.of_caller(line, site, self.next_training_number())
+        return datasets.of_line(line, inputs[0] if inputs and line else None)
 
-    def _next_training_number(self) -> int:
+    def next_training_number(self) -> int:
+        """Return the number of training steps that have ended, with the unsettled ones."""
         return self._recorder.next_step["train"] + self._counted["train"]
 
     def _is_due(self, step: Step, guess: Guess | None) -> bool:
@@ -209,7 +225,7 @@ class Steps:
             this_pass = self._passes.running[step.mode]
             count = step.number if step.mode == "train" else this_pass.steps
             return records(step.mode, count, validation=this_pass.is_validation)
-        counts = {"train": self._next_training_number(), "eval": guess.place}
+        counts = {"train": self.next_training_number(), "eval": guess.place}
         return any(
             records(mode, counts[mode]) for mode in ([step.mode] if guess.is_sure else counts)
         )

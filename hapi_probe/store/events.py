@@ -39,6 +39,7 @@ def stored_events(
     """
     marker = next(iter(run.snapshot().viewed.values()), None)
     yield Fact("not_averaged", {} if marker is None else marker.not_averaged)
+    yield Fact("on_every_step", {} if marker is None else marker.on_every_step)
     for mode in MODES:
         yield from _steps(run, mode, with_maps)
     yield stored_scalars(run.snapshot(), run.ranks[0])

@@ -52,6 +52,8 @@ class Marker:
     datasets: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of each mode
     # The metrics whose value for a pass is no mean of its batches', and from which segment on.
     not_averaged: dict[str, int] = field(default_factory=dict)
+    # For each mode, the metrics that an epoch has only if each of its steps has them.
+    on_every_step: dict[str, list[str]] = field(default_factory=dict)
     scalars: list[dict[str, str]] = field(default_factory=list)  # each one's `log` and `tag`
 
     def encode(self) -> bytes:

@@ -41,8 +41,11 @@ def step_table(snapshot: Snapshot, mode: str) -> Table:
 
 def epoch_table(snapshot: Snapshot, mode: str) -> Table:
     """A row per epoch: `step` is its last, and `batch_size` the number of samples in it."""
-    table = _grouped(step_table(snapshot, mode), "epoch")
+    table = _grouped(steps := step_table(snapshot, mode), "epoch")
     for marker in snapshot.viewed.values():
+        for name in table.keys() & marker.on_every_step.get(mode, ()):
+            has_gaps = np.isin(table["epoch"], steps["epoch"][is_absent(steps[name])])
+            table[name] = np.where(has_gaps, ABSENT, table[name])
         for name in table.keys() & marker.not_averaged.keys():
             is_mean = table["segment"] < marker.not_averaged[name]  # as an older release stored it
             table[name] = np.where(is_mean, table[name], ABSENT)

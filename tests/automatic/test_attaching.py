@@ -1,5 +1,6 @@
 """`probe.attach()` beside `Model.fit` and other Probes, and what it leaves behind."""
 
+import concurrent.futures
 import gc
 import os
 import sys
@@ -14,6 +15,7 @@ from paddle import nn
 from paddle.io import DataLoader
 
 from hapi_probe import OptionError, Probe, layer_outputs
+from hapi_probe.bridge import live
 from hapi_probe.testing import assert_same_run
 from tests.automatic.parts import (
     Net,
@@ -202,3 +204,20 @@ def test_calls_that_do_not_go_with_it_say_so():
         ):
             with pytest.raises(OptionError, match=words):
                 call()
+
+
+def test_looking_for_networks_does_no_harm_to_a_thread_that_builds_tuples():
+    """A loader's thread does so for each sample of a TensorDataset."""
+    network, stop = Net(), threading.Event()
+
+    def build():
+        while not stop.is_set():
+            tuple(number for number in range(3))
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        builder = pool.submit(build)
+        try:
+            assert all(network in live.instances_of(paddle.nn.Layer) for _ in range(20))
+        finally:
+            stop.set()
+        builder.result(timeout=30)

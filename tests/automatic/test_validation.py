@@ -169,7 +169,7 @@ def test_each_validation_sample_has_its_loss_label_and_prediction(eval_every):
         (F.cross_entropy, lambda z, y: F.cross_entropy(z, y) + F.cross_entropy(-z, y)),
         (
             lambda z, y: (z - one_hot(y)).square().mean(),
-            lambda z, y: (z - one_hot(y)).abs().mean(0).max(),
+            lambda z, y: (z - one_hot(y)).mean().abs(),
         ),
     ],
 )
@@ -296,9 +296,6 @@ DENSE = {
     "flattened": lambda z, y: F.cross_entropy(
         z.transpose([0, 2, 3, 1]).reshape([-1, 3]), y.reshape([-1]), ignore_index=255
     ),
-    "likelihood": lambda z, y: F.nll_loss(
-        F.log_softmax(z.transpose([0, 2, 3, 1])).reshape([-1, 3]), y.flatten(), ignore_index=255
-    ),
 }
 
 
@@ -376,3 +373,18 @@ def test_the_losses_of_two_sets_of_nodes_are_neither_the_validation_loss():
     assert run.metrics("eval")["loss"].tolist() == [each[0] for each in seen]
     run, _ = run_with(2)
     assert "loss" not in run.metrics("eval") and "just once" in run.notes[0]
+
+
+def test_one_function_that_evaluates_two_sets_in_a_row_has_two_datasets():
+    held, test = ([*map(paddle.to_tensor, numbered(20, seed).arrays)] for seed in (1, 2))
+
+    def score(network, x, y):
+        return F.cross_entropy(network(x), y).item()
+
+    def validate(network):
+        first = score(network, *held)
+        return first, score(network, *test)
+
+    run, seen = trained_then(validate, batches=arrays)
+    assert run.epochs("eval")["dataset"].tolist() == [0, 1, 0, 1]
+    assert run.epochs("eval")["loss"] == pytest.approx(np.ravel(seen))

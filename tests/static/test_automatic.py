@@ -20,10 +20,12 @@ def built():
     with paddle.utils.unique_name.guard(), static.program_guard(main, startup):
         x, y = static.data("x", [None, 6]), static.data("y", [None, 1], "int64")
         hidden = nn.functional.relu(nn.Linear(6, 12)(x))
-        loss = nn.functional.cross_entropy(nn.Linear(12, 4)(hidden), y)
+        loss = nn.functional.cross_entropy(scores := nn.Linear(12, 4)(hidden), y)
+        accuracy = paddle.metric.accuracy(scores, y, k=2)
         test = main.clone(for_test=True) if not paddle.framework.in_pir_mode() else main.clone()
         paddle.optimizer.Adam(0.01).minimize(loss)
-    return types.SimpleNamespace(main=main, startup=startup, test=test, hidden=hidden, loss=loss)
+    named = {"hidden": hidden, "loss": loss, "scores": scores, "accuracy": accuracy}
+    return types.SimpleNamespace(main=main, startup=startup, test=test, **named)
 
 
 def script(fetches_hidden):
@@ -53,6 +55,29 @@ def test_each_run_that_is_fed_is_a_step(capsys):
     assert_true_indices(run, "eval", "x")
     assert (run.findings, run.notes) == ([], [])
     assert "found a static program that trains with adam" in capsys.readouterr().err
+
+
+def test_an_evaluations_program_has_its_loss_accuracy_and_samples():
+    probe, parts, executor = Probe(out="run"), built(), static.Executor()
+    with probe.attach(), static.scope_guard(static.Scope()):
+        executor.run(parts.startup)
+        top = [executor.run(parts.main, {"x": x, "y": y}, [parts.accuracy]) for x, y in loader()]
+        for x, y in loader(16, seed=1, shuffle=False):
+            executor.run(parts.test, feed={"x": x, "y": y})
+        weights = [
+            np.array(static.global_scope().find_var(f"linear_{name}_0").get_tensor())
+            for name in ("0.w", "0.b", "1.w", "1.b")
+        ]
+    x, y = numbered(16, 1).arrays
+    scores = np.maximum(x @ weights[0] + weights[1], 0) @ weights[2] + weights[3]
+    losses = np.log(np.exp(scores).sum(1)) - scores[np.arange(16), y[:, 0]]
+    run, samples = probe.run, probe.run.samples("eval")
+    assert run.metrics()["acc_top2"].tolist() == [value.item() for (value,) in top]
+    assert run.epochs("eval")["loss"] == pytest.approx([losses.mean()], 1e-5)
+    assert run.epochs("eval")["acc"].tolist() == [np.mean(scores.argmax(1) == y[:, 0])]
+    np.testing.assert_allclose(samples["loss"], losses, 1e-4)
+    assert samples["prediction"].tolist() == scores.argmax(1).tolist()
+    assert samples["index"].tolist() == list(range(16))
 
 
 def test_a_name_needs_to_be_in_only_one_of_the_programs():

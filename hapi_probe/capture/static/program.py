@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from hapi_probe.capture.static.fetched import (
     marks_for,
     unfetchable,
 )
-from hapi_probe.errors import OptionError
+from hapi_probe.errors import OptionError, best_effort
 from hapi_probe.options import Options
 from hapi_probe.record import RESERVED_COLUMNS, WEIGHT_KINDS, Lack
 from hapi_probe.step import Capture, Reporter, Step
@@ -27,6 +27,8 @@ from hapi_probe.step import Capture, Reporter, Step
 
 class ProgramCapture(Capture):
     """Adds the chosen variables and the metrics to the fetches of the user's runs of a program."""
+
+    of_samples: Sequence[ir.Mark] = ()  # are fetched for `take_samples`
 
     def __init__(
         self, program: Any, metrics: Mapping[str, Any], options: Options, reporter: Reporter
@@ -48,6 +50,7 @@ class ProgramCapture(Capture):
         self._sized = sorted(self._fed, key=lambda variable: variable.shape[:1] != (-1,))
         self._fetcher = ExtraFetches(graph)
         self._values: Values = {}
+        self._on_fault = reporter.fault
         self.chosen = list(dict.fromkeys(target.name for target in self._targets))
         self.layer_classes = {target.name: target.layer_class for target in self._targets}
 
@@ -63,6 +66,7 @@ class ProgramCapture(Capture):
     def run(self, run: Any, call: RunCall, step: Step) -> Any:
         """Run the step, with what it has to fetch; that is nothing on most steps."""
         marks = list(self._metrics.values())
+        marks += self.of_samples if step.keeps_samples else ()
         if step.recorded:
             marks += marks_for(step, self._targets)
             marks += [ir.Mark(v.key) for v in self._fed if v.name in call.feed]
@@ -76,7 +80,13 @@ class ProgramCapture(Capture):
             step.metrics[name] = float(value.mean(dtype=np.float64))
         if step.recorded:
             self._values = values
+        if self.of_samples and step.keeps_samples:
+            with step.clock, best_effort("reading the samples", self._on_fault):
+                self.take_samples(step, values)
         return returned
+
+    def take_samples(self, step: Step, values: Values) -> None:
+        """Fill in `step.per_sample` from the values of `of_samples`."""
 
     def on_step_end(self, step: Step) -> None:
         values, self._values = self._values, {}

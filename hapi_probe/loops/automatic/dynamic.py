@@ -338,7 +338,7 @@ class DynamicSteps(StepListener):
                 loaders.confirm(fetched, mode)
         interrupted = None if self._aside is None else self._aside[0].group
         recording.follow(*self._captures.of(group, self._groups.recent, interrupted))
-        outcome = self._pending.begin(mode, fetched, beginning, is_sure=known is not None)
+        outcome = self._pending.begin(mode, fetched, beginning, known is not None, site=outer.site)
         outcome.origin = beginning, outer.site
         self._open = OpenStep(outcome, group, arrival, loaders.passes)
         self._last = outer.site, fetched

@@ -77,7 +77,9 @@ class AutomaticLoop:
     @property
     def train_steps_ended(self) -> int:
         """The number of training steps that have ended, with those that are not stored yet."""
-        return self._pending.number_for("train")
+        if not self._recording.is_open:
+            return self.recorder.next_step["train"]
+        return self._recording.session.steps.next_training_number()
 
     def own_process(self, exit_now: Callable[[int], NoReturn], home: str) -> None:
         """For `hapi-probe run` in the folder `home`. A wrong call then ends the script."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -124,6 +124,7 @@ class PendingSteps:
         is_sure: bool,
         inputs: Sequence[Any] = (),
         batch_size: int = 0,
+        site: Hashable = None,
     ) -> Outcome:
         """Begin a step of the session, in a `mode` that is a guess unless it `is_sure`."""
         steps, source = self._recording.session.steps, fetched and fetched.source
@@ -132,7 +133,7 @@ class PendingSteps:
                 self._recording.found([fetched.source.feed.description])
             steps.hand_over(fetched.batch)
         place = self._unfed_evaluations if source is None else source.steps["eval"]
-        guess = Guess(fetched and fetched.batch, place, is_sure)
+        guess = Guess(fetched and fetched.batch, place, is_sure, site)
         step = steps.begin(
             mode, inputs, (), batch_size, can_be_plain=is_sure and bool(beginning), guess=guess
         )

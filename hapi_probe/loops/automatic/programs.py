@@ -15,6 +15,7 @@ from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.static import ir, purpose
 from hapi_probe.bridge.static.fetch import DATASET_METHODS, RunCall
 from hapi_probe.capture.static.choices import Choices
+from hapi_probe.capture.static.found import FoundProgramCapture, forms_of, loss_like
 from hapi_probe.capture.static.program import ProgramCapture
 from hapi_probe.errors import RecordingWarning, UnknownNameError, warn
 from hapi_probe.loops.automatic import found
@@ -61,11 +62,12 @@ class ProgramSteps:
     ) -> None:
         self._recording, self._loaders, self._pending = recording, loaders, pending
         self._failures, self._may_begin = failures, may_begin
-        self._programs: dict[tuple[int, bool], _Program] = {}
+        self._programs: dict[tuple[int, bool, frozenset[str]], _Program] = {}
         self._has_reader: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         chosen = recording.recorder.options.layers
         self._chosen = () if chosen is None else as_tuple(chosen)
         self._matched: set[int] = set()
+        self._loss_form: int | None = None  # of the latest program that has a backward pass
         self._source: LoaderPass | None = None
         self._is_running = False
         self.unseen: str | None = None  # the way of running whose steps could not be seen
@@ -147,29 +149,33 @@ class ProgramSteps:
                     self._pending.store()
 
     def _program_of(self, call: RunCall) -> _Program:
-        key = id(call.program), purpose.prunes(call)
+        key = id(call.program), purpose.prunes(call), frozenset(call.feed)
         known = self._programs.pop(key, None)
         if known is not None and purpose.size_of(call.program) != known.size:
             self._recording.session.unfollow(known.capture)
             known = None
-        self._programs[key] = known = known or self._read(call.program, is_pruned=key[1])
+        self._programs[key] = known = known or self._read(call.program, *key[1:])
         if len(self._programs) > _MOST_PROGRAMS:
             oldest = self._programs.pop(next(iter(self._programs)))
             self._recording.session.unfollow(oldest.capture)
         return known
 
-    def _read(self, program: Any, is_pruned: bool) -> _Program:
+    def _read(self, program: Any, is_pruned: bool, fed: frozenset[str]) -> _Program:
         recorder, graph = self._recording.recorder, ir.Graph.of(program)
         own = self._chosen_in(graph)
         layers = [] if is_pruned else None if recorder.options.layers is None else own
-        loss = None if is_pruned else purpose.loss_of(graph)
-        metrics = {} if loss is None else {"loss": loss.handle}
         trains, kinds = purpose.trains(graph), recorder.options.capture
+        if (loss := purpose.loss_of(graph)) is not None:
+            self._loss_form = forms_of(graph).get(loss.key)
+        # A program for evaluation may be given no labels, as long as nothing of them is fetched.
+        wanted = {each.name for each in graph.variables.values() if each.role is ir.Role.FED}
+        is_whole = not is_pruned and (trains or not fed or wanted <= fed)
+        loss = (loss or loss_like(graph, self._loss_form)) if is_whole else None
         if not trains:  # nobody expects gradients of an evaluation that has other things to keep
             kinds = tuple(kind for kind in kinds if "gradients" not in kind) or kinds
         options = dataclasses.replace(recorder.options, layers=layers, capture=kinds)
         self._recording.found(found.program(graph))
-        capture = ProgramCapture(program, metrics, options, recorder)
+        capture = FoundProgramCapture(graph, loss, options, recorder, is_whole)
         return _Program(graph, capture, trains, purpose.size_of(program))
 
     def _chosen_in(self, graph: ir.Graph) -> list[Any]:

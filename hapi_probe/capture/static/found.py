@@ -1,0 +1,104 @@
+"""The loss, the accuracy and the samples of a static program that was found by watching."""
+
+from __future__ import annotations
+
+import collections
+import math
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.bridge.static import ir
+from hapi_probe.capture.loop_labels import Answers, is_reordered
+from hapi_probe.capture.samples import highest
+from hapi_probe.capture.static.fetched import Values
+from hapi_probe.capture.static.program import ProgramCapture
+from hapi_probe.options import Options
+from hapi_probe.step import Reporter, Step
+
+_CROSS_ENTROPY = ("softmax_with_cross_entropy", "cross_entropy_with_softmax")
+
+
+def forms_of(graph: ir.Graph) -> dict[str, int]:
+    """Return, for each variable, a hash of the operations that lead to it from the last weights.
+
+    An evaluation's program has computed training's loss where it has a number of the same form.
+    """
+    forms: dict[str, int] = {}
+    for op in (op for op in graph.ops if op.forward):
+        if any(graph.variables[key].role is ir.Role.STORED for key in op.inputs):
+            forms |= dict.fromkeys(op.outputs, 0)
+        elif earlier := tuple(forms[key] for key in op.inputs if key in forms):
+            forms |= {key: hash((op.type, slot, earlier)) for key, slot in op.outputs.items()}
+    return forms
+
+
+def loss_like(graph: ir.Graph, form: int | None) -> ir.Variable | None:
+    """Return the program's one number that has this form."""
+    alike = [graph.variables[key] for key, own in forms_of(graph).items() if form and own == form]
+    return alike[0] if len(alike) == 1 and _is_number(alike[0]) else None
+
+
+class FoundProgramCapture(ProgramCapture):
+    """Also reads the program's accuracies, and each sample of its one cross-entropy.
+
+    Unless its runs are `is_whole`, they may be unable to compute those.
+    """
+
+    def __init__(
+        self,
+        graph: ir.Graph,
+        loss: ir.Variable | None,
+        options: Options,
+        reporter: Reporter,
+        is_whole: bool,
+    ) -> None:
+        found = {} if loss is None else {"loss": loss}
+        found |= _accuracies(graph) if is_whole else {}
+        metrics = {name: variable.handle for name, variable in found.items()}
+        super().__init__(graph.program, metrics, options, reporter)
+        self.of_samples = [] if loss is None else _of_cross_entropy(graph, loss)
+
+    def take_samples(self, step: Step, values: Values) -> None:
+        chances, losses, labels = (values[mark] for mark in self.of_samples)
+        if chances is None or losses is None or labels is None or losses.size != labels.size:
+            return
+        own: dict[str, Any] = {}
+        if losses.size == len(losses) == step.batch_size:
+            own = {"label": labels, "prediction": highest(chances)}
+            is_whole = math.isclose(losses.mean(), step.metrics["loss"], rel_tol=1e-4)
+            own |= {"loss": losses} if is_whole else {}
+        if own and not is_reordered(labels.ravel(), step.batch):
+            step.per_sample[step.batch] = own
+        has_classes = np.isin(labels, range(chances.shape[-1])).all()
+        if own and has_classes and "acc" not in step.metrics:
+            hits, counted = step.hits = Answers(labels.ravel(), own["prediction"]).hits()
+            step.metrics["acc"] = hits / counted
+
+
+def _is_number(variable: ir.Variable) -> bool:
+    return not variable.obstacle and all(length == 1 for length in variable.shape)
+
+
+def _accuracies(graph: ir.Graph) -> dict[str, ir.Variable]:
+    """Return the results of the accuracy operations, by the columns that `accuracy` has."""
+    found = collections.defaultdict(list)
+    for op in (op for op in graph.ops if op.type == "accuracy"):
+        scores = (graph.variables[key] for key in op.inputs)
+        top = next(each.shape[-1] for each in scores if "float" in each.dtype)
+        results = (key for key, slot in op.outputs.items() if slot in ("Accuracy 0", "0"))
+        found["acc" if top == 1 else f"acc_top{top}"].append(graph.variables[next(results)])
+    return {name: own[0] for name, own in found.items() if len(own) == 1 and _is_number(own[0])}
+
+
+def _of_cross_entropy(graph: ir.Graph, loss: ir.Variable) -> list[ir.Mark]:
+    """Return the probabilities, losses and labels of the one cross-entropy behind the loss."""
+    needed = graph.needed_for([loss.key])
+    ops = [op for op in graph.ops if op.type in _CROSS_ENTROPY and needed & op.outputs.keys()]
+    if len(ops) != 1:
+        return []
+    slots = {slot: key for key, slot in ops[0].outputs.items()}
+    keys = [slots.get("Softmax 0", slots.get("0")), slots.get("Loss 0", slots.get("1"))]
+    keys += [key for key in ops[0].inputs if "int" in graph.variables[key].dtype]
+    marks = [ir.Mark(key) for key in keys if key is not None]
+    return marks if len(marks) == 3 and not any(map(graph.obstacle, marks)) else []
