@@ -19,12 +19,12 @@ def instances_of(kind: type) -> list[Any]:
     """Every live object of a class. It reads the whole heap."""
     # Not `isinstance`, which would run the `__class__` property of every proxy.
     is_wanted = set(subclasses(kind)).__contains__
-    # No Python code may run while the heap's list lives: another thread would then get its turn,
-    # and fail on a tuple that it is still building, because the list holds that too.
-    objects, again = itertools.tee(
-        itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    )
-    return list(itertools.compress(objects, map(is_wanted, map(type, again))))
+    # A thread that is building a tuple fails if `heap` holds that too. So `heap` is filled, read
+    # and emptied by one call of `list`, in which no Python code runs and no thread gets a turn.
+    heap: list[Any] = []
+    fill = map(heap.extend, itertools.starmap(gc.get_objects, [()]))
+    found = itertools.compress(heap, map(is_wanted, map(type, heap)))
+    return list(itertools.chain(fill, found, itertools.starmap(heap.clear, [()])))[1:-1]
 
 
 def is_parallel_wrapper(layer: Layer) -> bool:

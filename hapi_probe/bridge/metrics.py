@@ -16,6 +16,7 @@ from paddle import metric as builtin
 from hapi_probe.bridge import hapi
 from hapi_probe.bridge.nested import as_list
 from hapi_probe.bridge.patch import Patches
+from hapi_probe.bridge.watcher import Watcher
 from hapi_probe.record import RESERVED_COLUMNS, is_learning_rate
 from hapi_probe.step import Step
 
@@ -102,6 +103,12 @@ def _paddles_measure(metric: builtin.Metric) -> _Measure | None:
     """How to get a batch's value from one of Paddle's metrics, without running it again."""
     own = type(metric).update, type(metric).accumulate
     return next((m for kind, m in _MEASURES.items() if own == (kind.update, kind.accumulate)), None)
+
+
+def around_accuracy(watcher: Watcher, around: Callable[..., Any]) -> None:
+    """Route `paddle.metric.accuracy` through `around(operation, top scores, classes, labels)`."""
+    for owner in (paddle._C_ops, paddle._legacy_C_ops):
+        watcher.wrap(owner, "accuracy", around)
 
 
 def twin_of(metric: builtin.Metric) -> builtin.Metric:

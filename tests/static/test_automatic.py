@@ -19,12 +19,14 @@ def built():
     main, startup = static.Program(), static.Program()
     with paddle.utils.unique_name.guard(), static.program_guard(main, startup):
         x, y = static.data("x", [None, 6]), static.data("y", [None, 1], "int64")
-        hidden = nn.functional.relu(nn.Linear(6, 12)(x))
-        loss = nn.functional.cross_entropy(scores := nn.Linear(12, 4)(hidden), y)
+        first, last = nn.Linear(6, 12), nn.Linear(12, 4)
+        weights = [each.name for each in (first.weight, first.bias, last.weight, last.bias)]
+        hidden = nn.functional.relu(first(x))
+        loss = nn.functional.cross_entropy(scores := last(hidden), y)
         accuracy = paddle.metric.accuracy(scores, y, k=2)
         test = main.clone(for_test=True) if not paddle.framework.in_pir_mode() else main.clone()
         paddle.optimizer.Adam(0.01).minimize(loss)
-    named = {"hidden": hidden, "loss": loss, "scores": scores, "accuracy": accuracy}
+    named = {"hidden": hidden, "loss": loss, "weights": weights, "accuracy": accuracy}
     return types.SimpleNamespace(main=main, startup=startup, test=test, **named)
 
 
@@ -65,8 +67,7 @@ def test_an_evaluations_program_has_its_loss_accuracy_and_samples():
         for x, y in loader(16, seed=1, shuffle=False):
             executor.run(parts.test, feed={"x": x, "y": y})
         weights = [
-            np.array(static.global_scope().find_var(f"linear_{name}_0").get_tensor())
-            for name in ("0.w", "0.b", "1.w", "1.b")
+            np.array(static.global_scope().find_var(name).get_tensor()) for name in parts.weights
         ]
     x, y = numbered(16, 1).arrays
     scores = np.maximum(x @ weights[0] + weights[1], 0) @ weights[2] + weights[3]

@@ -69,8 +69,7 @@ class OwnMetrics:
         self._counts.clear()
 
     def _install(self, watcher: Watcher) -> None:
-        for owner in (paddle._C_ops, paddle._legacy_C_ops):
-            watcher.wrap(owner, "accuracy", functools.partial(self._called, self._accuracy))
+        metrics.around_accuracy(watcher, functools.partial(self._called, self._accuracy))
 
     def _called(self, handler: Any, method: Any, /, *args: Any, **named: Any) -> Any:
         recording = self._recording
