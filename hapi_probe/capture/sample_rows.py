@@ -27,8 +27,8 @@ _NOT_GIVEN = (
     "prediction=...)."
 )
 _IN_A_PROGRAM = (
-    "The loss of single evaluation samples is not kept: a bare program does not say which "
-    "variable holds it. Record that variable with `tap`."
+    "The loss of single evaluation samples is not kept: the program was not seen to have a "
+    "variable that holds it. Record that variable with `tap`."
 )
 _UNTRACED = (
     "Some evaluation samples have the index -1: on a batch that is not recorded, the network's "
