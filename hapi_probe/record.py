@@ -28,7 +28,7 @@ PASS_COLUMNS = ("dataset", "train_epoch")
 # Every column of a table of steps or epochs that is not in here is a metric.
 RESERVED_COLUMNS = frozenset((*STEP_COLUMNS, *PASS_COLUMNS, *TIMES, *EPOCH_COLUMNS))
 # The sets of previews, beside each mode's `hardest_set`.
-ORDINARY, NAMED = "ordinary", "named"
+ORDINARY, NAMED, SUSPECTS = "ordinary", "named", "suspects"
 NON_FINITE = "non-finite"  # the code of a finding
 # A scalar is named by the folder of its VisualDL log, or else `PROBE_LOG`, and by its tag.
 ScalarName = tuple[str, str]
@@ -287,4 +287,46 @@ class Previews:
     classes: dict[int, str] = field(default_factory=dict)
 
 
-Event = StepRecord | PassEnd | Finding | Note | Lack | Fact | Bundle | Trace | Previews | Scalars
+SUSPECT_ROW = np.dtype(
+    [("index", "i8"), ("label", "i4"), ("suggested", "i4")]
+    + [(name, "f4") for name in ("margin", "weight", "votes")]
+)
+
+
+@dataclass(slots=True)
+class SuspectRows:
+    """A SUSPECT_ROW for each training sample so far. They are of another dataset if `is_new`."""
+
+    rows: np.ndarray
+    is_new: bool
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes
+
+
+@dataclass(slots=True)
+class SuspectFiles:
+    """The files of that dataset's next samples, in the order of their indices."""
+
+    names: list[str]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self.names)) + len(self.names)
+
+
+Event = (
+    StepRecord
+    | PassEnd
+    | Finding
+    | Note
+    | Lack
+    | Fact
+    | Bundle
+    | Trace
+    | SuspectRows
+    | SuspectFiles
+    | Previews
+    | Scalars
+)

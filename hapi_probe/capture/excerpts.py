@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hapi_probe.bridge import tensors
-from hapi_probe.bridge.transfer import Transfer
+from hapi_probe.bridge.transfer import DeviceQueue, Transfer
 from hapi_probe.record import Excerpt
 
 LONGEST_SIDE, FIRST_VALUES = 128, 32
@@ -86,15 +86,22 @@ def _as_maps(tensor: Any, role: str, dtype: str) -> Any:
     return tensor.transpose([0, 3, 1, 2]) if is_last else tensor
 
 
-def rows_on_host(excerpts: Sequence[Excerpt], rows: Sequence[int]) -> list[list[Excerpt]]:
-    """For each of these rows its own excerpts, as copies. This waits for a device."""
+def rows_on_host(
+    excerpts: Sequence[Excerpt], rows: Sequence[int], queue: DeviceQueue | None = None
+) -> list[list[Excerpt]]:
+    """Return each row's own excerpts, as copies. This waits for a device, unless a `queue` does."""
     taken = [[dataclasses.replace(excerpt) for excerpt in excerpts] for _ in rows]
     transfer = Transfer()
     for row, own in zip(rows, taken, strict=True):
         for excerpt in own:
             values = excerpt.values[row]
-            if not tensors.on_host(values):  # a strided view is made whole before it is copied
-                values = tensors.snapshot(values)
-            transfer.add(values, functools.partial(setattr, excerpt, "values"))
+            deliver = functools.partial(setattr, excerpt, "values")
+            if tensors.on_host(values):
+                transfer.add(values, deliver)
+                continue
+            # A strided view is made whole before it is copied.
+            send = functools.partial(Transfer.add, tensor=tensors.snapshot(values), deliver=deliver)
+            excerpt.values = None
+            send(transfer) if queue is None else queue.waiting.append(send)
     transfer.run()
     return taken

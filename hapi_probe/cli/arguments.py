@@ -110,6 +110,7 @@ def _grammar() -> tuple[_Parser, dict[str, _Parser]]:
         ("export", "write a series or the metrics to .npy, .npz, .csv or .zarr", _export),
         ("plot", "draw distributions, feature maps or curves to a PNG", _plot),
         ("report", "write one HTML page with the findings, curves, layers and samples", _report),
+        ("suspects", "rank the training samples by how likely their labels are wrong", _suspects),
         ("diff", "the first step and layer at which two runs diverge", _diff),
         ("board", "serve runs in VisualDL on 127.0.0.1", _board),
         ("check", "check a dataset or a loader, as a Probe does before training", _check),
@@ -167,6 +168,12 @@ def _report(parser: _Parser) -> None:
     parser.add_argument("run", metavar="RUN", help=_RUN)
     parser.add_argument("-o", "--output", default="run.html", metavar="FILE", help="(run.html)")
     parser.add_argument("--rank", type=_count, help="one rank's part alone")
+
+
+def _suspects(parser: _Parser) -> None:
+    parser.add_argument("run", metavar="RUN", help=_RUN)
+    parser.add_argument("-n", type=_positive, help="how many (default: 20, or all with -o)")
+    parser.add_argument("-o", "--output", metavar="FILE", help="write them to this .csv")
 
 
 def _export(parser: _Parser) -> None:

@@ -7,7 +7,19 @@ import shutil
 from collections.abc import Callable
 
 from hapi_probe import text
-from hapi_probe.record import FINGERPRINTS, Bundle, Event, Note, PassEnd, Scalars, StepRecord, Trace
+from hapi_probe.record import (
+    FINGERPRINTS,
+    SUSPECTS,
+    Bundle,
+    Event,
+    Note,
+    PassEnd,
+    Scalars,
+    StepRecord,
+    SuspectFiles,
+    SuspectRows,
+    Trace,
+)
 from hapi_probe.store.folder import Folder, LocalFolder
 
 FREE_DISK_SHARE = 0.5
@@ -75,6 +87,12 @@ class Budget:
             return None if METRICS in self.stopped else event, notes
         if isinstance(event, Scalars):
             return self._admit_scalars(event)
+        if isinstance(event, SuspectRows | SuspectFiles):
+            # Once a part is left out, later files would pass for those of other samples.
+            if SUSPECTS not in self.stopped and not self.spend(event.nbytes):
+                self.stopped.add(SUSPECTS)
+                return None, [self.note("The ranking of wrong labels is no longer kept")]
+            return None if SUSPECTS in self.stopped else event, []
         if isinstance(event, Bundle | Trace) and not self.spend(event.nbytes):
             what = "The step to replay" if isinstance(event, Bundle) else "The profiler's trace"
             return None, [self.note(f"{what} is not kept")]

@@ -70,6 +70,7 @@ class Recorder:
         self.findings: list[Finding] = []
         self.datasets = DatasetNumbers(self)
         self.not_averaged: dict[str, int] = {}  # as in the marker
+        self.ranking: Any = None  # the `Ranking` of the training samples so far
         self.on_every_step: dict[str, list[str]] = {}  # likewise
         self.is_waiting = self._is_claiming = self._has_failed = False
         self._early: list[Event] = []  # emitted while there was no writer yet
@@ -128,7 +129,7 @@ class Recorder:
             self.runner.forget(but=self.findings)
         self.next_step, self.next_epoch = dict.fromkeys(MODES, 0), dict.fromkeys(MODES, 0)
         self.datasets.start({})
-        self.not_averaged, self.on_every_step = {}, {}
+        self.not_averaged, self.on_every_step, self.ranking = {}, {}, None
         waits = waits or capture.has_unknown_names
         self._begin(check, wait=waits and self.options.if_exists != "append")
 

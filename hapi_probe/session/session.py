@@ -36,6 +36,7 @@ from hapi_probe.session.previews import PreviewTaker
 from hapi_probe.session.profiling import Profiling
 from hapi_probe.session.recorder import Recorder, WriterWaker
 from hapi_probe.session.steps import Steps
+from hapi_probe.session.suspects import Suspects
 from hapi_probe.step import Call, Capture, Clock, LoadedBatch, Step, StepListener, TrainingSetup
 from hapi_probe.trace.listener import Tracing
 
@@ -93,7 +94,11 @@ class Session:
             if options.previews
             else []
         )
-        self._last: list[StepListener] = [*previews, WriterWaker(recorder)]
+        self._last: list[StepListener] = [
+            *previews,
+            Suspects(recorder, self.clock),
+            WriterWaker(recorder),
+        ]
         self._followed: dict[Capture, list[StepListener]] = {}
         if finds_calls := loop is None:
             self._followed[capture] = self._listeners_for(setup, capture)

@@ -28,6 +28,8 @@ from hapi_probe.record import (
     Note,
     Previews,
     StepRecord,
+    SuspectFiles,
+    SuspectRows,
     Trace,
 )
 from hapi_probe.rules.facts.values import facts_of
@@ -314,4 +316,4 @@ class WriterThread:
 def _array_bytes(event: Event) -> int:
     if isinstance(event, StepRecord):
         return sum(entry.nbytes for entry in event.entries)
-    return event.nbytes if isinstance(event, Bundle | Trace) else 0
+    return event.nbytes if isinstance(event, Bundle | Trace | SuspectRows | SuspectFiles) else 0

@@ -66,6 +66,7 @@ _MARKER = fields(
     error=dict[str, str],
     datasets=named(layout.MODE, items(_DATASET)),
     not_averaged=named(str, _SEGMENT),
+    suspects=fields({}, rows=items(COUNT, most=2), files=items(COUNT, most=2), reason=str),
     on_every_step=named(layout.MODE, list[str]),
     scalars=items(fields({"log": str, "tag": str})),
 )

@@ -26,8 +26,9 @@ _OWN = re.compile(
       | rank(?P<rank>0|[1-9]\d{{0,8}})/
         (   incomplete
           | (({_MODE})/ ((steps|samples|passes|pass_ends|{_KIND}|records(/({_KIND}))?)/)?)? {_GROUP}
-          | (replay/ | scalars/ | previews/ ({_KEY}/)?) {_GROUP}
+          | (replay/ | scalars/ | suspects/ | previews/ ({_KEY}/)?) {_GROUP}
           | scalars/(series|step|value)/ {_ARRAY}
+          | suspects/(index|label|suggested|margin|weight|votes|files)/ {_ARRAY}
           | ({_MODE})/records/({_KIND})/({_TABLE})/ {_ARRAY}
           | (?P<column>(({_MODE})/(steps|samples|passes|pass_ends) | replay)/{_KEY})/ {_ARRAY}
           | (?P<series>({_MODE})/({_KIND})/{_KEY})/ ({_GROUP} | (values|flat_\w+|{_TABLE})/{_ARRAY})

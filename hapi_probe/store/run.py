@@ -28,6 +28,7 @@ from hapi_probe.store.records import make_room_for
 from hapi_probe.store.scalars import scalars_by_name
 from hapi_probe.store.series import Series
 from hapi_probe.store.snapshot import RunSource, Snapshot
+from hapi_probe.store.suspects import SuspectTable, ranked_suspects
 from hapi_probe.text import closest, counted, listing, printable
 
 
@@ -215,6 +216,15 @@ class Run:
                 + "".join(f" {printable(reason)}" for reason in reasons[:1])
             )
         return as_records(table, n)
+
+    def suspects(self, n: int | None = 100) -> SuspectTable:
+        """The training samples whose label is likeliest wrong, the likeliest first; None gives all.
+
+        Each has its `index`, `label`, `suggested` label, `score` and `file`.
+        """
+        if n is not None and (isinstance(n, bool) or not isinstance(n, int | np.integer) or n < 0):
+            raise OptionError(f"`n` is a number of samples, or None for all of them, not {n!r}.")
+        return ranked_suspects(self._source.snapshot(), n)
 
     def bundles(self, name: str) -> dict[int, Bundle]:
         """What each rank saved under this name, such as the step to replay."""

@@ -22,6 +22,8 @@ from hapi_probe.record import (
     Samples,
     Scalars,
     StepRecord,
+    SuspectFiles,
+    SuspectRows,
     Trace,
 )
 from hapi_probe.store import layout
@@ -29,6 +31,7 @@ from hapi_probe.store.arrays import LARGE_CHUNK_BYTES
 from hapi_probe.store.folder import Folder
 from hapi_probe.store.scalars import ScalarWriter
 from hapi_probe.store.series_writer import SeriesWriter
+from hapi_probe.store.suspects import add_suspects
 from hapi_probe.store.tree import RankTree
 
 _StepRow = tuple[tuple[int, ...], tuple[float, ...], dict[str, float]]  # counters, times, metrics
@@ -66,6 +69,8 @@ class RunWriter:
             self._add_dataset(event)
         elif isinstance(event, Scalars):
             self._scalars.add(event)
+        elif isinstance(event, SuspectRows | SuspectFiles):
+            add_suspects(self.tree, event)
         elif isinstance(event, Fact):
             setattr(self._marker, event.name, event.value)
         elif isinstance(event, Lack):

@@ -30,11 +30,12 @@ def describe(run: Run, *, charts: bool = False) -> dict[str, Any]:
     facts["hardest_of"] = hardest and hardest | _of_its_epoch(facts, hardest)
     facts["ending"], facts["renumbered"] = _ending(facts), samples.renumbered()
     facts["confusion"], facts["ordinary"] = samples.confusion(), samples.ordinary()
+    facts["suspects"] = samples.suspects()
     options = run.info.get("options", {})
     facts["checks_health"] = bool(options.get("health", True))
     facts["scalars"] = [_scalar(*scalar, charts) for scalar in run.scalars.items()]
     # A run of an earlier release was stored without masking.
-    for name in ("findings", "notes", "other_notes", "hardest", "ordinary"):
+    for name in ("findings", "notes", "other_notes", "hardest", "ordinary", "suspects"):
         facts[name] = map_texts(masked, facts[name])
     if charts:
         facts["curves"], facts["depth"] = _curves(run), describe_depth(run)

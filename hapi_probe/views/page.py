@@ -42,7 +42,7 @@ _COMPACT = _Limits(5, 12, 6, 3, 3, 5, 0, 5, 500_000)
 def page_of(run: Run, *, compact: bool = False) -> str:
     """Under 5 MB, with no script and no link out. `compact` gives a fragment, for a notebook."""
     facts = describe(run, charts=True)
-    for name in ("path", "ending", "findings", "other_notes", "hardest", "ordinary"):
+    for name in ("path", "ending", "findings", "other_notes", "hardest", "ordinary", "suspects"):
         facts[name] = map_texts(with_relative_paths, facts[name])
     limits = _COMPACT if compact else _PAGE
     curves = [_curve(curve, facts) for curve in facts["curves"][: limits.curves]]

@@ -9,12 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from hapi_probe.record import HARDEST_KEPT, NAMED, ORDINARY, Finding, hardest_set, is_absent
+from hapi_probe.record import (
+    HARDEST_KEPT,
+    NAMED,
+    ORDINARY,
+    SUSPECTS,
+    Finding,
+    hardest_set,
+    is_absent,
+)
 from hapi_probe.store import hardest, tables
 from hapi_probe.store.previews import read_set
 from hapi_probe.store.snapshot import Snapshot
+from hapi_probe.store.suspects import has_suspects, ranked_suspects
 
-_MOST_PAIRS = 10
+_MOST_PAIRS, _SUSPECTS = 10, 12
 _Sample = dict[str, Any]
 
 
@@ -50,6 +59,21 @@ class RunSamples:
                     "samples": self._hardest_of(table, mode),
                 }
         return None
+
+    def suspects(self) -> dict[str, Any] | None:
+        """The training samples whose labels are likeliest wrong, each with a `suggested` one."""
+        if not has_suspects(self._snapshot):
+            return None
+        found, sets = ranked_suspects(self._snapshot, _SUSPECTS), read_set(self._snapshot, SUSPECTS)
+        previews = {preview["index"]: preview for each in sets for preview in each["samples"]}
+        classes, samples = _classes(sets) or _classes(self._ordinary), []
+        for index, label, suggested, _, file in found.tolist():
+            fields = previews[index]["fields"] if index in previews else []
+            sample = _sample({"index": index, "file": file or None, "fields": fields})
+            for name, value in (("label", label), ("suggested", suggested)):
+                sample[name], sample[f"{name}_name"] = value, classes.get(str(value))
+            samples.append(sample)
+        return {"ranked": found.ranked, "samples": samples}
 
     def confusion(self) -> dict[str, Any] | None:
         """The commonest wrong answers of the last evaluation, if its answers are classes."""

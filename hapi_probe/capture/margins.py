@@ -1,0 +1,117 @@
+"""Hold the scores and the labels of training steps, and turn them into margins in bulk."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from hapi_probe.bridge import tensors
+from hapi_probe.bridge.class_losses import classes_of, margins_of
+from hapi_probe.bridge.loader.recent import arrays_of
+from hapi_probe.bridge.transfer import DeviceQueue, Transfer
+from hapi_probe.step import LoadedBatch
+
+_MOST_VALUES = 1 << 20
+_MOST_FIELDS = 3
+
+
+class Margins(NamedTuple):
+    """The margins of some samples, with their labels and their best other classes."""
+
+    indices: np.ndarray
+    labels: np.ndarray
+    margins: np.ndarray
+    others: np.ndarray
+
+
+class _Held(NamedTuple):
+    """One call of a loss, and the fields of its batch that its labels may be."""
+
+    indices: np.ndarray
+    scores: Any
+    labels: Any
+    fields: list[Any]
+
+
+class HeldScores:
+    """Keeps a loss's arguments, which runs no operation, until `reduce` is called.
+
+    A call counts only if its labels prove to be a field of its batch, in that batch's order.
+    """
+
+    def __init__(self, queue: DeviceQueue, on_margins: Callable[[Any, Margins], None]) -> None:
+        self._queue, self._on_margins = queue, on_margins
+        self._held: list[_Held] = []
+        self._form: tuple[Any, ...] | None = None  # of the calls that are held
+        self._values = 0
+        self._field: int | None = None  # that has proved to hold the labels
+        self.dataset: Any = None  # stands for the dataset of what is held
+        self.calls = 0  # that were held
+
+    def add(self, batch: LoadedBatch, scores: Any, labels: Any, are_probabilities: bool) -> None:
+        rows, shape = batch.size, scores.shape
+        if shape[0] != rows or batch.indices is None:
+            return
+        form = shape[1:], scores.dtype, labels.shape[1:], labels.dtype, are_probabilities
+        if self._form is not None and form != self._form:  # another task's
+            return
+        fields: list[Any] = []
+        forms = [rows], [rows, 1], labels.shape
+        for field in arrays_of(batch):
+            if list(field.shape) in forms and len(fields) < _MOST_FIELDS:
+                fields.append(field.copy() if type(field) is np.ndarray else field.detach())
+        if fields:
+            self._form = form
+            self._held.append(_Held(batch.indices, scores.detach(), labels.detach(), fields))
+            self.calls, self._values = self.calls + 1, self._values + math.prod(shape)
+        if self._values > _MOST_VALUES:
+            self.reduce()
+
+    def discard(self) -> None:
+        """Forget what is held, and which loss it was of."""
+        self._held, self._values, self._form, self._field = [], 0, None, None
+
+    def reduce(self) -> None:
+        """Compute the margins where the scores are. Those on a device come with the next wait."""
+        held, self._held, self._values = self._held, [], 0
+        if not held or self._form is None:
+            return
+        with tensors.no_grad_eager():
+            indices, scores, labels, fields = zip(*held, strict=True)
+            classes = classes_of(paddle.concat(labels))
+            columns = [classes, *margins_of(paddle.concat(scores), classes, self._form[-1])]
+            columns += [classes_of(_joined(parts)) for parts in zip(*fields, strict=False)]
+            table = paddle.stack(columns)
+        deliver = functools.partial(self._deliver, self.dataset, indices)
+        if tensors.on_host(table):
+            deliver(tensors.to_numpy(table))
+        else:
+            self._queue.waiting.append(
+                functools.partial(Transfer.add, tensor=table, deliver=deliver)
+            )
+
+    def _deliver(self, dataset: Any, batches: tuple[np.ndarray, ...], table: np.ndarray) -> None:
+        labels, margins, others, *fields = table
+        indices, sizes = np.concatenate(batches), list(map(len, batches))
+        starts = np.cumsum([0, *sizes[:-1]])
+        # A script may number its classes from 1, and subtract that.
+        shifts = [np.asarray(field - labels) for field in fields]
+        agree = [np.minimum.reduceat(s, starts) == np.maximum.reduceat(s, starts) for s in shifts]
+        if self._field is None and np.any(agree):
+            self._field = int(np.argmax(np.sum(agree, 1) + np.equal(shifts, 0).mean(1) / 2))
+        if self._field is None or self._field >= len(agree):
+            return
+        rows = np.repeat(agree[self._field], sizes) & (indices >= 0) & np.isfinite(margins)
+        found = indices[rows], labels[rows].astype(int), margins[rows], others[rows].astype(int)
+        self._on_margins(dataset, Margins(*found))
+
+
+def _joined(parts: tuple[Any, ...]) -> paddle.Tensor:
+    if isinstance(parts[0], np.ndarray):
+        return paddle.to_tensor(np.concatenate(parts).astype("float32"))
+    return paddle.concat(parts)

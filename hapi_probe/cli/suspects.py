@@ -1,0 +1,38 @@
+"""`hapi-probe suspects`: the training samples whose labels are likeliest wrong."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from hapi_probe import text
+from hapi_probe.cli import choose, output
+from hapi_probe.errors import OptionError
+from hapi_probe.views.export import export_table
+from hapi_probe.views.files import checked_suffix
+
+_PRINTED = 20
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.output is not None:
+        if "://" in options.output:
+            raise OptionError("The ranking is written on this machine. Give -o a path, not a URL.")
+        checked_suffix(path := Path(options.output).expanduser(), [".csv"])
+    found = choose.run_at(options.run, None).suspects(
+        options.n or (None if options.output else _PRINTED)
+    )
+    names = list(found.dtype.names or ())
+    if options.output is not None:
+        files = export_table({name: found[name] for name in names}, path)
+        line = f"Wrote {text.counted(len(found), 'sample')} to {path}, the likeliest first."
+        output.report(options.json, {"files": list(map(str, files)), "rows": len(found)}, [line])
+        return 0
+    rows = found.tolist()
+    cells = [[*map(str, row[:3]), f"{row[3]:.3g}", row[4]] for row in rows]
+    document = {
+        "ranked": found.ranked,
+        "suspects": [dict(zip(names, row, strict=True)) for row in rows],
+    }
+    output.report(options.json, document, [f"{found.title}:", *output.table(names, cells)])
+    return 0

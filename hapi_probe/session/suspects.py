@@ -1,0 +1,189 @@
+"""Rank the training samples by how likely their labels are wrong, while training goes by."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hapi_probe.bridge import ranks, tensors
+from hapi_probe.bridge.class_losses import watch_class_losses
+from hapi_probe.bridge.loader.recent import arrays_of
+from hapi_probe.bridge.watcher import Watcher
+from hapi_probe.capture.excerpts import excerpts_of, rows_on_host
+from hapi_probe.capture.margins import HeldScores, Margins
+from hapi_probe.errors import OUTSIDE_ERRORS, best_effort
+from hapi_probe.privacy import masked
+from hapi_probe.record import SUSPECTS, Fact, Preview, Previews, SuspectFiles, SuspectRows
+from hapi_probe.session.dataset_facts import DatasetFacts
+from hapi_probe.session.dataset_numbers import Identity
+from hapi_probe.session.recorder import Recorder
+from hapi_probe.stats.margins import MarginTally
+from hapi_probe.step import Clock, LoadedBatch, Step, StepListener
+
+_PICTURED = 32
+_FILES_AT_ONCE = 20_000
+# The ranking is stored anew once the samples have been seen so many times as often.
+_GROWTH_AT_A_PASS, _GROWTH_AT_THE_END = 2, 1.2
+_UNPROVEN = "the training samples' indices were not proven"
+_UNSTEADY = "a sample's label changes from one reading to the next"
+
+
+@dataclass
+class Ranking:
+    """What is known of one training dataset's samples. It lasts over all calls of `fit`."""
+
+    dataset: Identity
+    tally: MarginTally | None
+    stored: tuple[int, int] = (0, 0)  # the visits and the samples that the run has
+    has_files: bool = False
+    previews: dict[int, Preview] = field(default_factory=dict)
+
+
+class Suspects(StepListener):
+    """Keeps each training step's scores, also of plain steps, and stores the samples' margins."""
+
+    def __init__(self, recorder: Recorder, clock: Clock) -> None:
+        self._recorder, self._clock = recorder, clock
+        self._watcher = Watcher(lambda own: watch_class_losses(own, self._on_loss), lasting=True)
+        self._scores = HeldScores(recorder.device_queue, self._add)
+        self._batch: LoadedBatch | None = None
+        self._source: Any = None  # of the pass's first training batch; another loader's are skipped
+        self._facts: DatasetFacts | None = None
+        self._wanted: np.ndarray | None = None  # for each sample, whether it needs a preview
+        self._proves: Step | None = None  # the running step, if it is to prove the indices
+        self._calls_before = 0
+        self._has_new_previews = self._has_loss = self._has_trained = False
+
+    def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
+        if batch.mode == "train" and self._source is None:
+            self._source = batch.source
+            self._scores.dataset = self._recorder.datasets.of_batch(batch)
+        self._batch = batch if batch.source is self._source and batch.mode == "train" else None
+        if self._wanted is not None and self._batch is not None and batch.indices is not None:
+            rows = self._wanted.take(batch.indices, mode="clip") & (batch.indices >= 0)
+            if rows.any():
+                self._take_previews(
+                    batch, batch.indices[rows].tolist(), np.flatnonzero(rows).tolist()
+                )
+
+    def on_step_begin(self, step: Step) -> None:
+        self._calls_before, self._has_loss = self._scores.calls, False
+        if step.mode == "train" and (step.recorded or not self._has_trained):
+            self._proves, self._has_trained = step, True
+            self._watcher.start()
+
+    def on_step_error(self, step: Step, error: BaseException) -> None:
+        self._proves = self._batch = None
+
+    def on_step_end(self, step: Step) -> None:
+        """Watch until the next recorded step only if this one's rows were its batch's."""
+        batch, self._batch = self._batch, None
+        if step is not self._proves:
+            return
+        self._proves = None
+        if self._has_loss and not step.recorded:
+            step.trace_calls()
+        is_proven = batch is not None and batch.indices is not None and batch in step.batches
+        if is_proven and self._scores.calls > self._calls_before:
+            return self._scores.reduce()
+        if batch is not None or self._source is None:
+            self._watcher.stop()
+            self._scores.discard()
+        if self._has_loss and not is_proven and self._recorder.ranking is None:
+            self._recorder.emit(Fact("suspects", {"reason": _UNPROVEN}))
+
+    def on_pass_end(self, mode: str) -> None:
+        if mode == "train":
+            self._finish(_GROWTH_AT_A_PASS)
+
+    def close(self) -> None:
+        self._watcher.stop()
+        self._finish(_GROWTH_AT_THE_END)
+        self._facts = self._proves = None
+
+    def _on_loss(self, scores: Any, labels: Any, are_probabilities: bool) -> None:
+        self._has_loss = True
+        if self._batch is not None and not self._clock.is_probes_turn:
+            try:
+                self._scores.add(self._batch, scores, labels, are_probabilities)
+            except Exception:
+                fault = self._recorder.check_fault
+                with best_effort("keeping the samples' margins", fault, expected=OUTSIDE_ERRORS):
+                    raise
+
+    def _add(self, dataset: Identity, found: Margins) -> None:
+        recorder, ranking = self._recorder, self._recorder.ranking
+        if not (dataset.length and len(found.indices)) or found.indices.max() >= dataset.length:
+            return
+        # A script may build its dataset anew for each epoch, or for each fold.
+        is_alike = ranking and (ranking.dataset.name, ranking.dataset.length) == (
+            dataset.name,
+            dataset.length,
+        )
+        if ranking is not None and is_alike:
+            differs = ranking.tally is None or ranking.tally.contradicts(*found[:2])
+            if differs and ranking.dataset is dataset:
+                if ranking.tally is not None:
+                    recorder.emit(Fact("suspects", {"reason": _UNSTEADY}))
+                ranking.tally = self._wanted = None
+                return
+            is_alike = not differs
+        if ranking is None or not is_alike:
+            tally = MarginTally(dataset.length, ranks.rank_and_count()[1])
+            ranking = recorder.ranking = Ranking(dataset, tally)
+            self._wanted, self._has_new_previews = None, True
+        if ranking.tally is not None:
+            ranking.tally.add(*found)
+
+    def _finish(self, growth: float) -> None:
+        source, self._source, self._batch = self._source, None, None
+        self._scores.reduce()
+        if self._scores.calls:
+            self._recorder.device_queue.fetch()
+        if (ranking := self._recorder.ranking) is None or (tally := ranking.tally) is None:
+            return
+        if source is not None and self._recorder.options.previews:
+            self._facts = DatasetFacts(self._recorder, source)
+            self._choose_previews(ranking, tally)
+        if tally.visits >= growth * ranking.stored[0] or tally.seen() > ranking.stored[1]:
+            self._recorder.emit(SuspectRows(tally.rows(), is_new=not ranking.stored[0]))
+            ranking.stored = tally.visits, tally.seen()
+            self._store_files(ranking, len(tally))
+        if self._has_new_previews and self._facts is not None:
+            self._has_new_previews = False
+            self._recorder.emit(
+                Previews(SUSPECTS, -1, list(ranking.previews.values()), self._facts.classes)
+            )
+
+    def _store_files(self, ranking: Ranking, count: int) -> None:
+        facts, had_files, ranking.has_files = self._facts, ranking.has_files, True
+        if had_files or facts is None or self._recorder.rank or facts.file_of(0) is None:
+            return
+        for first in range(0, count, _FILES_AT_ONCE):
+            indices = range(first, min(first + _FILES_AT_ONCE, count))
+            self._recorder.emit(SuspectFiles([masked(facts.file_of(n) or "") for n in indices]))
+
+    def _choose_previews(self, ranking: Ranking, tally: MarginTally) -> None:
+        """The likeliest samples so far get their previews when the next pass brings them."""
+        lowest, known = tally.lowest(_PICTURED).tolist(), ranking.previews
+        others = [index for index in known if index not in lowest]
+        for index in others[:-_PICTURED]:
+            del known[index]
+        self._wanted = None
+        if missing := [index for index in lowest if index not in known]:
+            self._wanted = np.zeros(len(tally), bool)
+            self._wanted[missing] = True
+
+    def _take_previews(self, batch: LoadedBatch, indices: list[int], rows: list[int]) -> None:
+        if (ranking := self._recorder.ranking) is None or self._facts is None:
+            return
+        with tensors.no_grad_eager():
+            excerpts = excerpts_of(arrays_of(batch)[:1], [], batch.size)
+            taken = rows_on_host(excerpts, rows, self._recorder.device_queue)
+        for index, own in zip(indices, taken, strict=True):
+            ranking.previews[index] = Preview(
+                "train", -1, index, own, normalised_by=self._facts.normalised_by
+            )
+        self._has_new_previews = True

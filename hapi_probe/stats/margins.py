@@ -1,0 +1,67 @@
+"""Sum up each training sample's margins, which show how well its label fits it.
+
+A margin is the label's score less the best other class's (Pleiss et al., 2020).
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hapi_probe.record import SUSPECT_ROW
+
+_VISITS_THAT_COUNT, _FIRST_WEIGHT = 10, 0.3
+
+
+class MarginTally:
+    """A weighted mean of each sample's margins, and a running vote for its best other class."""
+
+    def __init__(self, samples: int, ranks: int = 1) -> None:
+        self._ranks = ranks
+        self._labels, self._suggested = np.zeros((2, samples), np.int32)
+        self._totals, self._weights, self._votes = np.zeros((3, samples), np.float32)
+        self._visits = np.zeros(samples, np.uint16)
+        self.visits = 0  # of all samples
+
+    def __len__(self) -> int:
+        return len(self._visits)
+
+    def contradicts(self, indices: np.ndarray, labels: np.ndarray) -> bool:
+        """Return True if one of these samples has had another label."""
+        return bool(((self._labels[indices] != labels) & (self._visits[indices] > 0)).any())
+
+    def add(
+        self, indices: np.ndarray, labels: np.ndarray, margins: np.ndarray, others: np.ndarray
+    ) -> None:
+        """Count a visit of each of these samples, with the best class beside its label."""
+        visits = self._visits[indices].astype(np.float32)
+        # A network knows nothing at first, and later it memorises the wrong labels.
+        weights = np.minimum(visits + _FIRST_WEIGHT, 1)
+        weights /= (1 + visits * self._ranks / _VISITS_THAT_COUNT) ** 3
+        np.add.at(self._totals, indices, weights * margins)
+        np.add.at(self._weights, indices, weights)
+        leaders = self._suggested[indices]
+        votes = self._votes[indices] + np.where(leaders == others, weights, -weights)
+        self._suggested[indices] = np.where(votes < 0, others, leaders)
+        self._votes[indices], self._labels[indices] = np.abs(votes), labels
+        self._visits[indices] = np.minimum(visits + 1, np.iinfo(np.uint16).max)
+        self.visits += len(indices)
+
+    def seen(self) -> int:
+        return int(np.count_nonzero(self._visits))
+
+    def lowest(self, count: int) -> np.ndarray:
+        """Return the indices of up to `count` samples with the lowest mean margins."""
+        seen = np.flatnonzero(self._visits)
+        if len(seen) <= count:
+            return seen
+        return seen[np.argpartition(self._totals[seen] / self._weights[seen], count)[:count]]
+
+    def rows(self) -> np.ndarray:
+        """Return a SUSPECT_ROW for each sample that has been seen."""
+        seen = np.flatnonzero(self._visits)
+        rows = np.empty(len(seen), SUSPECT_ROW)
+        rows["index"], rows["label"] = seen, self._labels[seen]
+        rows["suggested"], rows["votes"] = self._suggested[seen], self._votes[seen]
+        rows["weight"] = self._weights[seen]
+        rows["margin"] = self._totals[seen] / rows["weight"]
+        return rows
