@@ -30,9 +30,18 @@ _COPIES = frozenset(
 _COMPARISONS = frozenset(
     ("sub", "subtract", "huber_loss", "bce_loss", "sigmoid_cross_entropy_with_logits")
 )
-_REDUCING = REDUCTIONS | {"mean_all"}
+ARGMAX, _EQUALITIES, _PRODUCTS = "argmax", ("eq", "equal"), ("mul", "rmul", "multiply")
+_OF_ANY_TENSOR = REDUCTIONS | {"mean_all", ARGMAX}  # are noted also where no output led to them
 _OF_NUMBERS = REDUCTIONS | {"getitem"}  # they leave a number as it is
-_ALWAYS = {CROSS_ENTROPY, LIKELIHOOD, *_REDUCING, *ADDITIONS, *SCALINGS, *_COPIES}
+_ALWAYS = {
+    CROSS_ENTROPY,
+    LIKELIHOOD,
+    *_OF_ANY_TENSOR,
+    *_EQUALITIES,
+    *ADDITIONS,
+    *SCALINGS,
+    *_COPIES,
+}
 _MOST_TERMS = 2000
 _PASSED_THROUGH = ("hapi_probe.", "paddle.tensor.", "paddle.utils.", "paddle.base.", "decorator")
 _PADDLES_LOSSES = ("paddle.nn.functional.loss", "paddle.nn.layer.loss")
@@ -57,6 +66,7 @@ class Scored(NamedTuple):
     labels: paddle.Tensor
     axis: int  # of the classes
     ignored: int  # the label that does not count
+    version: int  # of the scores, which rises if they are changed in place
 
 
 @dataclass(eq=False, slots=True)
@@ -74,6 +84,7 @@ class Term:
     value: Any = None  # of a number, of what was reduced to one, and of a loss over classes
     blocks: int | None = None  # where the batch is in `value`, as in `Lineage`
     scored: Scored | None = None
+    mask: Any = None  # by which the losses over classes were multiplied
     compared: tuple[Any, ...] | None = None  # a prediction and a label of one number a sample
 
     @property
@@ -96,6 +107,7 @@ class TermTracer:
     def __init__(self, on_fault: OnFault) -> None:
         self.terms: list[Term] = []
         self.rows = 0
+        self.has_square_output = False  # its second axis may be the batch, as well as its first
         self._on_fault, self._watcher = on_fault, Watcher(self._install)
         self._of_tensors: dict[int, tuple[weakref.ref[Any], Term]] = {}
         self._lineage = lineage.Lineage()
@@ -109,7 +121,9 @@ class TermTracer:
             self._lineage.begin([], rows)
         self.rows, self._names = rows, names
         for name, tensor in outputs:
-            if tensor.shape[:1] == [rows]:
+            may_be_by_time = tensor.shape[1:2] == [rows] and rows > 1 and tensor.ndim != 4
+            self.has_square_output |= may_be_by_time
+            if tensor.shape[:1] == [rows] and not (may_be_by_time and tensor.ndim > 2):
                 self._lineage.add(tensor)
             self._outputs += [tensor] if names is None else []
             is_number = not tensor.ndim or (tensor.shape == [1] and rows > 1)
@@ -123,8 +137,9 @@ class TermTracer:
         """Stop watching, and let go of every tensor."""
         self._watcher.stop()
         for term in self.terms:
-            term.value = term.scored = term.compared = None
+            term.value = term.scored = term.mask = term.compared = None
         self.terms, self._of_tensors, self._outputs, self.rows = [], {}, [], 0
+        self.has_square_output = False
 
     def term_of(self, tensor: Any) -> Term | None:
         known = self._of_tensors.get(id(tensor))
@@ -139,7 +154,7 @@ class TermTracer:
             return operation(*args, **named)
         given = lineage.tensor_arguments(args, named)
         operands = tuple(map(self.term_of, given))
-        if not (any(operands) or name in _REDUCING):
+        if not (any(operands) or name in _OF_ANY_TENSOR):
             return operation(*args, **named)
         try:
             self._is_busy = True
@@ -167,6 +182,8 @@ class TermTracer:
             if first is not None and results:
                 self._of_tensors[id(results[0])] = weakref.ref(results[0]), first
             return
+        if name == ARGMAX or name in _EQUALITIES:
+            return self._note_prediction(name, given, operands, results[0])
         if name in ADDITIONS and self._outputs:
             operands = tuple(map(self._unless_hidden, operands, given))
         own = [each for each in operands if each is not None and each.has_output]
@@ -186,15 +203,47 @@ class TermTracer:
             term = Term(name, (settings, number), operands, site, bool(own), False, is_moved)
             if name in (CROSS_ENTROPY, LIKELIHOOD):
                 axis, ignored = (1, args[3]) if name == LIKELIHOOD else (args[6], args[5])
-                term.scored = Scored(args[0].detach(), tensors.snapshot(args[1]), axis, ignored)
+                term.scored = Scored(
+                    args[0].detach(),
+                    tensors.snapshot(args[1]),
+                    axis,
+                    ignored,
+                    args[0].inplace_version,
+                )
             elif name in _COMPARISONS and len(own) == 1 and len(given) > 1:
                 pair = given[:2] if operands[0] is own[0] else given[1::-1]
                 if set(map(tensors.count_of, pair)) == {self.rows}:
                     term.compared = tuple(map(tensors.snapshot, pair))
+            elif name in _PRODUCTS and len(own) == 1 and own[0].scored and len(given) == 2:
+                other = given[operands[0] is own[0]]
+                if (
+                    tensors.count_of(other)
+                    == tensors.count_of(made)
+                    == tensors.count_of(own[0].value)
+                ):
+                    term.mask = own[0].mask = tensors.snapshot(other)
             self._add(made, term, given)
         if name == LIKELIHOOD and args[-1] != "none":
             total = Term(args[-1], (), (term,), site, bool(own), False, is_moved)
             self._add(results[1], total, results[:1])
+
+    def _note_prediction(
+        self, name: str, given: list[Any], operands: tuple[Term | None, ...], result: Any
+    ) -> None:
+        """Keep the classes that the script picks, and the labels that it compares them with."""
+        if name == ARGMAX:
+            term = Term(ARGMAX, (), operands[:1], has_output=False, value=tensors.snapshot(result))
+            self.terms.append(term)
+            self._of_tensors[id(result)] = weakref.ref(result), term
+            return
+        picks = [n for n, each in enumerate(operands) if each is not None and each.name == ARGMAX]
+        if len(picks) > 1:  # one of them may be of one-hot labels
+            picks = [n for n in picks if operands[n].own_operands]  # type: ignore[union-attr]
+        if len(picks) == 1 and len(given) == 2 and set(map(tensors.count_of, given)) == {self.rows}:
+            pair = given if picks == [0] else given[::-1]
+            self.terms.append(
+                Term(name, has_output=False, compared=tuple(map(tensors.snapshot, pair)))
+            )
 
     def _unless_hidden(self, term: Term | None, tensor: Any) -> Term | None:
         """Return a new term for what comes from an output unseen, and would pass for a penalty."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,13 @@ import paddle
 
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.terms import Term, TermTracer
-from hapi_probe.capture.loop_labels import Answers, LabelPlace, answers_of, is_reordered
-from hapi_probe.capture.loss_formula import Formula, Found, paddles_loss
+from hapi_probe.capture.loop_labels import Answers, LabelPlace, answers_in, is_reordered
+from hapi_probe.capture.loss_formula import Formula, Found, cross_entropy_alone, paddles_loss
 from hapi_probe.record import Note
 from hapi_probe.step import Call, Reporter, Step
 
-_MOST_CALLS = 4
+_FEW_CALLS, _MOST_CALLS = 4, 256
+_MOST_RETRIES = 8
 _NOT_PROVEN = (
     "Some evaluation steps have no loss: they were not seen to compute, just once, the one that "
     "training minimises. To store another, use `with probe.step('eval') as step` and "
@@ -32,6 +34,7 @@ class Learned:
     formula: Formula | None = None
     labels: LabelPlace | None = None
     has_trained: bool = False
+    operations: frozenset[str] = frozenset()  # that a training step has applied to an output
 
 
 class LoopLosses:
@@ -43,12 +46,12 @@ class LoopLosses:
     def __init__(self, learned: Learned, reporter: Reporter) -> None:
         self._learned, self._reporter = learned, reporter
         self._tracer = TermTracer(reporter.fault)
-        self._outputs: dict[Any, paddle.Tensor] = {}  # by their network's class, call and part
-        self._calls: collections.Counter[str] = collections.Counter()
+        self._outputs: dict[Any, paddle.Tensor] = {}  # by their network's class, and their part
         self._roots: list[Term | None] = []  # what backward was called on
         self._of_metric: list[Answers] = []
         self._watched: collections.Counter[str] = collections.Counter()  # steps, by mode
-        self._learns = False
+        self._learns = self._has_changed = False  # training's loss is no longer the known one
+        self._retries = 0
 
     def on_forward(self, step: Step) -> None:
         self._tracer.pause()
@@ -57,20 +60,21 @@ class LoopLosses:
             # Every operation is watched in the 1st, 4th, 16th... step: a loss may gain terms.
             is_due = count.bit_count() == count.bit_length() % 2 == 1
             is_unknown = not self._learned.has_trained and count == 1
+            is_due |= self._has_changed and self._retries <= _MOST_RETRIES
             self._learns = is_due if step.mode == "train" else is_unknown
 
     def on_return(self, step: Step, call: Call, output: Any) -> None:
         if len(step.calls) > _MOST_CALLS:
             return self.stop()
-        found = {}
+        found, formula = {}, self._learned.formula
         if call.has_gradient or step.mode != "train":
-            self._calls[kind := type(call.layer).__name__] += 1
             parts = tensors.parts(output, leaf=lambda item: isinstance(item, paddle.Tensor))
-            found = {(kind, self._calls[kind], name): tensor for name, tensor in parts}
+            found = {(type(call.layer).__name__, name): tensor for name, tensor in parts}
         self._outputs |= {key: tensor.detach() for key, tensor in found.items()}
-        formula = self._learned.formula
-        names = None if self._learns else frozenset() if formula is None else formula.names
-        self._tracer.follow(found.items(), call.size, names)
+        is_used = formula is not None and not formula.outputs.isdisjoint(found)
+        if self._learns or is_used or len(step.calls) <= _FEW_CALLS:  # else it is a cell in a loop
+            names = None if self._learns else self._learned.operations
+            self._tracer.follow(found.items(), call.size, names)
 
     def on_before_backward(self, losses: Sequence[paddle.Tensor]) -> None:
         self._tracer.pause()
@@ -84,7 +88,6 @@ class LoopLosses:
     def stop(self) -> None:
         self._tracer.forget()
         self._outputs, self._roots, self._of_metric, self._learns = {}, [], [], False
-        self._calls.clear()
 
     def on_step_end(self, step: Step) -> None:
         try:
@@ -97,53 +100,49 @@ class LoopLosses:
 
     def _fill_in(self, step: Step) -> None:
         terms, rows, learned = self._tracer.terms, self._tracer.rows, self._learned
-        scored = [term for term in terms if term.scored is not None and term.has_output]
-        answers = answers_of(scored[0].scored) if scored else None  # type: ignore[arg-type]
         if self._learns:
-            self._learn(step, scored, answers)
+            self._learn(step)
         found = None if learned.formula is None or not rows else learned.formula.find(terms, rows)
-        if step.mode != "train" and "loss" not in step.metrics:
-            if found is not None:
+        if step.mode == "train":
+            self._has_changed = found is None and learned.formula is not None
+            self._retries += self._has_changed
+        elif "loss" not in step.metrics:
+            if (found := found or cross_entropy_alone(terms, rows)) is not None:
                 step.metrics["loss"] = _number(found.loss)
-            elif not self._learns and any(term.is_number and term.has_output for term in terms):
+            elif not self._learns and any(
+                t.has_output and (t.is_number or t.scored) for t in terms
+            ):
                 self._reporter.emit(Note(_NOT_PROVEN))
-        in_order = not (scored and scored[0].is_moved)
-        if len(scored) != 1:
-            answers, in_order = self._other_answers(step), True
+        answers = answers_in(terms, self._of_metric, functools.partial(self._at_place, step))
         if answers is not None and "acc" not in step.metrics:
             hits, counted = step.hits = answers.hits()
             step.metrics |= {"acc": hits / counted} if counted else {}
-        batches = {call.batch for call in step.calls}
-        if len(batches) == 1 and in_order:
+        scored = [term for term in terms if term.scored is not None]
+        is_unsure = any(term.is_moved for term in scored) or (
+            self._tracer.has_square_output and not (scored or answers)
+        )
+        if len(batches := {call.batch for call in step.calls}) == 1 and not is_unsure:
             own = _of_samples(found, answers, rows)
             labels = own.get("label")
             if own and (labels is None or not is_reordered(np.ravel(labels), step.calls[0].batch)):
                 step.per_sample[batches.pop()] = own
 
-    def _learn(self, step: Step, scored: list[Term], answers: Answers | None) -> None:
-        learned, rows = self._learned, self._tracer.rows
+    def _learn(self, step: Step) -> None:
+        learned, terms, rows = self._learned, self._tracer.terms, self._tracer.rows
         if step.mode != "train":
-            if (root := paddles_loss(self._tracer.terms)) is not None:
-                learned.formula = Formula(root, rows)
-        elif self._roots:
-            root = self._roots[0] if len(self._roots) == 1 else None
-            learned.formula = Formula(root, rows) if root and root.has_output else None
-            learned.has_trained, learned.labels = True, None
-            given = [term.scored for term in scored if term.scored is not None]
-            if answers is not None and all(
-                _are_equal(each.labels, given[0].labels) for each in given
-            ):
-                classes = given[0].scores.shape[given[0].axis]
-                learned.labels = LabelPlace.of(answers, classes, self._outputs, step.calls[0].batch)
+            roots = [paddles_loss(terms)]
+        elif roots := self._roots:
+            learned.has_trained = True
+            learned.labels = LabelPlace.of(terms, self._outputs, step.calls[0].batch)
+        else:
+            return
+        known = [root for root in roots if root is not None and root.has_output]
+        learned.operations = frozenset(term.name for root in known for term in root.below())
+        learned.formula = Formula(known[0], rows) if len(known) == len(roots) == 1 else None
 
-    def _other_answers(self, step: Step) -> Answers | None:
-        """Without one loss over classes, they are at training's place or were given to a metric."""
+    def _at_place(self, step: Step) -> Answers | None:
         place, calls = self._learned.labels, step.calls
-        if place and len(calls) == 1 and (found := place.read(self._outputs, calls[0].batch)):
-            return found
-        given = self._of_metric
-        agree = all(_are_equal(each[:2], given[0][:2]) for each in given)
-        return given[0] if given and agree else None
+        return place.read(self._outputs, calls[0].batch) if place and len(calls) == 1 else None
 
 
 def _of_samples(found: Found | None, answers: Answers | None, rows: int) -> dict[str, Any]:
@@ -157,10 +156,6 @@ def _of_samples(found: Found | None, answers: Answers | None, rows: int) -> dict
     if len(compared) == 1:
         own["prediction"], own["label"] = map(tensors.as_numbers, compared[0])
     return own
-
-
-def _are_equal(one: Any, other: Any) -> bool:
-    return np.array_equal(tensors.as_numbers(one), tensors.as_numbers(other))
 
 
 def _number(tensor: paddle.Tensor) -> Any:

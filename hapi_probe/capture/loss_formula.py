@@ -18,10 +18,13 @@ _DEEPEST = 100
 
 def _counted(term: Term) -> Any:
     """Return, for each of a term's values, whether its label counts; None if all of them do."""
-    scored = term.scored
+    shape = term.value.shape
+    counts = None if term.mask is None else (term.mask.reshape(shape) != 0).astype("float32")
+    scored = term.scored or (term.own_operands[0].scored if counts is not None else None)
     if scored is None or scored.labels.is_floating_point():
-        return None
-    return (scored.labels != scored.ignored).astype("float32").reshape(term.value.shape)
+        return counts
+    is_kept = (scored.labels != scored.ignored).astype("float32").reshape(shape)
+    return is_kept if counts is None else is_kept * counts
 
 
 def _mean_of_counted(term: Term, rows: int) -> Any:
@@ -59,7 +62,7 @@ class Formula:
         self._forms = [root]  # from the whole loss down to its core
         while (inner := _inside(self._forms[-1])) is not None:
             self._forms.append(inner)
-        self.names = frozenset(term.name for term in root.below())
+        self.outputs = {term.settings for term in root.below() if term.name == OUTPUT}
         self._reduced = _reduced_alone(self._forms[-1], rows)
 
     def find(self, terms: Sequence[Term], rows: int) -> Found | None:
@@ -82,6 +85,8 @@ class Formula:
         matches = [term for term in numbers if same(losses, term, 0)]
         if len(matches) != 1 or _is_part_of_more(matches[0], terms):
             return None
+        if any(term.name == "mean" and matches[0] in term.operands for term in terms):
+            way = _mean_of_counted  # that is what the script prints
         is_sum = way is not _WAYS[0] and way is not _WAYS[1]
         of_samples = _by_sample(matches[0], rows, is_sum)
         of_samples = None if of_samples is None else sign * of_samples
@@ -99,6 +104,24 @@ def paddles_loss(terms: Sequence[Term]) -> Term | None:
     inner = {each for term in losses for each in term.below() if each is not term}
     outer = [term for term in losses if term not in inner]
     return outer[0] if len(outer) == 1 and not _is_part_of_more(outer[0], terms) else None
+
+
+def cross_entropy_alone(terms: Sequence[Term], rows: int) -> Found | None:
+    """Return a step's cross-entropy if it has made nothing else of its outputs.
+
+    That is its loss also where training mixes its samples or has further terms.
+    """
+    if (root := paddles_loss(terms)) is None:
+        return None
+    parts = set(root.below())
+    if len(scored := [term for term in parts if term.scored is not None]) != 1:
+        return None
+    others = (term for term in terms if term.has_output and term.is_number and term not in parts)
+    if any(root not in term.below() for term in others):
+        return None
+    if root.name == "sum":
+        return Found(_mean_of_counted(scored[0], rows), _by_sample(scored[0], rows, False), root)
+    return Found(root.value, _shares(root, rows), root)
 
 
 def _factor(term: Term) -> float | None:
@@ -136,7 +159,11 @@ def _is_same(one: Term, other: Term, same: Callable[[Term, Term, int], bool], de
 def _the_only(matches: list[Term], terms: Sequence[Term], rows: int) -> Found | None:
     if len(matches) > 1 and len({tensors.mean_of(term.value) for term in matches}) > 1:
         return None
-    if _is_part_of_more(term := matches[0], terms):
+    term = matches[0]
+    for later in terms:  # one of Paddle's losses goes on from its sum to its mean
+        if later.is_number and term in later.operands and later.site and later.site.is_in_a_loss:
+            term = later
+    if _is_part_of_more(term, terms):
         return None
     return Found(term.value, _shares(term, rows), term)
 

@@ -8,7 +8,16 @@ import paddle
 import pytest
 from paddle import metric, nn
 
-from tests.automatic.parts import arrays, cross_entropy, loader, made, numbered, probed, update
+from tests.automatic.parts import (
+    arrays,
+    cross_entropy,
+    loader,
+    made,
+    numbered,
+    probed,
+    train,
+    update,
+)
 
 pytestmark = pytest.mark.compat
 
@@ -128,3 +137,18 @@ def test_no_metric_is_held_and_no_wrapper_is_left():
 
     looped(metric.Accuracy, give, batches=lambda count, seed=0: loader(8, seed))
     assert originals == (metric.Accuracy.update, Worst.update, paddle._legacy_C_ops.accuracy)
+
+
+def test_a_metric_that_is_given_a_whole_pass_at_once_has_its_value():
+    areas = []
+
+    def script():
+        (network, optimizer), own = made(), metric.Auc()
+        train(network, optimizer, loader())
+        network.eval()
+        parts = [binary(network(x), y) for x, y in loader(20, seed=1)]
+        own.update(*map(np.concatenate, zip(*parts, strict=True)))
+        areas[:] = [own.accumulate()]
+        return network
+
+    assert probed(script, health=False).epochs("eval")["auc"].tolist() == areas

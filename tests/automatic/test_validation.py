@@ -130,6 +130,13 @@ APART = {
         F.cross_entropy,
         lambda z, y: F.cross_entropy(z, y, reduction="none").numpy().mean(),
     ),
+    "focal in training": (focal, F.cross_entropy),
+    "mixed in training": (
+        lambda z, y: 0.7 * F.cross_entropy(z, y) + 0.3 * F.cross_entropy(z, y.flip(0)),
+        F.cross_entropy,
+    ),
+    "weighted in training": (LOSSES["weighted"], F.cross_entropy),
+    "summed in training": (LOSSES["summed"], F.cross_entropy),
     "beside an error": (
         lambda z, y: F.mse_loss(z, one_hot(y)),
         lambda z, y: (F.l1_loss(z, one_hot(y)), F.mse_loss(z, one_hot(y)))[1],
@@ -164,8 +171,12 @@ def test_each_validation_sample_has_its_loss_label_and_prediction(eval_every):
 @pytest.mark.parametrize(
     ("in_training", "in_validation"),
     [
-        (focal, F.cross_entropy),
-        (lambda z, y: F.cross_entropy(z, y) + 0.1 * z.square().mean(), F.cross_entropy),
+        (F.cross_entropy, focal),
+        (LOSSES["weighted terms"], LOSSES["squared"]),
+        (
+            LOSSES["two terms"],
+            lambda z, y: F.cross_entropy(z, y).item() + LOSSES["squared"](z, y).item(),
+        ),
         (F.cross_entropy, lambda z, y: F.cross_entropy(z, y) + F.cross_entropy(-z, y)),
         (
             lambda z, y: (z - one_hot(y)).square().mean(),
@@ -388,3 +399,136 @@ def test_one_function_that_evaluates_two_sets_in_a_row_has_two_datasets():
     run, seen = trained_then(validate, batches=arrays)
     assert run.epochs("eval")["dataset"].tolist() == [0, 1, 0, 1]
     assert run.epochs("eval")["loss"] == pytest.approx(np.ravel(seen))
+
+
+def hits_of(scores, labels):
+    return np.mean(scores.numpy().argmax(1) == labels.numpy()[:, 0])
+
+
+class TwoHeads(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.helper, self.main = nn.Linear(6, 4), nn.Linear(6, 4)
+
+    def forward(self, x):
+        return self.helper(x), self.main(x)
+
+
+def two_losses(scores, labels):
+    return 0.3 * F.cross_entropy(scores[0], labels) + F.cross_entropy(scores[1], labels)
+
+
+PRIOR = np.float32([3, 0, -3, 0])
+# For each: the network, training's loss, and the scores that the validation picks its classes by.
+PICKED = {
+    "of two heads": (TwoHeads, two_losses, lambda outputs: outputs[1]),
+    "with a prior": (None, F.cross_entropy, lambda z: z + paddle.to_tensor(PRIOR)),
+    "by hand": (None, LOSSES["negated"], lambda z: z),
+    "with a margin": (None, lambda z, y: F.cross_entropy(z - 2 * one_hot(y), y), lambda z: z),
+}
+
+
+@pytest.mark.parametrize("way", ["compares", "metric", "NumPy"])
+@pytest.mark.parametrize("name", PICKED)
+def test_predictions_are_the_ones_that_the_script_picks_or_absent(name, way):
+    build, loss, scores_of = PICKED[name]
+
+    def validate(network):
+        hits = []
+        for x, y in held_out():
+            scores = scores_of(network(x))
+            hits.append(hits_of(scores, y))
+            if way == "compares":
+                (scores.argmax(1, keepdim=True) == y).sum()
+            elif way == "metric":
+                paddle.metric.accuracy(scores, y)
+        return hits
+
+    run, seen = trained_then(validate, build, loss=loss)
+    if way == "NumPy" and name != "by hand":
+        assert "acc" not in run.metrics("eval")
+        return
+    samples = run.samples("eval")
+    assert run.metrics("eval")["acc"] == pytest.approx(np.ravel(seen))
+    assert np.mean((samples["label"] == samples["prediction"])[-4:]) == seen[-1][-1]
+
+
+def test_scores_that_are_changed_after_the_loss_give_no_predictions():
+    def validate(network):
+        for x, y in held_out():
+            F.cross_entropy(scores := network(x), y)
+            scores.scale_(-1.0)
+
+    run, _ = trained_then(validate)
+    assert "loss" in run.metrics("eval") and "acc" not in run.metrics("eval")
+
+
+def sentences(count, seed, length=5):
+    ids = np.random.default_rng(seed).integers(1, 4, (count, length))
+    padded = np.arange(length) > np.arange(count)[:, None] % length
+    return paddle.io.DataLoader(Rows(ids, np.where(padded, 0, ids % 3 + 1)), batch_size=4)
+
+
+@pytest.mark.parametrize("has_loss", [True, False])
+def test_padding_that_is_masked_by_hand_does_not_count(has_loss):
+    def loss(scores, labels):
+        mask = (labels != 0).astype("float32")
+        return (
+            F.cross_entropy(scores, labels, reduction="none").reshape(mask.shape) * mask
+        ).sum() / mask.sum()
+
+    def validate(network):
+        made = [(z := network(x), loss(z, y) if has_loss else None, y) for x, y in sentences(8, 1)]
+        return [np.concatenate([each[n].numpy() for each in made]) for n in (0, 2)]
+
+    run, (_, (scores, labels)) = trained_then(
+        validate, lambda: nn.Embedding(4, 4), lambda: sentences(8, 0), loss
+    )
+    counts = labels != 0
+    assert run.epochs("eval")["acc"][-1] == pytest.approx(
+        (scores.argmax(2) == labels)[counts].mean()
+    )
+    losses = (
+        np.log(np.exp(scores).sum(2)) - np.take_along_axis(scores, labels[..., None], 2)[..., 0]
+    )
+    if has_loss:
+        expected = (losses * counts).sum(1) / counts.sum(1)
+        np.testing.assert_allclose(run.samples("eval")["loss"][8:], expected, 1e-5)
+
+
+def test_a_sequence_as_long_as_the_batch_may_be_its_first_axis():
+    class ByTime(nn.Embedding):
+        def forward(self, ids):
+            return super().forward(ids.T)
+
+    def loss(scores, labels):
+        return F.cross_entropy(scores, labels.T)
+
+    def validate(network):
+        return [loss(network(x), y).item() for x, y in sentences(8, 1, 4)]
+
+    run, seen = trained_then(validate, lambda: ByTime(4, 4), lambda: sentences(8, 0, 4), loss)
+    assert run.metrics("eval")["loss"].tolist() == np.ravel(seen).tolist()
+    assert np.isnan(run.samples("eval")["loss"]).all()
+
+
+def test_a_network_and_its_copy_in_one_loop_do_not_share_a_curve():
+    def validate(network):
+        other = made()[0]
+        other.eval()
+        for x, y in held_out():
+            F.cross_entropy(other(x), y), F.cross_entropy(network(x), y)
+
+    run, _ = trained_then(validate)
+    assert np.isnan(run.epochs("eval").get("loss", np.nan)).all()
+
+
+def test_the_last_batches_of_a_pass_are_let_go():
+    held = []
+
+    def validate(network):
+        held.extend(weakref.ref(x) for x, _ in held_out() if network(x) is not None)
+        gc.collect()
+        return sum(each() is not None for each in held[:-3])
+
+    assert trained_then(validate)[1] == [0, 0]

@@ -100,6 +100,7 @@ class Loaders:
         self._feeds: dict[int, Feed] = {}
         self._arriving: collections.deque[Fetched] = collections.deque(maxlen=_MOST_WAITING)
         self._waiting: collections.deque[Fetched] = collections.deque(maxlen=_MOST_WAITING)
+        self._held: list[Fetched] = []  # the batches that are still held, and not only weakly
         self._latest: LoaderPass | None = None  # if it has given a batch since a step began
         self._earlier: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
         self._running: weakref.WeakSet[WatchedLoader] = weakref.WeakSet()
@@ -122,7 +123,7 @@ class Loaders:
     def forget(self) -> None:
         self._arriving.clear()
         self._waiting.clear()
-        self._latest = None
+        self._latest, self._held = None, []
 
     def holding(self, given: Sequence[Any]) -> Fetched | None:
         """The waiting batch that one of these tensors is part of."""
@@ -265,6 +266,13 @@ class Loaders:
             fetched.batch.mode = fetched.source.split
             self._recording.session.remember(fetched.batch)
             self._waiting.append(fetched)
+            for earlier in [
+                each
+                for each in self._held
+                if each.source.is_over and each.source is not fetched.source
+            ]:
+                let_go(earlier.batch)  # no next batch of its own pass will do that
+            self._held = [*(each for each in self._held if each.batch.value is not None), fetched]
             self._latest = fetched.source
 
 

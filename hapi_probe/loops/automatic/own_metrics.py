@@ -30,13 +30,14 @@ class _Count:
     first: Stored | None = None
     last: Stored | None = None
     steps: int = 0
+    rows: int = 0
 
 
 class OwnMetrics:
     """Reads what the script's calls of a metric return, and never calls one itself.
 
     A batch's value goes to the running step. What `accumulate` returns is a pass's value if the
-    metric was updated in each step of that pass, and in no other.
+    metric was updated with each step or each sample of that pass, and with no other.
     """
 
     def __init__(
@@ -104,13 +105,14 @@ class OwnMetrics:
         total, is_again = count.total, count.last is latest
         count.first, count.last = count.first or latest, latest
         count.steps += not is_again
+        count.rows += (rows := tensors.first_length([*args, *named.values()]) or 0)
         returned, own = total.measure(metric, update) if total.measure else (update(), ())
         with self._recording.guarded("reading a metric"):
             self._name(count, id(metric))
-            self._pending.set_totals(count.first, latest, 0, dict.fromkeys(total.names))
+            self._pending.set_totals(count.first, latest, (0, 0), dict.fromkeys(total.names))
             if step is not None and is_again:  # no update's value is the batch's
                 step.metrics = {n: v for n, v in step.metrics.items() if n not in total.names}
-            elif step is not None:
+            elif step is not None and _may_be_of(step, rows):
                 step.metrics.update(total.named(own))
         return returned
 
@@ -132,12 +134,12 @@ class OwnMetrics:
         if count is not None and count.first and count.last and not (args or named):
             with self._recording.guarded("reading a metric"):
                 values = count.total.named(returned)
-                self._pending.set_totals(count.first, count.last, count.steps, values)
+                self._pending.set_totals(count.first, count.last, (count.steps, count.rows), values)
         return returned
 
     def _reset(self, reset: Callable[[], Any], metric: Metric, /, *args: Any, **named: Any) -> Any:
         if (count := self._counts.get(id(metric))) is not None:
-            count.first, count.last, count.steps = None, None, 0
+            count.first, count.last, count.steps, count.rows = None, None, 0, 0
         return reset()
 
     def _compute(
@@ -154,7 +156,7 @@ class OwnMetrics:
         self, operation: Callable[[], Any], scores: Any, top: Any, labels: Any, *rest: Any
     ) -> Any:
         returned, step, latest = operation(), self._step, self._pending.latest
-        if step is None:
+        if step is None or not _may_be_of(step, top.shape[0]):
             return returned
         with self._recording.guarded("reading an accuracy"), step.clock:
             if self._accuracies[0] is not latest:
@@ -172,6 +174,11 @@ class OwnMetrics:
     def _offer(self, labels: Any, predictions: np.ndarray) -> None:
         if tensors.count_of(labels) == len(predictions):
             self._on_answers(Answers(np.array(tensors.as_numbers(labels)).ravel(), predictions))
+
+
+def _may_be_of(step: Step, rows: int) -> bool:
+    """Return True if so many rows can be some of the step's, or their tokens."""
+    return not step.rows or rows <= step.rows or rows % step.rows == 0
 
 
 def _accuracy_columns(name: str, values: list[Any]) -> dict[str, Any]:

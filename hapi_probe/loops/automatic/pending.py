@@ -45,8 +45,8 @@ class Stored:
     """Stands for a step that has begun, and tells its pass once it has been stored."""
 
     its_pass: Pass | None = None
-    # For each metric: the first step of its updates, their number of steps, and its values.
-    totals: dict[Any, tuple[Stored, int, dict[str, Any]]] = field(default_factory=dict)
+    # For each metric: the first step of its updates, their steps and rows, and its values.
+    totals: dict[Any, tuple[Stored, tuple[int, int], dict[str, Any]]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -141,17 +141,21 @@ class PendingSteps:
         self.latest = Stored()
         return Outcome(step, fetched, feed, beginning, self._readers.take(), self.latest)
 
-    def set_totals(self, first: Stored, last: Stored, steps: int, values: dict[str, Any]) -> None:
-        """Make a metric's values those of a pass, if its `steps` are just that pass's."""
-        last.totals[tuple(values)] = first, steps, values
+    def set_totals(
+        self, first: Stored, last: Stored, counts: tuple[int, int], values: dict[str, Any]
+    ) -> None:
+        """Make a metric's values those of a pass, if its steps or its rows are just that pass's."""
+        last.totals[tuple(values)] = first, counts, values
         self._give_totals(last)
 
     def _give_totals(self, stored: Stored) -> None:
         if (its_pass := stored.its_pass) is None:
             return
         while stored.totals:
-            first, steps, values = stored.totals.popitem()[1]
-            if first.its_pass is its_pass and steps == its_pass.steps:
+            first, (steps, rows), values = stored.totals.popitem()[1]
+            if first.its_pass is its_pass and (
+                steps == its_pass.steps or 0 < rows == its_pass.samples
+            ):
                 self._recording.session.passes.set_metrics(its_pass, values)
             else:
                 its_pass.metrics = dict.fromkeys(values) | its_pass.metrics
