@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 from paddle import nn
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_breast_cancer
 from sklearn.metrics import roc_auc_score
 
 from hapi_probe import Probe
@@ -32,13 +32,13 @@ def fashion(folder):
 
 
 def table(folder):
-    """Return scikit-learn's 1,797 digits of 64 pixel counts, as `fashion` does."""
-    rows, labels = load_digits(return_X_y=True)
-    return rows / 16, labels, [6, 8, 3, 8, 9, 9, 0, 1, 3, 5]
+    """Return the Wisconsin breast cancer data: 569 rows of 30 measurements, in two classes."""
+    rows, labels = load_breast_cancer(return_X_y=True)
+    return (rows - rows.mean(0)) / rows.std(0), labels, None
 
 
 def trained(x, labels, epochs, callbacks=()):
-    network = nn.Sequential(nn.Linear(x.shape[1], 256), nn.ReLU(), nn.Linear(256, 10))
+    network = nn.Sequential(nn.Linear(x.shape[1], 256), nn.ReLU(), nn.Linear(256, labels.max() + 1))
     model = paddle.Model(network)
     model.prepare(paddle.optimizer.Adam(parameters=model.parameters()), nn.CrossEntropyLoss())
     data = paddle.io.TensorDataset([x, labels[:, None]])
@@ -50,7 +50,7 @@ def by_cleanlab(x, labels, generator):
     """Its own recipe: probabilities from three more networks, each stopped before it memorises."""
     from cleanlab.rank import get_label_quality_scores
 
-    chances = np.zeros((len(x), 10))
+    chances = np.zeros((len(x), labels.max() + 1))
     for fold in np.array_split(generator.permutation(len(x)), FOLDS):
         rest = np.setdiff1d(np.arange(len(x)), fold)
         network = trained(x[rest], labels[rest], 10)[0].network
@@ -63,7 +63,7 @@ def measure(x, truth, similar, seed, epochs):
     paddle.seed(seed), np.random.seed(seed)
     generator, labels = np.random.default_rng(seed), truth.astype("int64")
     flipped = generator.permutation(len(x)) < FLIPPED_SHARE * len(x)
-    other = (labels + generator.integers(1, 10, len(x))) % 10
+    other = (labels + generator.integers(1, truth.max() + 1, len(x))) % (truth.max() + 1)
     labels = np.where(flipped, other if similar is None else np.take(similar, labels), labels)
     with tempfile.TemporaryDirectory() as folder:
         probe = Probe(out=f"{folder}/run")
@@ -92,7 +92,7 @@ def main():
     given = parser.parse_args()
     for name in given.data:
         x, truth, similar = globals()[name](given.fashion)
-        for kind, flips in (("uniform", None), ("similar", similar)):
+        for kind, flips in (("uniform", None), ("similar", similar))[: 1 + bool(similar)]:
             runs = [
                 measure(x.astype("float32"), truth, flips, seed, given.epochs)
                 for seed in given.seeds

@@ -34,6 +34,7 @@ ARGMAX, _EQUALITIES, _PRODUCTS = "argmax", ("eq", "equal"), ("mul", "rmul", "mul
 _OF_ANY_TENSOR = REDUCTIONS | {"mean_all", ARGMAX}  # are noted also where no output led to them
 _OF_NUMBERS = REDUCTIONS | {"getitem"}  # they leave a number as it is
 _ALWAYS = {
+    "getitem",
     CROSS_ENTROPY,
     LIKELIHOOD,
     *_OF_ANY_TENSOR,

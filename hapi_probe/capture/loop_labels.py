@@ -10,13 +10,12 @@ import numpy as np
 import paddle
 
 from hapi_probe.bridge import tensors
-from hapi_probe.bridge.terms import ADDITIONS, ARGMAX, OUTPUT, SCALINGS, Term
+from hapi_probe.bridge.terms import ADDITIONS, ARGMAX, OUTPUT, Term
 from hapi_probe.step import LoadedBatch
 
 _UNUSED_LABEL = -100  # Paddle's default `ignore_index`
 _SELECTIONS = ("getitem", "gather", "index_select", "masked_select", "where")
 _ADJUSTMENTS = (*ADDITIONS, "where", "setitem")
-_SCORES = (OUTPUT, "transpose", "multiply", *SCALINGS)
 _SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
 
 
@@ -38,12 +37,16 @@ class Answers(NamedTuple):
 
 
 def answers_in(
-    terms: Sequence[Term], of_metrics: Sequence[Answers], at_place: Callable[[], Answers | None]
+    terms: Sequence[Term],
+    of_metrics: Sequence[Answers],
+    at_place: Callable[[], Answers | None],
+    has_views: bool,
 ) -> Answers | None:
     """Return a step's labels and predictions, unless something that the script did belies them.
 
     They are those that it gave to a metric or compared itself, else those of its one loss over
-    classes, else those `at_place`, where training took them.
+    classes, else those `at_place`, where training took them. Of a step that `has_views`, in
+    several calls of one network, only the script knows which counts.
     """
     scored = [term for term in terms if term.scored is not None and term.has_output]
     of_loss = _of_loss(scored[0], terms) if len(scored) == 1 else None
@@ -54,8 +57,8 @@ def answers_in(
         return of_loss if of_loss and of_loss.agrees_with(told[0]) else told[0]
     picked = [term.value for term in terms if term.name == ARGMAX]
     # A margin or a prior may be added for the loss alone, or for the predictions alone.
-    before = scored[0].below() if len(scored) == 1 else () if scored else terms
-    is_adjusted = any(_adjusts_an_output(term) for term in before)
+    before = (each for term in scored for each in term.below() if each.name != "getitem")
+    is_adjusted = any(map(_adjusts, before if scored else terms))
     found = of_loss if len(scored) == 1 else at_place()
     if found is None:
         return None
@@ -66,14 +69,16 @@ def answers_in(
         for each, fits in zip(own, agree, strict=True)
     ):
         return None
-    return found if any(agree) or not is_adjusted else None
+    return found if any(agree) or not (is_adjusted or has_views) else None
 
 
-def _adjusts_an_output(term: Term) -> bool:
-    """Return True if the term is an output with something else added to it, or put into it."""
-    sources = [each for each in term.own_operands if not each.is_number]
-    is_of_output = len(sources) == 1 and all(each.name in _SCORES for each in sources[0].below())
-    return term.name in _ADJUSTMENTS and is_of_output
+def _adjusts(term: Term) -> bool:
+    """Return True if the term adds something else to scores, or picks some of their columns."""
+    if term.is_number or len(own := term.own_operands) != 1:
+        return False
+    if term.name == "getitem":
+        return len(term.operands) == 1 and own[0].name == OUTPUT and not term.is_moved
+    return term.name in _ADJUSTMENTS and len(term.operands) > 1
 
 
 def _of_loss(term: Term, terms: Sequence[Term]) -> Answers | None:

@@ -113,7 +113,9 @@ class LoopLosses:
                 t.has_output and (t.is_number or t.scored) for t in terms
             ):
                 self._reporter.emit(Note(_NOT_PROVEN))
-        answers = answers_in(terms, self._of_metric, functools.partial(self._at_place, step))
+        last = [call for call in step.calls if call.layer is step.calls[-1].layer]
+        at_place = functools.partial(self._at_place, step)
+        answers = answers_in(terms, self._of_metric, at_place, has_views=len(last) > 1)
         if answers is not None and "acc" not in step.metrics:
             hits, counted = step.hits = answers.hits()
             step.metrics |= {"acc": hits / counted} if counted else {}

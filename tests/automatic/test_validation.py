@@ -532,3 +532,16 @@ def test_the_last_batches_of_a_pass_are_let_go():
         return sum(each() is not None for each in held[:-3])
 
     assert trained_then(validate)[1] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "validate",
+    [
+        lambda net, x, y: net(x)[:, 2:].numpy().argmax(1),
+        lambda net, x, y: (F.cross_entropy(net(x), y), net(x * 2)),
+        lambda net, x, y: F.cross_entropy(F.normalize(net(x)) - one_hot(y), y),
+    ],
+)
+def test_scores_that_the_script_does_not_predict_by_give_no_accuracy(validate):
+    run, _ = trained_then(lambda network: [validate(network, x, y) for x, y in held_out()])
+    assert "acc" not in run.metrics("eval")

@@ -53,6 +53,7 @@ class OwnMetrics:
         self._counts: dict[int, _Count] = {}
         self._names: tuple[Stored | None, dict[str, int]] = None, {}  # whose each column is
         self._accuracies: tuple[Stored | None, dict[str, list[Any]]] = None, {}
+        self._place = -1  # in its pass, of the latest evaluation step that a metric was given
         self._is_inside = False
 
     def watch(self) -> None:
@@ -112,9 +113,17 @@ class OwnMetrics:
             self._pending.set_totals(count.first, latest, (0, 0), dict.fromkeys(total.names))
             if step is not None and is_again:  # no update's value is the batch's
                 step.metrics = {n: v for n, v in step.metrics.items() if n not in total.names}
-            elif step is not None and _may_be_of(step, rows):
+            elif step is not None and self._may_be_of(step, rows):
                 step.metrics.update(total.named(own))
         return returned
+
+    def _may_be_of(self, step: Step, rows: int) -> bool:
+        """Return False for more rows than the step has, unless each step gives its tokens."""
+        place = step.place or 0
+        if step.mode == "eval" and rows > step.rows and place and not 0 <= place - self._place <= 1:
+            return False  # they are the whole pass's
+        self._place = place
+        return True
 
     def _name(self, count: _Count, key: int) -> None:
         """Give the metric other columns if another of this step's has its own."""
@@ -156,7 +165,7 @@ class OwnMetrics:
         self, operation: Callable[[], Any], scores: Any, top: Any, labels: Any, *rest: Any
     ) -> Any:
         returned, step, latest = operation(), self._step, self._pending.latest
-        if step is None or not _may_be_of(step, top.shape[0]):
+        if step is None or not self._may_be_of(step, top.shape[0]):
             return returned
         with self._recording.guarded("reading an accuracy"), step.clock:
             if self._accuracies[0] is not latest:
@@ -174,11 +183,6 @@ class OwnMetrics:
     def _offer(self, labels: Any, predictions: np.ndarray) -> None:
         if tensors.count_of(labels) == len(predictions):
             self._on_answers(Answers(np.array(tensors.as_numbers(labels)).ravel(), predictions))
-
-
-def _may_be_of(step: Step, rows: int) -> bool:
-    """Return True if so many rows can be some of the step's, or their tokens."""
-    return not step.rows or rows <= step.rows or rows % step.rows == 0
 
 
 def _accuracy_columns(name: str, values: list[Any]) -> dict[str, Any]:
