@@ -42,8 +42,8 @@ class Probe(paddle.callbacks.Callback):
             innermost layers that run, and every tap; `[]` for metrics and timing alone.
         out: The run's folder or fsspec URL. By default a new dated folder in `runs/`.
         every: Record training steps 0, `every`, ...; or a function of the step.
-        eval_every: The same for the batches of an eval or predict pass. By default `every` in the
-            validation passes of `fit`, and every batch anywhere else.
+        eval_every: The same for the batches of an eval or predict pass. By default a few batches
+            spread over each validation pass, and every batch of `evaluate` or `predict`.
         capture: Any of "outputs", "inputs", "gradients", "weights" and "weight_gradients".
         tensors: Keep whole tensors as well as summaries. By default only if `layers` is given.
         reduce: A function of a tensor, or a dict of these by glob, applied before it is kept.

@@ -6,6 +6,7 @@ and adds a row of metrics. Evaluation and prediction steps are always inspected.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 from hapi_probe.options import Options
@@ -19,6 +20,7 @@ _FIRST_TRACES, _MOST_TRIES = 3, 8
 _TRACES_IN_EVAL_MODE = 6
 _EVAL_SAMPLES = 32
 _LAST_OF_ALL_LABELS, _LABELS_STRIDE = 2048, 16
+_FEWEST_VALIDATION_BATCHES = 5
 
 
 class Schedule:
@@ -30,15 +32,20 @@ class Schedule:
         self._answer = -1, False  # the user's function is asked once for each step
         self.traces_in_eval_mode = _TRACES_IN_EVAL_MODE  # that are left
 
-    def records(self, mode: str, count: int, *, validation: bool = False) -> bool:
+    def records(
+        self, mode: str, count: int, *, validation: bool = False, length: int | None = None
+    ) -> bool:
         """`count` is a training step's number, or another step's place in its pass.
 
-        A `validation` pass is one inside `fit`, which by default records as rarely as training.
+        A `validation` pass is an evaluation during training. By default only a few of its batches
+        are recorded, spread over its `length`, which is None or 0 for a stream.
         """
         every = self._options.every
         if mode != "train":
             every = self._options.eval_every or (every if validation else 1)
         if not callable(every):
+            if validation and mode != "train" and self._options.eval_every is None:
+                return _is_in_spread(count, length, int(every))
             return count % every == 0
         if mode != "train":
             return bool(every(count))
@@ -64,6 +71,18 @@ class Schedule:
     def inspect_within(self, steps: int = 0) -> None:
         """Let at most so many plain steps follow the latest inspected training step."""
         self._next_inspected = min(self._next_inspected, self._upcoming + steps)
+
+
+def _is_in_spread(place: int, length: int | None, every: int) -> bool:
+    """Return True for a few batches of a pass: the first, and then at most `every` apart.
+
+    A dataset is often sorted by class, so the first batch alone would not describe it.
+    """
+    if not length:  # a stream may end at any batch, so also take every / 2, every / 4, ...
+        return place % every == 0 or place in (every >> n for n in range(every.bit_length()))
+    last = max(length - 1, 1)
+    gaps = max(_FEWEST_VALIDATION_BATCHES - 1, math.ceil(last / every))
+    return -place * gaps % last < gaps  # `place` is n * last // gaps for some n
 
 
 class FactSchedule:

@@ -132,6 +132,7 @@ class Step:
     batch_size: int = 0
     data: Any = None  # stands for the dataset that feeds it
     place: int | None = None  # among its pass's evaluation steps, if its mode is only a guess
+    pass_length: int | None = None  # with `place`: its DataLoader's batches, or 0 if not known
     calls: list[Call] = field(default_factory=list)
     batches: list[LoadedBatch] = field(default_factory=list)  # all that are known to have fed it
     batch: LoadedBatch | None = None  # the batch of the whole step, if there is just one

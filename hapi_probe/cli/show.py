@@ -91,6 +91,7 @@ def _mode_lines(name: str, mode: dict[str, Any]) -> list[str]:
         cells[2 : 3 - _MOST_EPOCHS] = [["..."] + [""] * (len(header) - 1)]
     remarks = [dataset_words(dataset) for dataset in mode["datasets"][:_MOST_EPOCHS]]
     remarks += [f"{metric}: {BATCH_MEAN}" for metric in mode["batch_means"]]
+    remarks += filter(None, [mode["partly_recorded"]])
     return [output.Heading(heading), *output.table(header, cells), *remarks]
 
 

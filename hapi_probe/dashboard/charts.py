@@ -15,6 +15,7 @@ from hapi_probe.privacy import masked
 from hapi_probe.record import (
     BINS,
     PROBE_LOG,
+    Digest,
     Event,
     Fact,
     Finding,
@@ -24,10 +25,11 @@ from hapi_probe.record import (
     Summary,
     is_mean_over_samples,
 )
-from hapi_probe.stats.summary import bin_edges, joint_summary
+from hapi_probe.stats.summary import bin_edges, merge_digests
 
 _CURVES = ("mean", "std", "zero_share", "nonfinite")
-_MOST_HELD_SUMMARIES = 64
+# A long pass's digests are merged as they come, on finer bins so that they do not blur.
+_MOST_HELD_DIGESTS, _FINE_BINS = 64, 16 * BINS
 # The page subtracts the ends of a range, which must not overflow.
 _FARTHEST = 1e307
 # A chart spans the ranges of all its steps, so a step with no finite value gets a tiny one.
@@ -36,7 +38,7 @@ _NO_RANGE = np.linspace(0, 1e-30, BINS + 1)
 
 @dataclass
 class _PassTotals:
-    """The running totals of one pass, since an evaluation is drawn as one point a curve."""
+    """The running totals of one pass, since an evaluation is drawn once on each chart."""
 
     epoch: int
     train_step: int = 0
@@ -44,7 +46,7 @@ class _PassTotals:
     dataset: int = -1
     weight: int = 0  # of all its steps
     totals: dict[str, tuple[float, float]] = field(default_factory=dict)
-    summaries: dict[tuple[str, str], list[Summary]] = field(default_factory=dict)
+    digests: dict[tuple[str, str], list[Digest]] = field(default_factory=dict)
 
     def gather(self, record: StepRecord) -> None:
         self.train_step, weight = record.train_step, record.batch_size or 1
@@ -54,10 +56,10 @@ class _PassTotals:
             self.totals[name] = total + value * weight, weights + weight
         for entry in record.entries:
             if entry.digest is not None:
-                held = self.summaries.setdefault((entry.kind, entry.name), [])
-                held.append(entry.digest.summary)
-                if len(held) > _MOST_HELD_SUMMARIES:
-                    held[:] = [joint_summary(held)]
+                held = self.digests.setdefault((entry.kind, entry.name), [])
+                held.append(entry.digest._replace(active=None))
+                if len(held) > _MOST_HELD_DIGESTS:
+                    held[:] = [merge_digests(held, _FINE_BINS)]
 
 
 class Dashboard:
@@ -114,22 +116,23 @@ class Dashboard:
         training = mode == "train"
         if not training:
             this_pass.gather(record)
-        # With no training to be drawn against, an evaluation also gets curves over its batches.
-        has_curves = training or not record.train_step
+        # With no training to be drawn against, an evaluation also gets charts over its batches.
+        # They have tags of their own: training may follow, and its steps are another axis.
+        is_drawn = training or not record.train_step
         log, stamp = self.logs[mode], wire.stamp(record.step)
-        if has_curves:
+        if is_drawn:
             group = "metrics" if training else f"{mode} batches"
             for name, value in record.metrics.items():
                 log.add(wire.scalar(_scalar_head(group, name), value, stamp))
         if record.entries:
             title = "stats" if training else f"stats of {mode} batches,"
-            for entry in record.entries:
-                if entry.digest is not None:
-                    summary, counts, _ = entry.digest
-                    head = _histogram_head(self._sections, entry.kind, entry.name)
-                    log.add(wire.histogram(head, counts, _edges(summary), stamp))
-                    if has_curves:
-                        self._add_curves(log, f"{title} {entry.kind}", entry.name, summary, stamp)
+            which = "" if training else f" of {mode} batches"
+            for entry in record.entries if is_drawn else ():
+                if (digest := entry.digest) is not None:
+                    self._add_histogram(log, entry.kind + which, entry.name, digest, stamp)
+                    self._add_curves(
+                        log, f"{title} {entry.kind}", entry.name, digest.summary, stamp
+                    )
             if images.is_due(record, this_pass.recorded):
                 self._add_images(log, record)
             this_pass.recorded += 1
@@ -140,6 +143,12 @@ class Dashboard:
         for number, step, value in scalars.rows[np.isin(scalars.rows["series"], [*tags])].tolist():
             head = _scalar_head("scalars", tags[number])
             self.logs["train"].add(wire.scalar(head, value, wire.stamp(step)))
+
+    def _add_histogram(
+        self, log: LogFile, title: str, name: str, digest: Digest, stamp: bytes
+    ) -> None:
+        head = _histogram_head(self._sections, title, name)
+        log.add(wire.histogram(head, digest.histogram, _edges(digest.summary), stamp))
 
     def _add_curves(
         self, log: LogFile, title: str, name: str, summary: Summary, stamp: bytes
@@ -161,7 +170,7 @@ class Dashboard:
                 log.add(wire.image(tag(group, entry.name), png, stamp))
 
     def _end_pass(self, mode: str, end: PassEnd | None = None) -> None:
-        """Draw a point for each of the pass's figures. Each further dataset has its own charts."""
+        """Draw the pass's figures and histograms. Each further dataset has its own charts."""
         ended = self._passes.pop(mode, None) or _PassTotals(-1)
         if mode not in self._latest:
             return
@@ -187,8 +196,10 @@ class Dashboard:
                 if self._marks_means and not (name in own or is_mean_over_samples(name)):
                     name += " (mean of batches)"
                 log.add(wire.scalar(_scalar_head(group, name), value, stamp))
-        for (kind, name), held in ended.summaries.items():
-            self._add_curves(log, f"stats {kind}{which}", name, joint_summary(held), stamp)
+        for (kind, name), held in ended.digests.items():
+            whole = merge_digests(held)
+            self._add_histogram(log, kind + which, name, whole, stamp)
+            self._add_curves(log, f"stats {kind}{which}", name, whole.summary, stamp)
 
 
 def _edges(summary: Summary) -> np.ndarray:
@@ -206,8 +217,8 @@ def _scalar_head(group: str, name: str) -> bytes:
 
 
 @functools.lru_cache(maxsize=16384)
-def _histogram_head(sections: Sections, kind: str, name: str) -> bytes:
-    return wire.histogram_head(tag(sections.group(kind, name), name))
+def _histogram_head(sections: Sections, title: str, name: str) -> bytes:
+    return wire.histogram_head(tag(sections.group(title, name), name))
 
 
 @functools.lru_cache(maxsize=16384)

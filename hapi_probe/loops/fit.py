@@ -30,6 +30,7 @@ class FitLoop:
         self._recorder, self._model, self.call = recorder, model, call
         self._session: Session | None = None
         self._steps: BatchSteps | None = None
+        self._lengths: dict[str, int] = {}
         self._last_event = f"on_{call.mode}_end"
         self.in_callback = False
         call.around_callbacks(Patches(), self._dispatch)  # the list is this call's own
@@ -62,7 +63,9 @@ class FitLoop:
 
     def _open(self) -> BatchSteps:
         verbose = bool(self.call.params["verbose"]) if self._verbose is None else self._verbose
-        self._session = session = model_session(self._recorder, self._model, verbose, self._plan())
+        plan = self._plan()
+        self._lengths = {mode: batches for mode, (_, batches) in plan.items()}
+        self._session = session = model_session(self._recorder, self._model, verbose, plan)
         session.is_abandoned = lambda successor: not self.call.is_running
         session.open(self.call.loaders)
         self._steps = BatchSteps(session, suspended=True)
@@ -83,7 +86,9 @@ class FitLoop:
             if callbacks is not self.call.callbacks or session is None or steps is None:
                 return run(loader, callbacks, mode, *args)  # a call that a callback made
             watched = session.watch(loader, mode)
-            session.passes.begin(mode, watched, validation=mode != self.call.mode)
+            session.passes.begin(
+                mode, watched, validation=mode != self.call.mode, length=self._lengths.get(mode)
+            )
             session.clock.lap()
             steps.suspended = False
             returned = run(watched, callbacks, mode, *args)

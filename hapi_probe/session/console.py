@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,17 @@ from hapi_probe import text
 from hapi_probe.errors import StoreError
 from hapi_probe.record import (
     FINGERPRINTS,
+    GRADIENTS,
     TIMES,
+    Entry,
     Finding,
     StepRecord,
 )
+from hapi_probe.schedule import Schedule
 from hapi_probe.session.passes import Pass
 from hapi_probe.session.recorder import Recorder
 from hapi_probe.store.run import Run
+from hapi_probe.views.coverage import count_recorded, recorded_words
 from hapi_probe.views.overview import describe_mode, epoch_name, figures
 
 # Above this share of an epoch spent waiting for batches, the slowest transform is named.
@@ -35,8 +39,8 @@ Plan = dict[str, tuple[int, int]]
 class Console:
     """Prints a line after the first step, and a few more when the run is closed."""
 
-    def __init__(self, recorder: Recorder, plan: Plan) -> None:
-        self._recorder, self._plan = recorder, plan
+    def __init__(self, recorder: Recorder, schedule: Schedule, plan: Plan) -> None:
+        self._recorder, self._schedule, self._plan = recorder, schedule, plan
         self._first_epochs: dict[str, int] = {}
         self._slowest: dict[str, tuple[str, float]] = {}
 
@@ -85,28 +89,36 @@ class Console:
         line = f"recording {what} of {which if names else 'the innermost layers'} {when} to {where}"
         if not entries:
             return line
-        size = sum(_SUMMARY_BYTES + (0 if e.kept is None else e.kept.nbytes) for e in entries)
-        if steps := self._recorded_steps():
-            return f"{line}; about {text.size(size * steps)} before compression"
-        return f"{line}; {text.size(size)} a recorded step before compression"
+        if total := self._planned_bytes(entries):
+            return f"{line}; about {text.size(total)} before compression"
+        return f"{line}; {text.size(_bytes(entries))} a recorded step before compression"
 
-    def _recorded_steps(self) -> int:
-        """How many steps the plan records; 0 where that cannot be known ahead."""
+    def _planned_bytes(self, entries: Sequence[Entry]) -> int:
+        """Estimate the call's size from its first step; 0 where that cannot be known ahead."""
         options, total = self._recorder.options, 0
         for mode, (passes, batches) in self._plan.items():
-            default = options.every if "train" in self._plan else 1
+            is_validation = mode != "train" and "train" in self._plan
+            default = options.every if is_validation else 1
             every = options.every if mode == "train" else options.eval_every or default
             if callable(every) or not batches:
                 return 0
             if mode == "train":
-                total += math.ceil(passes * batches / every)
-            else:
-                total += passes * math.ceil(batches / every)
+                total += math.ceil(passes * batches / every) * _bytes(entries)
+                continue
+            steps = sum(
+                self._schedule.records(mode, place, validation=is_validation, length=batches)
+                for place in range(batches)
+            )
+            # Such a pass has no gradients, and keeps the weights once.
+            each_step = _bytes(e for e in entries if e.kind not in ("weights", *GRADIENTS))
+            weights = _bytes(e for e in entries if e.kind == "weights")
+            total += passes * (steps * each_step + weights)
         return total
 
     def _epoch_lines(self, run: Run, mode: str) -> list[str]:
         described, lines = describe_mode(run, mode) or {"epochs": []}, []
         epochs = [each for each in described["epochs"] if each["epoch"] >= self._first_epochs[mode]]
+        count_recorded(run, mode, epochs)
         best = _best(epochs, described["dataset"]) if mode == "eval" and epochs else None
         last = [*{each["dataset"] * (mode != "train"): each for each in epochs}.values()]
         for epoch in ([best] if best and best not in last else []) + last[:_MOST_DATASETS]:
@@ -117,6 +129,8 @@ class Console:
             facts.append(f"{text.duration(seconds)} ({', '.join(shares)})")
             name = epoch_name(mode, epoch, has_datasets=described["dataset"] is not None)
             mark = "; the lowest loss" * (epoch is best)
+            if words := recorded_words(epoch):
+                mark += f"; {words}"
             lines.append(text.printable(f"{name}: {', '.join(facts)}{mark}"))
         if slowest := self._slowest.get(mode):
             lines.append(
@@ -124,6 +138,10 @@ class Console:
                 f"{text.printable(slowest[0])}, at {text.duration(slowest[1])} a sample"
             )
         return lines
+
+
+def _bytes(entries: Iterable[Entry]) -> int:
+    return sum(_SUMMARY_BYTES + (0 if e.kept is None else e.kept.nbytes) for e in entries)
 
 
 def _best(epochs: list[dict[str, Any]], dataset: int | None) -> dict[str, Any] | None:

@@ -30,6 +30,7 @@ class Pass:
     mode: str
     is_validation: bool  # it is an evaluation inside `fit`
     loader: Iterable[Any] | None
+    length: int | None = None  # the batches that a validation's loader is expected to give
     epoch: int | None = None  # given with its first step
     steps: int = 0
     samples: int = 0
@@ -69,11 +70,16 @@ class Passes:
         self._is_closed = False
 
     def begin(
-        self, mode: str, loader: Iterable[Any] | None = None, *, validation: bool = False
+        self,
+        mode: str,
+        loader: Iterable[Any] | None = None,
+        *,
+        validation: bool = False,
+        length: int | None = None,
     ) -> Pass:
         """Begin an epoch; `validation` marks one inside `fit`."""
         self.end(mode)
-        self.running[mode] = Pass(mode, validation, loader)
+        self.running[mode] = Pass(mode, validation, loader, length)
         return self.running[mode]
 
     def of_step(self, mode: str, data: Identity | None) -> Pass:

@@ -103,7 +103,7 @@ class Session:
             self._events, self._tracker, loop, self.clock, recorder.wake_writer
         )
         self._plain.use(listeners)
-        self._console = Console(recorder, plan or {}) if verbose else None
+        self._console = Console(recorder, self.schedule, plan or {}) if verbose else None
         # Weakly: a pass holds its own, and the script may drop a loader after it.
         self._watched: weakref.WeakSet[WatchedLoader] = weakref.WeakSet()
         self._sources: dict[str, set[object]] = {}  # up to two for each mode

@@ -36,6 +36,7 @@ class Guess(NamedTuple):
     place: int  # among the evaluation steps of its pass
     is_sure: bool  # of the mode; if not, the step is recorded if either mode would record it
     site: Hashable = None  # the lines through which the script has called its network
+    pass_length: int | None = None  # as in `Step`; None if no DataLoader feeds it
 
 
 class Steps:
@@ -63,6 +64,7 @@ class Steps:
         self.unsettled: dict[Step, str] = {}  # with the mode in which each is counted so far
         self._settled_names: set[tuple[str, ...]] = set()  # each mode with its steps' metrics
         self._counted: collections.Counter[str] = collections.Counter()
+        self._has_trained = False  # a step of this session has been settled as training
 
     @property
     def running(self) -> Step | None:
@@ -96,8 +98,10 @@ class Steps:
         if guess is None:
             self._enter_pass(step)
         else:
-            step.place, batch = guess.place, guess.batch
-            step.first_of_pass = not guess.place or callable(self._recorder.options.eval_every)
+            step.place, step.pass_length, batch = guess.place, guess.pass_length, guess.batch
+            options = self._recorder.options
+            every = options.every if self._is_validation(step) else options.eval_every
+            step.first_of_pass = not guess.place or callable(every)
             step.data = (
                 self._data_of_line("eval", site=guess.site)
                 if batch is None
@@ -182,7 +186,8 @@ class Steps:
         """Store an unsettled step in the mode that it has proved to be of. It took `seconds`."""
         self._counted[self.unsettled.pop(step)] -= 1
         step.mode, step.number = mode, self._recorder.next_step[mode]
-        if not self._schedule.records(mode, step.number if mode == "train" else step.place or 0):
+        self._has_trained |= mode == "train"
+        if not self._records_as(mode, step, step.number):
             step.recorded, step.entries = False, []
             step.samples = step.samples if mode == "eval" and step.per_sample else None
         elif not step.recorded and self._recorder.is_writing:
@@ -220,15 +225,31 @@ class Steps:
         return self._recorder.next_step["train"] + self._counted["train"]
 
     def _is_due(self, step: Step, guess: Guess | None) -> bool:
-        records = self._schedule.records
         if guess is None:
             this_pass = self._passes.running[step.mode]
             count = step.number if step.mode == "train" else this_pass.steps
-            return records(step.mode, count, validation=this_pass.is_validation)
-        counts = {"train": self.next_training_number(), "eval": guess.place}
-        return any(
-            records(mode, counts[mode]) for mode in ([step.mode] if guess.is_sure else counts)
+            return self._schedule.records(
+                step.mode, count, validation=this_pass.is_validation, length=this_pass.length
+            )
+        modes = [step.mode] if guess.is_sure else ["train", "eval"]
+        return any(self._records_as(mode, step, self.next_training_number()) for mode in modes)
+
+    def _records_as(self, mode: str, step: Step, training_number: int) -> bool:
+        """Return True if a step that began with a `Guess` is to be recorded in this mode."""
+        if mode == "train":
+            return self._schedule.records(mode, training_number)
+        return self._schedule.records(
+            mode, step.place or 0, validation=self._is_validation(step), length=step.pass_length
         )
+
+    def _is_validation(self, step: Step) -> bool:
+        """Return True if this step, as an evaluation, is recorded as rarely as those of `fit`.
+
+        Without a DataLoader, `place` runs on from one pass to the next, so a pass could be missed.
+        """
+        options = self._recorder.options
+        is_default = options.layers is None and options.eval_every is None
+        return is_default and self._has_trained and step.pass_length is not None
 
     def _keep(self, step: Step) -> None:
         if step.place is not None:

@@ -186,19 +186,23 @@ def joint_summary(summaries: Sequence[Summary]) -> Summary:
     return Summary(*rows[0].tolist())
 
 
-def merge_digests(digests: Sequence[Digest]) -> Digest:
-    """The digest of several tensors together: an exact summary and an approximate histogram."""
-    if len(digests) == 1:
+def merge_digests(digests: Sequence[Digest], bins: int = BINS) -> Digest:
+    """The digest of several tensors together: an exact summary and an approximate histogram.
+
+    Each merge blurs the histogram by up to a bin, so ask for more `bins` if it is merged again.
+    """
+    if len(digests) == 1 and len(digests[0].histogram) == bins:
         return digests[0]
     summary = joint_summary([d.summary for d in digests])
-    edges = bin_edges(summary.min, summary.max)
-    below = np.zeros(BINS + 1)
+    edges = _divided_edges(summary.min, summary.max, bins)
+    below = np.zeros(bins + 1)
     for part in digests:
         low, high = part.summary.min, part.summary.max
         if low == high:
             below += (edges > low) * part.histogram.sum()
         else:
-            below += np.interp(edges, bin_edges(low, high), np.append(0, part.histogram.cumsum()))
+            own = _divided_edges(low, high, len(part.histogram))
+            below += np.interp(edges, own, np.append(0, part.histogram.cumsum()))
     total = int(summary.count - summary.nonfinite)
     below[0], below[-1] = 0, total
     shares = [d.active for d in digests if d.active is not None]
@@ -207,3 +211,11 @@ def merge_digests(digests: Sequence[Digest]) -> Digest:
         weights = [d.summary.count for d in digests if d.active is not None]
         active = np.average(shares, axis=0, weights=weights).astype(np.float32)
     return Digest(summary, scaled_counts(np.rint(below), total), active)
+
+
+def _divided_edges(low: float, high: float, bins: int) -> np.ndarray:
+    """Return the edges of any number of bins over the range of `bin_edges`."""
+    edges = bin_edges(low, high)
+    if bins == BINS:
+        return edges
+    return np.interp(np.linspace(0, BINS, bins + 1), np.arange(BINS + 1), edges)

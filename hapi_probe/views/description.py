@@ -13,6 +13,7 @@ import numpy as np
 from hapi_probe.privacy import map_texts, masked
 from hapi_probe.record import MODES, RESERVED_COLUMNS, Finding, is_absent, is_learning_rate
 from hapi_probe.store.run import Run
+from hapi_probe.views.coverage import count_recorded, recorded_remark
 from hapi_probe.views.depth import describe_depth
 from hapi_probe.views.overview import by_dataset, describe_run, epoch_name
 from hapi_probe.views.samples import RunSamples
@@ -21,6 +22,9 @@ from hapi_probe.views.samples import RunSamples
 def describe(run: Run, *, charts: bool = False) -> dict[str, Any]:
     """The overview, with each finding's fix and the samples. `charts` adds curves and depth."""
     facts = describe_run(run)
+    for name, mode in facts["modes"].items():
+        count_recorded(run, name, mode["epochs"])
+        mode["partly_recorded"] = recorded_remark(name, mode)
     samples = RunSamples(run.snapshot())
     facts["findings"] = [_finding(Finding(**found), samples) for found in facts["findings"]]
     told = {finding["message"] for finding in facts["findings"]}

@@ -65,12 +65,51 @@ def test_evaluations_join_the_training_curves_at_their_training_step(lenet):
     assert (spread.id, spread.value) == (8, pytest.approx(logits.std(), rel=1e-4))
 
 
+def assert_within_a_bin(histogram, values):
+    """No value may be counted further than one bin from where NumPy counts it."""
+    counts, edges = np.histogram(np.concatenate(values, dtype="float64"), 64)
+    np.testing.assert_allclose(histogram.bin_edges, edges, atol=1e-9)
+    truth, drawn = np.cumsum([0, *counts]), np.cumsum([0, *histogram.hist])
+    assert drawn[-1] == truth[-1] and min(histogram.hist) >= 0
+    assert (truth[:-2] <= drawn[1:-1]).all() and (drawn[1:-1] <= truth[2:]).all()
+
+
+def test_an_evaluation_is_one_histogram_at_its_training_step_on_its_datasets_chart():
+    model, held, test = support.prepared(), support.table(130, seed=1), support.table(20, seed=2)
+    held.arrays[0][:] *= np.linspace(0.5, 1.5, 130)[:, None]  # each batch has another range
+    seen = support.hook_outputs(model.network, ["2"])["2", False]
+    probe = Probe("2", "run", check=False, health=False)
+    model.evaluate(held, 10, verbose=0, callbacks=[probe])
+    model.fit(support.table(40), held, 10, 2, verbose=0, callbacks=[probe])
+    model.evaluate(test, 10, verbose=0, callbacks=[probe])
+    found = logs.read("run/dashboard")
+    records = [
+        *found["eval", "histogram", "outputs/2"],
+        *found["eval", "histogram", "outputs of dataset 1/2"],
+    ]
+    assert [record.id for record in records] == [0, 4, 8, 8]
+    passes = seen[:13], seen[13:26:3], seen[26:39:3], seen[39:]
+    for record, batches in zip(records, passes, strict=True):
+        assert_within_a_bin(record.histogram, batches)
+    assert len(found["eval", "histogram", "outputs of eval batches/2"]) == 13
+    assert_rebuilds_the_same("run")
+
+
+def test_a_long_pass_whose_range_keeps_growing_does_not_blur():
+    batches = [np.array([[-1 - n / 9000, 0.3, 0.3, 1 + n / 5000]]) for n in range(1000)]
+    runs.tapped("run", [{"a": batch} for batch in batches], mode="eval", health=False)
+    (record,) = logs.read("run/dashboard")["eval", "histogram", "outputs/a"]
+    assert_within_a_bin(record.histogram, batches)
+    assert_rebuilds_the_same("run")
+
+
 def test_an_evaluation_alone_has_curves_over_its_batches():
     steps = [{"a": np.full((2, 3), float(n))} for n in range(70)]
     runs.tapped("run", steps, [{"loss": n} for n in range(70)], mode="eval")
     found = logs.read("run/dashboard")
     assert [r.value for r in found["eval", "scalar", "eval batches/loss"]] == list(range(70))
     assert [r.value for r in found["eval", "scalar", "stats outputs/a/mean"]] == [34.5]
+    assert [r.id for r in found["eval", "histogram", "outputs of eval batches/a"]] == [*range(70)]
     assert_rebuilds_the_same("run")
 
 
@@ -134,7 +173,8 @@ def test_any_name_and_any_value_is_drawn_under_a_tag_of_its_own(mode):
     histograms = [
         records for (_, component, _), records in found.items() if component == "histogram"
     ]
-    assert [len(records) for records in histograms] == [2] * len(arrays)
+    of_passes = [] if mode == "train" else [1] * len(arrays)
+    assert sorted(map(len, histograms)) == of_passes + [2] * len(arrays)
     for record in (record for records in histograms for record in records):
         edges = np.array(record.histogram.bin_edges)
         assert len(record.histogram.hist) == 64 and (np.diff(edges) > 0).all()

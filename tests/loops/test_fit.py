@@ -136,7 +136,7 @@ def test_steps_and_epochs_count_on_over_fit_evaluate_and_predict():
     assert run.metrics()["batch_size"].tolist() == [16, 16, 16, 2] * 3
     assert run.series("2").steps.tolist() == [0, 3, 6, 9]
     assert run.metrics("eval")["train_step"].tolist() == [4] * 3 + [8] * 6
-    assert run.series("2", mode="eval").steps.tolist() == [0, 3, 6, 7, 8]
+    assert run.series("2", mode="eval").steps.tolist() == list(range(9))
     assert run.series("2", mode="eval").select(epoch=-1).samples.tolist() == list(range(40))
     np.testing.assert_array_equal(run.series("2", mode="predict").values[:], predicted)
     assert probe.path.parent == Path("runs").absolute()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from hapi_probe import Probe, open_run
+from tests.dashboard import logs
 from tests.scale.launching import assert_merged_run_is_true, launch
 from tests.support import prepared, table
 
@@ -82,3 +83,26 @@ def test_a_metric_is_what_each_rank_prints():
                 n for n in passes[0] if not (rank is None and mode == "train" and "acc" in n)
             ):
                 assert epochs[name].tolist() == [each[name] for each in passes], (kind, rank, mode)
+
+
+_VALIDATES = """
+import numpy, paddle
+from hapi_probe import Probe
+from tests.support import prepared, table
+
+paddle.distributed.init_parallel_env()
+prepared().fit(table(16), table(101, seed=1), 4, 2, verbose=2, callbacks=[Probe("2", "run")])
+"""
+
+
+def test_the_ranks_spread_a_validations_batches_and_draw_them_as_one_histogram():
+    Path("validates.py").write_text(_VALIDATES)
+    status, printed = launch(program="validates.py")
+    assert status == 0, printed
+    series = open_run("run").series("2", mode="eval")
+    rows = sorted(series.select(epoch=1).samples)
+    assert rows == sorted(series.select(epoch=0).samples)
+    assert rows == [index for index in range(101) if index // 8 in (0, 3, 6, 9, 12)]
+    assert f"layers recorded on {len(rows)} of 101 samples" in printed[0]
+    drawn = logs.read("run/dashboard")["eval", "histogram", "outputs/2"]
+    assert [(r.id, sum(r.histogram.hist)) for r in drawn] == [(n, 4 * len(rows)) for n in (2, 4)]

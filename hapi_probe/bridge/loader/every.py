@@ -6,9 +6,10 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from paddle.io import DataLoader
+from paddle.io import BatchSampler, DataLoader, DistributedBatchSampler
 from paddle.io.dataloader import dataloader_iter
 
+from hapi_probe.bridge.loader.source import length_of
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.errors import DataError
 
@@ -16,6 +17,7 @@ _PADDLES_ITERATORS = (
     dataloader_iter._DataLoaderIterSingleProcess,
     dataloader_iter._DataLoaderIterMultiProcess,
 )
+_PADDLES_LENGTHS = (BatchSampler.__len__, DistributedBatchSampler.__len__)
 _POLL_SECONDS = 0.0005
 
 
@@ -36,6 +38,18 @@ def around_earlier_batches(patches: Patches, around: Callable[[Any, Any], Any]) 
 
 def shuffles(loader: DataLoader) -> bool:
     return getattr(loader.batch_sampler, "shuffle", False) is True
+
+
+def batch_count(loader: DataLoader) -> int:
+    """Return the number of batches in a pass, or 0 for a stream or a sampler of the user's.
+
+    Such a sampler's `__len__` may build its batches, and so draw random numbers.
+    """
+    sampler = loader.batch_sampler
+    is_paddles = getattr(type(sampler), "__len__", None) in _PADDLES_LENGTHS
+    inner = getattr(sampler, "sampler", None)
+    is_paddles &= inner is None or type(inner).__module__.startswith("paddle.")
+    return (length_of(sampler) or 0) if is_paddles else 0
 
 
 def dataset_of(iterator: Any) -> Any:

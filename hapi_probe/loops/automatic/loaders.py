@@ -56,6 +56,7 @@ class LoaderPass:
     number: int = 0  # among the passes over any DataLoader, from 1
     stand_in: Source | None = None  # for its loader, if it began before the Probe was attached
     shuffles: bool = False
+    length: int = 0  # in batches, where that is known
     is_exhausted: bool = False
     is_dropped: bool = False
     is_told: bool = False  # the listeners have heard of its end, ahead of its last steps' storing
@@ -204,6 +205,7 @@ class Loaders:
             # Weakly, so that a pass that the script drops is freed at once, with its batches.
             watched.on_batch = functools.partial(self._arrived, weakref.ref(source))
             source.shuffles = every.shuffles(loader)
+            source.length = every.batch_count(loader)
             self._running.add(watched)
             return _PassIterator(self, source, watched.iterate_as_data_loader(), loader)
 

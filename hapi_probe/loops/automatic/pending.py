@@ -133,7 +133,8 @@ class PendingSteps:
                 self._recording.found([fetched.source.feed.description])
             steps.hand_over(fetched.batch)
         place = self._unfed_evaluations if source is None else source.steps["eval"]
-        guess = Guess(fetched and fetched.batch, place, is_sure, site)
+        length = None if source is None else source.length
+        guess = Guess(fetched and fetched.batch, place, is_sure, site, length)
         step = steps.begin(
             mode, inputs, (), batch_size, can_be_plain=is_sure and bool(beginning), guess=guess
         )
