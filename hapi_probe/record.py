@@ -123,6 +123,7 @@ class Samples:
     loss: np.ndarray
     label: np.ndarray
     prediction: np.ndarray
+    source: np.ndarray | None = None  # of a recorded step: `index`, counted behind any Subset
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ import paddle
 
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.transfer import DeviceQueue, Transfer
+from hapi_probe.capture.source_samples import source_indices
 from hapi_probe.record import ABSENT, Note, Samples
 from hapi_probe.step import (
     Call,
@@ -44,7 +45,7 @@ def fill_samples(step: Step, queue: DeviceQueue) -> dict[LoadedBatch | None, int
     known = [batch for batch in step.batches if batch.indices is not None]
     starts: dict[LoadedBatch | None, int] = {}
     sizes: dict[LoadedBatch | None, int] = {}
-    indices, count = [], 0
+    indices, sources, count = [], [], 0
     for batch in dict.fromkeys([*known, *step.per_sample]):
         if batch is None:
             sizes[batch] = math.prod(next(iter(step.per_sample[None].values())).shape)
@@ -54,10 +55,14 @@ def fill_samples(step: Step, queue: DeviceQueue) -> dict[LoadedBatch | None, int
         index = np.full(sizes[batch], -1, np.int64) if index is None else index
         rows = None if batch is None else batch.real_rows
         indices.append(index if rows is None else index[rows])
+        if step.recorded:
+            source = index if batch is None else source_indices(batch)
+            sources.append(source if rows is None else source[rows])
         starts[batch], count = count, count + len(indices[-1])
     if not starts:
         return starts
     step.samples = samples = Samples(np.concatenate(indices), *np.full((3, count), ABSENT))
+    samples.source = np.concatenate(sources) if sources else None
     for batch, given in step.per_sample.items():
         rows = None if batch is None else batch.real_rows
         for name in _OUTCOMES:

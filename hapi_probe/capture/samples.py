@@ -55,7 +55,11 @@ class SampleOutcomes:
     def add(self, step: Step, outputs: Any, labels: Any) -> None:
         """Fill in `step.per_sample`, and take a distributed sampler's repeats out of the loss."""
         rows = None if step.batch is None else step.batch.real_rows
-        if not (step.inputs and step.batch_size) or step.mode == "predict":
+        if not (step.inputs and step.batch_size):
+            return
+        if step.mode == "predict":
+            if step.recorded and (label := _unused_label(step, outputs)) is not None:
+                step.per_sample = {step.batch: {"label": label}}
             return
         with tensors.no_grad_eager():
             outputs, labels = _as_tensors(outputs), _as_tensors(labels)
@@ -144,6 +148,21 @@ class SampleOutcomes:
         elif scores and "label" in found:
             found["prediction"] = highest(output)
         return found
+
+
+def _unused_label(step: Step, outputs: Any) -> np.ndarray | None:
+    """Return the one field after the inputs of `predict`, if it holds classes of the output."""
+    fields = [] if step.batch is None else nested.fields(step.batch.value)
+    shape = getattr(next(iter(nested.as_list(outputs)), None), "shape", ())
+    if len(fields) != len(step.inputs) + 1 or len(shape) != 2:
+        return None
+    field = fields[-1][1]
+    if not tensors.is_tensor(field) or any(field is given for given in step.inputs):
+        return None
+    if math.prod(field.shape) != step.batch_size or "int" not in tensors.dtype_name(field):
+        return None
+    labels = np.array(tensors.as_array(field))
+    return labels if 0 <= labels.min() <= labels.max() < max(shape[1], 2) else None
 
 
 def highest(scores: Any) -> Any:

@@ -233,6 +233,7 @@ def _check(parser: _Parser) -> None:
         "--ignore", action="append", default=[], metavar="CODE", help="leave out this warning"
     )
     parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
+    parser.add_argument("-o", "--output", metavar="FILE", help="list every bad sample in this .csv")
 
 
 def _add_view(parser: _Parser) -> None:

@@ -10,6 +10,7 @@ import inspect
 import os
 import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy  # noqa: F401  (Paddle 2.6's GPU wheel crashes unless this is imported before it)
@@ -17,10 +18,13 @@ import numpy  # noqa: F401  (Paddle 2.6's GPU wheel crashes unless this is impor
 import hapi_probe
 from hapi_probe.cli import output
 from hapi_probe.errors import DataError, DataWarning, OptionError
-from hapi_probe.text import closest
+from hapi_probe.text import closest, counted
+from hapi_probe.views.export import export_table
+from hapi_probe.views.files import checked_suffix
 
 
 def run(options: argparse.Namespace) -> int:
+    path = None if options.output is None else _output_path(options)
     prints = sys.stderr if options.json else sys.stdout  # keeps the user's prints out of JSON
     try:
         with contextlib.redirect_stdout(prints), warnings.catch_warnings():
@@ -32,17 +36,37 @@ def run(options: argparse.Namespace) -> int:
                 batch_size=options.batch_size,
                 check=options.check,
                 ignore=options.ignore,
+                raises=path is None,
             )
     except DataError as error:
-        where = {"index": error.index, "field": error.field, "split": error.split}
-        document = {"ok": False, "error": {"message": str(error), **where}}
+        document = {"ok": False, "error": _described(error)}
         output.report(options.json, document, f"DataError: {error}".split("\n"))
         return 1
     # Data of which nothing could be read has not passed.
-    ok = report.checked > 0 and not (options.strict and report.warnings)
+    ok = report.checked > 0 and report.error is None and not (options.strict and report.warnings)
     text = "\n".join([str(report), *(f"DataWarning: {warning}" for warning in report.warnings)])
-    output.report(options.json, {"ok": ok, **report.to_dict()}, text.split("\n"))
+    document = {"ok": ok, **report.to_dict()}
+    if report.error is not None:
+        document["error"] = _described(report.error)
+    if path is not None:
+        document["files"] = list(map(str, export_table(report.bad, path)))
+        text += f"\nWrote {counted(len(report.bad), 'bad sample')} to {options.output}."
+    output.report(options.json, document, text.split("\n"))
     return 0 if ok else 1
+
+
+def _output_path(options: argparse.Namespace) -> Path:
+    if options.check != "full":
+        raise OptionError("-o lists every bad sample, which takes reading them all. Add --full.")
+    if "://" in options.output:
+        raise OptionError("The list is written on this machine. Give -o a path, not a URL.")
+    path = Path(options.output).expanduser().absolute()  # the user's module may change the folder
+    checked_suffix(path, [".csv"])
+    return path
+
+
+def _described(error: DataError) -> dict[str, Any]:
+    return {"message": str(error), "index": error.index, "field": error.field, "split": error.split}
 
 
 def _load(reference: str) -> Any:

@@ -81,6 +81,7 @@ class TrialRead:
 
     count: int = 0  # samples tried
     readable: int = 0
+    asked: list[int | None] = dataclasses.field(default_factory=list)  # the indices tried
     batch: Any = None
     keys: list[Any] | None = None  # of each row
     layouts: list[Layout] = dataclasses.field(default_factory=list)  # of each sample

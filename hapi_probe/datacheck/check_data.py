@@ -12,6 +12,7 @@ from paddle.io import DataLoader
 from hapi_probe.bridge.loader.source import length_of
 from hapi_probe.bridge.loader.watched import unwatched
 from hapi_probe.datacheck import checker, plan
+from hapi_probe.datacheck.bad_samples import bad_samples
 from hapi_probe.datacheck.guard import DataGuard
 from hapi_probe.datacheck.report import DataReport
 from hapi_probe.errors import OptionError, format_error, warn
@@ -22,6 +23,11 @@ from hapi_probe.rules.runner import Runner
 from hapi_probe.text import SafeStream
 
 _DEFAULT_BATCH_SIZE = 32
+_ONLY_THE_FIRST = 'A quick check stops at the first bad batch. Pass check="full" to list all.'
+_NOT_LISTED = (
+    "The list of bad samples is not complete: some of the error is about whole batches, or about "
+    "samples that have no index."
+)
 
 
 def check_data(
@@ -31,14 +37,19 @@ def check_data(
     batch_size: int | None = None,
     check: str = "quick",
     ignore: Iterable[str] = (),
+    raises: bool = True,
 ) -> DataReport:
     """Check a dataset or a DataLoader as training data, with `model` if one is given.
 
     Raises DataError where training cannot work, and warns with DataWarning where it would run and
     learn the wrong thing. A dataset is tried in shuffled batches of `batch_size`, 32 by default.
+    With `raises=False` the error is the report's `error`. Together with `check="full"`, the
+    report's `bad` then lists every bad sample.
     """
     check_choice("check", check, ("quick", "full"))
     check_codes(ignore := (ignore,) if isinstance(ignore, str) else tuple(ignore), all_rules())
+    if not isinstance(raises, bool):
+        raise OptionError(f"raises must be True or False, not {raises!r}.")
     if model is not None and not isinstance(model, paddle.Model | paddle.nn.Layer):
         raise OptionError(f"model must be a paddle.Model or a Layer, not a {type(model).__name__}.")
     warnings: list[Any] = []
@@ -56,14 +67,21 @@ def check_data(
     )
     loader = _loader_for(unwatched(data), batch_size)  # the guard holds it only weakly
     request = guard.monitor_of(loader, "train").request
+    request.raises = raises
     result = guard.check_split(request, checker.clock() + checker.QUICK_SECONDS, alone=True)
     total = plan.size_of(request.source)
+    if result.error is not None and check == "quick":
+        result.remarks.append(_ONLY_THE_FIRST)
+    if result.has_other_errors:
+        result.remarks.append(_NOT_LISTED)
     return DataReport(
         checked=result.checked if total is None else min(result.checked, total),
         total=total,
         fields=list(result.fields.reports.values()),
         warnings=warnings,
         notes=result.notes + result.remarks + faults,
+        bad=bad_samples(result, request.source, ignore),
+        error=result.error,
     )
 
 

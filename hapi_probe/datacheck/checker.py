@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 
 from hapi_probe import text
 from hapi_probe.bridge.hapi import ModelInputs
@@ -25,7 +25,7 @@ from hapi_probe.datacheck.problem import Problem, Problems, cause_of
 from hapi_probe.datacheck.read_ahead import ReadAhead
 from hapi_probe.datacheck.reader import CheckRequest, start_reader
 from hapi_probe.datacheck.report import Fields
-from hapi_probe.errors import best_effort, format_error
+from hapi_probe.errors import DataError, best_effort, format_error
 from hapi_probe.rules.facts.data import FailedRead, FailedReads, Scales
 from hapi_probe.sandbox.process import ChildFailed, ForkedGenerator, Heartbeat
 
@@ -47,6 +47,9 @@ class CheckResult:
     """What came of judging one split."""
 
     problems: Problems = dataclasses.field(default_factory=Problems)
+    bad: dict[int, Problem] = dataclasses.field(default_factory=dict)  # the first, by index
+    has_other_errors: bool = False  # that belong to no sample in `bad`
+    error: DataError | None = None  # of a check that does not raise it
     fields: Fields = dataclasses.field(default_factory=Fields)
     scales: Scales = dataclasses.field(default_factory=Scales)
     facts: list[object] = dataclasses.field(default_factory=list)  # about the whole split
@@ -84,6 +87,8 @@ class SplitChecker:
         self._samples_only = request.quick and (plan.size_of(request.source) or 0) > _QUICK_SAMPLES
         self._failed: list[FailedRead] = []
         self._seen = SeenBatches()
+        self._met: set[int | None] = set()  # indices that were read, in a check that lists all
+        self._settled: set[int] = set()  # those of them that need no second look
         self._told: set[str] = set()
         self._unexplained: list[tuple[Batch, TrialResult, TrialRead]] = []
 
@@ -101,7 +106,7 @@ class SplitChecker:
                 outcome.notes.append("The model was not tried: it would wait for the other ranks.")
             began = clock()
             try:
-                for read in stack.enter_context(contextlib.closing(self._reads())):
+                for read in stack.enter_context(contextlib.closing(self._passes())):
                     self._judge(read)
                     now = clock()
                     if self._enough(now, now - began):
@@ -136,9 +141,8 @@ class SplitChecker:
                 bool(outcome.problems.bad) or plenty or self._out_of_time(now, last_batch_seconds)
             )
         endless = outcome.checked >= _STREAM_SAMPLES or outcome.batches >= _STREAM_BATCHES
-        if (
-            request.source.stream and endless
-        ) or outcome.problems.bad >= outcome.checked >= _ALL_BAD_SAMPLES:
+        all_bad = outcome.problems.bad >= outcome.checked >= _ALL_BAD_SAMPLES
+        if (request.source.stream and endless) or (all_bad and not request.lists_all):
             outcome.notes.append(f"The check stopped after {outcome.checked:,} samples.")
             return True
         return False
@@ -164,6 +168,35 @@ class SplitChecker:
             return False
         batches_left = (size - outcome.checked) * outcome.batches / outcome.checked
         return now + batches_left * batch_seconds < self.deadline + _GRACE_SECONDS
+
+    def _passes(self) -> Generator[TrialRead, None, None]:
+        """Read the split. To list all bad samples, then read again what another may have hidden.
+
+        The model stops at a batch's first fault, and a sample that crashes its reader ends a pass.
+        """
+        bad, source = self.outcome.bad, self.request.source
+        if not self.request.lists_all or source.stream or source.yields_batches:
+            yield from self._reads()
+            return
+        while True:
+            known, self.outcome.finished = len(bad), False
+            with contextlib.closing(self._reads()) as reads:
+                for read in reads:
+                    if self.request.settled and read.asked and self._met.issuperset(read.asked):
+                        read.count, read.failed = 0, []  # they have been counted
+                    self._met.update(read.asked)
+                    expected = {
+                        *(p.index for p in read.problems if p.is_of_one_sample)
+                    } - bad.keys()
+                    before = len(bad)
+                    yield read
+                    if len(bad) == before + len(expected):  # the model found none
+                        self._settled.update(index for index in read.asked if index is not None)
+            if len(bad) == known or (self.outcome.finished and self._met <= self._settled):
+                return
+            self.request = dataclasses.replace(
+                self.request, settled=frozenset({*self._settled, *bad})
+            )
 
     def _reads(self) -> Generator[TrialRead, None, None]:
         request, source = self.request, self.request.source
@@ -238,7 +271,7 @@ class SplitChecker:
         self.heartbeat.beat()
         outcome.batches += 1
         outcome.readable += read.readable
-        outcome.problems.extend(read.problems)
+        self._add(read.problems)
         outcome.drawn |= read.drawn
         names.merge(source.proofs, read.proofs)
         self._failed += read.failed
@@ -257,10 +290,18 @@ class SplitChecker:
             if not self._is_worth_trying(batch):
                 return
             began = clock()
-            outcome.problems.extend(self._try(self.trial, batch, read))
+            self._add(self._try(self.trial, batch, read))
             self._model_seconds = clock() - began
         elif self.feed is not None and self.feed.specs is not None:
-            outcome.problems.extend(against_specs(self.feed, self.explainer, batch))
+            self._add(against_specs(self.feed, self.explainer, batch))
+
+    def _add(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            self.outcome.problems.extend([problem])
+            if problem.index is not None and problem.is_of_one_sample:
+                self.outcome.bad.setdefault(problem.index, dataclasses.replace(problem, error=None))
+            elif problem.fact is None:
+                self.outcome.has_other_errors = True
 
     def _is_worth_trying(self, batch: Batch) -> bool:
         """Where a quick check can only sample, time is better spent on reading than on repeats."""
@@ -304,7 +345,8 @@ class SplitChecker:
             self._told.add(cause)
             self.outcome.problems.bad += read.count
         error = portable(result.error)
-        return [dataclasses.replace(problem, error=error) for problem in problems]
+        whole = explainer.whole_batch
+        return [dataclasses.replace(p, error=error, is_of_batch=whole) for p in problems]
 
 
 def not_tried(split: str, why: str, checked: int = 0) -> str:

@@ -30,6 +30,7 @@ from hapi_probe.datacheck.problem import Problem, Problems
 from hapi_probe.datacheck.reader import CheckRequest
 from hapi_probe.errors import (
     OUTSIDE_ERRORS,
+    DataError,
     ProbeError,
     also_caught_as,
     best_effort,
@@ -118,9 +119,15 @@ class DataGuard(StepListener):
         # Another rank may have the only batch.
         is_sure = (alone or not request.source.stream) and (request.quick or not self._rank)
         footer = "\n".join(result.notes + result.remarks)
-        if result.finished and not result.batches and is_sure and not result.problems.bad:
-            self.end_pass(passes.ended_pass(request.source, request.split, 0))
-        self.tell(result.problems, request.split, footer)
+        try:
+            if result.finished and not result.batches and is_sure and not result.problems.bad:
+                self.end_pass(passes.ended_pass(request.source, request.split, 0))
+            self.tell(result.problems, request.split, footer)
+        except DataError as error:
+            if request.raises:
+                raise
+            result.error = error
+            self.observe(request.split, result.problems.facts)
         self._rules[request.split].check(*result.facts)
         return result
 

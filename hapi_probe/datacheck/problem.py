@@ -14,7 +14,7 @@ from hapi_probe.errors import DataError, format_error
 from hapi_probe.privacy import masked
 from hapi_probe.record import Finding
 from hapi_probe.rules.catalog import all_rules
-from hapi_probe.rules.facts.data import Found, SampleFact, Where
+from hapi_probe.rules.facts.data import Found, NonFiniteSample, ReadStopped, SampleFact, Where
 
 _INDICES_KEPT = 1000
 _CAUSES_KEPT = 20
@@ -32,6 +32,7 @@ class Problem:
     cause: str = ""  # the same for samples that are wrong in the same way
     error: BaseException | None = None
     fact: SampleFact | None = None  # makes it no error: the rules decide whether it is a finding
+    is_of_batch: bool = False  # the whole batch is unfit, and `index` is only its first row
 
     @classmethod
     def of(cls, fact: SampleFact) -> Problem:
@@ -40,12 +41,22 @@ class Problem:
 
     def refuse(self, fact: object = None) -> Problem:
         """Make it an error, in the words of the rule that reads its fact, whatever is ignored."""
+        self.fact, self.lines = None, self.finding(fact).message.split("\n  ")
+        return self
+
+    def finding(self, fact: object = None) -> Finding:
+        """Return what the rule that reads this fact, by default the problem's own, makes of it."""
         fact = fact or self.fact
         rules = (rule() for rule in all_rules().values() if type(fact) in rule.reads)
         finding = next(filter(None, (rule.check(fact) for rule in rules)))
         assert isinstance(finding, Finding)
-        self.fact, self.lines = None, finding.message.split("\n  ")
-        return self
+        return finding
+
+    @property
+    def is_of_one_sample(self) -> bool:
+        """Whether leaving out the sample at `index` removes this problem."""
+        is_own = self.fact is None or isinstance(self.fact, NonFiniteSample | ReadStopped)
+        return is_own and self.index is not None and not self.is_of_batch
 
     @property
     def field(self) -> int | str | None:

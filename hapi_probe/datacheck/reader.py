@@ -50,6 +50,8 @@ class CheckRequest:
     on_stall: Callable[[float, Whereabouts], None] = lambda seconds, reader: None
     drawn_in_trial: set[str] = dataclasses.field(default_factory=set)  # generators, by their names
     watch: TrialWatch | None = None  # for the length of one check
+    raises: bool = True  # if not, the error is a part of the result
+    settled: frozenset[int] = frozenset()  # indices that an earlier pass has judged
 
     @property
     def may_write(self) -> bool:
@@ -57,8 +59,15 @@ class CheckRequest:
         is_asked = not self.is_optional and self.only is None
         return is_asked and not (self.quick and self.source.stream)
 
+    @property
+    def lists_all(self) -> bool:
+        """Whether every bad sample is wanted, and not only enough of them for an error."""
+        return not (self.raises or self.quick)
+
     def explainer(self) -> ReadErrorExplainer:
-        return ReadErrorExplainer(self.source, self.split, self.train, self._accepts)
+        return ReadErrorExplainer(
+            self.source, self.split, self.train, self._accepts, self.lists_all
+        )
 
     def _accepts(self, batch: Any, images: Any, steps: list[Any]) -> bool:
         return not scaling.spoils(images, steps) and (batch is None or self.network_takes(batch))
@@ -186,10 +195,13 @@ class Reader:
             self.heartbeat.beat()
             if self._stream is not None and not read.count:
                 return
-            yield read
+            if read.count or not self.request.settled:
+                yield read
 
     def _read(self, read: TrialRead, keys: list[Any], number: int) -> None:
         source, wanted = self.source, len(keys)
+        keys = [key for key in keys if index_of(key) not in self.request.settled]
+        read.asked = list(map(index_of, keys))
         first = aliasing.FirstSamples(self.explainer, may_read_again=self.forked and not number)
         good: list[tuple[Any, Any]] = []
         for key in keys[: without_fork.SAMPLES] if self._reads_few else keys:
@@ -228,7 +240,7 @@ class Reader:
             read.marks = aliasing.marks(source, [sample for _, sample in good], number)
         with best_effort("comparing the first samples", noted_in(read.faults)):
             read.problems += map(Problem.of, first.facts())
-        self._collate(read, good, wanted if self._reads_few else read.count)
+        self._collate(read, good, wanted if self._reads_few or self.request.settled else read.count)
 
     def _collate(self, read: TrialRead, good: list[tuple[Any, Any]], rows: int) -> None:
         """Batch the samples, with good ones in place of the bad, so that the model sees them."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from hapi_probe.bridge import nested
 from hapi_probe.bridge.nested import Path
 from hapi_probe.datacheck.batch import TrialRead
 from hapi_probe.datacheck.fields import Kind, row_kind
-from hapi_probe.errors import DataWarning
+from hapi_probe.errors import DataError, DataWarning
 from hapi_probe.rules.facts.data import field_name
+from hapi_probe.store.record_table import RecordTable
 
 _FIELDS_KEPT = 64
 _COLUMNS = ("field", "type", "shape", "dtype", "range")
@@ -89,15 +91,29 @@ class Fields:
                 report.add_values(value)
 
 
+def bad_table(rows: Sequence[tuple[int, str, str]] = ()) -> RecordTable:
+    """Return a record array of these rows, each a bad sample's index, file and cause."""
+    types = {"index": np.int64, "file": str, "cause": str}
+    return RecordTable.from_columns(
+        {name: np.array([row[n] for row in rows], types[name]) for n, name in enumerate(types)}
+    )
+
+
 @dataclasses.dataclass(repr=False)
 class DataReport:
-    """The result of `check_data`. `total` is None for a stream; `notes` say what was not tried."""
+    """The result of `check_data`. `total` is None for a stream; `notes` say what was not tried.
+
+    `bad` has the `index`, `file` and `cause` of each bad sample, and `error` is the DataError that
+    `raises=False` held back.
+    """
 
     checked: int
     total: int | None
     fields: list[FieldReport]
     warnings: list[DataWarning] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    bad: RecordTable = dataclasses.field(default_factory=bad_table, compare=False)
+    error: DataError | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -106,17 +122,22 @@ class DataReport:
             "fields": [dataclasses.asdict(field) for field in self.fields],
             "warnings": [{"code": w.code, "message": w.args[0]} for w in self.warnings],
             "notes": list(self.notes),
+            "bad": [
+                dict(zip(self.bad.dtype.names or (), row, strict=True)) for row in self.bad.tolist()
+            ],
         }
 
     def _heading(self) -> str:
         count = text.counted(self.checked if self.total is None else self.total, "sample")
-        return f"Checked {'' if self.total is None else f'{self.checked:,} of '}{count}."
+        bad = f" Found {text.counted(len(self.bad), 'bad sample')}." if len(self.bad) else ""
+        return f"Checked {'' if self.total is None else f'{self.checked:,} of '}{count}.{bad}"
 
     def _repr_html_(self) -> str:
         from hapi_probe.views import notebook
 
         rows = [field.cells() for field in self.fields]
         warnings = [(str(warning.code), warning.args[0]) for warning in self.warnings]
+        warnings += [] if self.error is None else [("DataError", str(self.error))]
         return notebook.table(self._heading(), "", _COLUMNS, rows, warnings, self.notes)
 
     def __repr__(self) -> str:
@@ -135,4 +156,6 @@ class DataReport:
             lines.append(
                 f"Warnings: {', '.join(dict.fromkeys(str(w.code) for w in self.warnings))}"
             )
-        return "\n".join([*lines, *map(text.printable, self.notes)])
+        error = [] if self.error is None else f"DataError: {self.error}".split("\n")
+        notes = [text.printable(note) for note in self.notes if note not in error]
+        return "\n".join([*lines, *error, *notes])

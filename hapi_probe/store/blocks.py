@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hapi_probe.record import BINS, Digest, Summary
+from hapi_probe.record import ABSENT, BINS, Digest, Summary
 from hapi_probe.store import layout
 from hapi_probe.store.arrays import ArrayReader, groups_of
 from hapi_probe.store.marker import Marker
@@ -111,8 +111,12 @@ class Blocks:
 
     def samples(self) -> np.ndarray:
         """The dataset index of every row, or -1."""
+        return self.sample_column("index", -1)
+
+    def sample_column(self, name: str, unknown: float = ABSENT) -> np.ndarray:
+        """Every row's value in this column of the table of samples, or `unknown`."""
         counts = self.row_counts
-        samples = np.full(counts.sum(), -1, np.int64)
+        samples = np.full(counts.sum(), unknown, np.int64 if name == "index" else np.float64)
         if not self.is_batch_first:
             return samples
         block = np.repeat(np.arange(len(self)), counts)
@@ -120,8 +124,9 @@ class Blocks:
         position = offset + np.arange(len(block)) - (counts.cumsum() - counts)[block]
         for rank, (marker, series) in self._parts.items():
             known = (self.rank[block] == rank) & (offset >= 0)
-            if known.any():
-                path = f"{layout.rank_key(rank)}/{series['mode']}/samples/index"
+            table = f"{series['mode']}/samples"
+            if known.any() and (name != layout.SOURCE or name in marker.tables.get(table, ())):
+                path = f"{layout.rank_key(rank)}/{table}/{name}"
                 samples[known] = marker.reader(self._source.folder, path).take(position[known])
         return samples
 

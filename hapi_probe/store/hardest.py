@@ -8,11 +8,12 @@ import numpy as np
 
 from hapi_probe.record import is_absent
 from hapi_probe.store import tables
+from hapi_probe.store.record_table import RecordTable
 from hapi_probe.store.snapshot import Snapshot
 from hapi_probe.text import counted
 
 
-class Hardest(np.recarray):
+class Hardest(RecordTable):
     """A record array of samples, which were chosen from the `seen` samples that have a loss."""
 
     seen: int | None = None
@@ -27,10 +28,14 @@ class Hardest(np.recarray):
     def __str__(self) -> str:
         return self._heading() + str(self.view(np.recarray))
 
+    @property
+    def title(self) -> str:
+        if self.seen is None:
+            return super().title
+        return f"The hardest {self.size:,} of {counted(self.seen, 'sample')} seen"
+
     def _heading(self) -> str:
-        if self.seen is None or self.dtype.names is None:
-            return ""
-        return f"The hardest {self.size:,} of {counted(self.seen, 'sample')} seen:\n"
+        return "" if self.seen is None or self.dtype.names is None else f"{self.title}:\n"
 
 
 def last_with_losses(snapshot: Snapshot, mode: str) -> tables.Table:
@@ -60,7 +65,6 @@ def as_records(table: tables.Table, n: int) -> Hardest:
     for name in ("label", "prediction"):
         if are_whole(table[name]):
             columns[name] = np.nan_to_num(columns[name], nan=-1).astype(np.int64)
-    fields = [(name, column.dtype) for name, column in columns.items()]
-    hardest = np.rec.fromarrays(list(columns.values()), dtype=fields).view(Hardest)
+    hardest = Hardest.from_columns(columns)
     hardest.seen = len(table["loss"])
     return hardest

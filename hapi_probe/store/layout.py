@@ -31,6 +31,7 @@ INDEX_COLUMNS = (
 )
 STEP, EPOCH, ARRAY, OFFSET, SAMPLE_OFFSET, ACTIVE_OFFSET, UNITS, NDIM, SHAPE = range(9)
 VALUES = "values"
+SOURCE = "source"  # a column of `samples` that older runs lack
 # The tables of records. `OWNERS` has the number of each record's series.
 INDEX, SUMMARY, HISTOGRAM, ACTIVE, OWNERS = "index", "summary", "histogram", "active", "series"
 

@@ -96,12 +96,14 @@ class Rows:
         kept_shape = np.empty((0, *self.shape[1:]), bool)[keep].shape[1:]
         result = np.empty((len(positions), *kept_shape), self.dtype)
         count = self._rows_a_piece()
+        stored_order = np.argsort(positions, kind="stable")  # so that each chunk is read once
         for start in range(0, len(positions), count):
-            some = positions[start : start + count]
+            places = stored_order[start : start + count]
+            some = positions[places]
             blocks = np.searchsorted(self._starts, some, side="right") - 1
             piece = np.empty((len(some), *self.shape[1:]), self.dtype)
             if self._fill is not None:
                 piece.fill(self._fill)
             self._blocks.rows(blocks, some - self._starts[blocks], piece)
-            result[start : start + count] = piece[keep]
+            result[places] = piece[keep]
         return result

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import numbers
-import operator
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hapi_probe import display
-from hapi_probe.errors import OptionError, ShapeError, UnknownNameError
+from hapi_probe.errors import MissingDependencyError, OptionError, ShapeError, UnknownNameError
 from hapi_probe.record import Digest, Summary
 from hapi_probe.stats.summary import bin_edges, merge_digests, merge_summaries
+from hapi_probe.store import layout
 from hapi_probe.store.blocks import Blocks
+from hapi_probe.store.hardest import are_whole
 from hapi_probe.store.rows import Rows
+from hapi_probe.store.tables import lack_labels
 from hapi_probe.store.zarr_arrays import as_zarr
 from hapi_probe.text import counted, listing, printable
 
 if TYPE_CHECKING:
+    import xarray
     import zarr
 
 _DIGESTS_A_READ = 64
@@ -41,6 +45,7 @@ class Series:
         self.dtype: str = described["dtype"]
         self._blocks = self._all_blocks = blocks
         self._only_samples: np.ndarray | None = None
+        self._is_by_sample = False
 
     def __repr__(self) -> str:
         steps = self.steps
@@ -81,29 +86,29 @@ class Series:
             )
         tensors = [blocks.tensor(block) for block in range(len(blocks))]
         tensor = tensors[0] if len(tensors) == 1 else np.concatenate([*map(np.atleast_1d, tensors)])
-        if self._only_samples is None:
-            return tensor
-        return np.atleast_1d(tensor)[np.isin(blocks.samples(), self._only_samples)]
+        chosen = self._chosen_rows(blocks)
+        return tensor if chosen is None else np.atleast_1d(tensor)[chosen]
 
     def select(
         self,
         *,
-        epoch: int | None = None,
+        epoch: int | Iterable[int] | None = None,
         steps: int | slice | Iterable[int] | None = None,
         samples: int | Iterable[int] | None = None,
     ) -> Series:
-        """The part of this series in an epoch (-1 is its last), at some steps, or of some samples.
+        """The part of this series in some epochs (-1 is its last), at some steps, or of samples.
 
-        Rows keep their stored order. Summaries and histograms stay those of whole batches.
+        Rows keep their order. Summaries and histograms stay those of whole batches.
         """
         narrower, blocks = copy.copy(self), self._blocks
         if epoch is not None:
             epochs = np.unique(blocks.epochs)
-            if not -len(epochs) <= operator.index(epoch) <= epochs.max(initial=-1):
+            asked = _integers(epoch, "epoch").tolist()
+            if lacking := [n for n in asked if not -len(epochs) <= n <= epochs.max(initial=-1)]:
                 raise UnknownNameError(
-                    f"{self._title} has no epoch {epoch}. Recorded: {listing(epochs, 12)}."
+                    f"{self._title} has no epoch {lacking[0]}. Recorded: {listing(epochs, 12)}."
                 )
-            blocks = blocks[blocks.epochs == (epochs[epoch] if epoch < 0 else epoch)]
+            blocks = blocks[np.isin(blocks.epochs, [epochs[n] if n < 0 else n for n in asked])]
         if isinstance(steps, slice):
             steps = range(*steps.indices(blocks.steps.max(initial=-1) + 1))
         if isinstance(steps, range):
@@ -120,6 +125,26 @@ class Series:
             narrower._only_samples = wanted
         narrower._blocks = blocks
         return narrower
+
+    def by_sample(self, epoch: int | Iterable[int] | None = -1) -> Series:
+        """The part of this series in an epoch, with its rows in the order of their `samples`.
+
+        Given several epochs, or None for all, each sample's rows follow each other in the order of
+        their steps. Rows whose index is not known come last.
+        """
+        ordered = self.select(epoch=epoch)
+        if not len(samples := ordered.samples):
+            recorded = listing(np.unique(self._blocks.epochs), 12) or "none"
+            raise UnknownNameError(
+                f"{self._title} has no rows in epoch {epoch}. Recorded epochs: {recorded}."
+            )
+        if (samples < 0).all():
+            raise UnknownNameError(
+                f"No row of {self._title} has a sample index, so they cannot be put in order. See "
+                "`run.notes` for the reason. `select(epoch=...)` gives them as they were stored."
+            )
+        ordered._is_by_sample = True
+        return ordered
 
     @property
     def values(self) -> Rows:
@@ -160,6 +185,23 @@ class Series:
         """`values` as a read-only `zarr.Array`, which reads from the run when it is sliced."""
         return as_zarr(self.values, self.description)
 
+    def to_xarray(self) -> xarray.DataArray:
+        """`values` in memory, with the coordinates `sample`, `step`, `epoch` and `label`."""
+        try:
+            import xarray
+        except ImportError as error:
+            raise MissingDependencyError("This needs xarray. Run `pip install xarray`.") from error
+        values = self.values[:]
+        rows = {"sample": self.samples, "step": self.row_steps}
+        rows |= {"epoch": self.row_epochs, "label": self.labels}
+        return xarray.DataArray(
+            values,
+            coords={name: ("row", column) for name, column in rows.items()},
+            dims=["row", *(f"axis_{n}" for n in range(1, values.ndim))],
+            name=self.name,
+            attrs=self.description,
+        )
+
     @property
     def description(self) -> dict[str, str]:
         """What the series is, as attributes for a zarr array."""
@@ -171,6 +213,40 @@ class Series:
         blocks = self._row_blocks()
         blocks.follow()
         return self._of_chosen_rows(blocks, blocks.samples())
+
+    @property
+    def source_samples(self) -> np.ndarray:
+        """As `samples`, counted in the dataset behind any `Subset`; -1 where that is not proven."""
+        blocks = self._row_blocks()
+        blocks.follow()
+        stored = self._of_chosen_rows(blocks, blocks.sample_column(layout.SOURCE))
+        return np.where(np.isfinite(stored), stored, -1).astype(np.int64)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """For each row of `values`, its label, where a label is one number.
+
+        They are integers if every row has a whole number. Otherwise they are floats, with NaN for
+        a row that has none.
+        """
+        blocks = self._row_blocks()
+        blocks.follow()
+        labels = blocks.sample_column("label")
+        if self.mode == "predict":  # judged by whole epochs, also where few steps are selected
+            whole = self._all_blocks[np.isin(self._all_blocks.epochs, blocks.epochs)]
+            epochs = np.repeat(whole.epochs, whole.row_counts)
+            doubtful = lack_labels(blocks.epochs, epochs, whole.sample_column("label"))
+            labels[np.repeat(doubtful, blocks.row_counts)] = np.nan
+        labels = self._of_chosen_rows(blocks, labels)
+        return (
+            labels.astype(np.int64) if are_whole(labels) and not np.isnan(labels).any() else labels
+        )
+
+    @property
+    def row_epochs(self) -> np.ndarray:
+        """For each row of `values`, its epoch."""
+        blocks = self._row_blocks()
+        return self._of_chosen_rows(blocks, np.repeat(blocks.epochs, blocks.row_counts))
 
     @property
     def row_steps(self) -> np.ndarray:
@@ -272,10 +348,14 @@ class Series:
         )
 
     def _chosen_rows(self, blocks: Blocks) -> np.ndarray | None:
-        if self._only_samples is None:
+        if self._only_samples is None and not self._is_by_sample:
             return None
         blocks.follow()
-        return np.flatnonzero(np.isin(blocks.samples(), self._only_samples))
+        samples = blocks.samples()
+        rows = np.lexsort((samples, samples < 0)) if self._is_by_sample else np.arange(len(samples))
+        if self._only_samples is None:
+            return rows
+        return rows[np.isin(samples[rows], self._only_samples)]
 
     def _of_chosen_rows(self, blocks: Blocks, column: np.ndarray) -> np.ndarray:
         chosen = self._chosen_rows(blocks)
@@ -308,7 +388,9 @@ def _holds(dtype: np.dtype, fill: Any) -> bool:
 
 
 def _integers(given: int | Iterable[int], what: str) -> np.ndarray:
-    values = np.array(list(given) if isinstance(given, Iterable) else [given])
-    if values.size and values.dtype.kind not in "iu":
-        raise OptionError(f"`{what}` takes an integer or several, not {given!r}.")
-    return values.astype(np.int64)
+    with contextlib.suppress(TypeError, ValueError):
+        is_lazy = isinstance(given, Iterable) and not hasattr(given, "__array__")
+        values = np.array(list(given) if is_lazy else given).reshape(-1)  # type: ignore[arg-type]
+        if values.dtype.kind in "iu" or not values.size:
+            return values.astype(np.int64)
+    raise OptionError(f"`{what}` takes an integer or several, not {given!r}.")

@@ -16,6 +16,7 @@ from hapi_probe.record import (
     is_absent,
     is_mean_over_samples,
 )
+from hapi_probe.store import layout
 from hapi_probe.store.snapshot import Snapshot
 
 Table = dict[str, np.ndarray]
@@ -68,8 +69,19 @@ def sample_table(snapshot: Snapshot, mode: str, last_epoch: bool = False) -> Tab
     rows = table["step"] < snapshot.horizon(mode)
     if last_epoch:
         rows &= table["epoch"] == table["epoch"][rows].max(initial=0)
-    table = {name: column[rows] for name, column in table.items()}
+    table = {name: column[rows] for name, column in table.items() if name != layout.SOURCE}
+    if mode == "predict":
+        table["label"][lack_labels(table["epoch"], table["epoch"], table["label"])] = ABSENT
     return table | {"dataset": _datasets(snapshot, mode, table["epoch"])}
+
+
+def lack_labels(asked: np.ndarray, epochs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return True for each `asked` epoch in which some sample has no label.
+
+    Such an epoch of `predict` has no proven label at all: no loss shows which field is the label,
+    and the first ids of a dataset look like classes.
+    """
+    return np.isin(asked, epochs[is_absent(labels)])
 
 
 def pass_metrics(snapshot: Snapshot, mode: str, epochs: np.ndarray) -> Table:

@@ -51,7 +51,7 @@ class RunWriter:
     def size(self) -> int:
         """The most that this rank's files take after the next commit, in bytes."""
         waiting = sum(len(steps) * (len(steps[-1][2]) + 9) for steps in self._steps.values())
-        waiting += 6 * sum(
+        waiting += 7 * sum(
             len(s.index) for some in self._waiting_samples.values() for *_, s in some
         )
         return self.tree.size + 8 * waiting + self._trace_bytes
@@ -135,6 +135,8 @@ class RunWriter:
         }
         for name in ("index", "loss", "label", "prediction"):
             columns[name] = np.concatenate([getattr(some, name) for some in samples])
+        sources = [np.full(len(s.index), ABSENT) if s.source is None else s.source for s in samples]
+        columns[layout.SOURCE] = np.concatenate(sources, dtype=np.float64)
         return self._add_rows(mode, "samples", columns) + sum(sizes)
 
     def _add_rows(self, mode: str, table: str, columns: Mapping[str, np.ndarray]) -> int:

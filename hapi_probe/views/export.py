@@ -7,6 +7,7 @@ import csv
 import io
 import itertools
 import math
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -25,6 +26,8 @@ from hapi_probe.views.zarr_export import Column, write_group
 
 SUFFIXES = (".npy", ".npz", ".csv", ".zarr")
 _CELLS_A_WRITE = 100_000
+# Control characters, and the surrogates that stand for a file name's bytes that are not UTF-8.
+_UNWRITABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 # Called with the number of rows that have just been written.
 Advance = Callable[[int], None]
@@ -48,7 +51,8 @@ def export_series(series: Series, path: Path, advance: Advance = _unreported) ->
     except ShapeError:
         arrays, indices["shapes"] = _unlike_rows(series, suffix), series.row_shapes
     if suffix == ".zarr":
-        described = {**series.description, "coordinates": "samples steps"}
+        indices |= {"epochs": series.row_epochs, "labels": series.labels}
+        described = {**series.description, "coordinates": "samples steps epochs labels"}
         columns = {name: Column(rows, described) for name, rows in arrays.items()}
         for name, index in indices.items():
             columns[name] = Column(index, {}, ("row", "axis")[: index.ndim])
@@ -74,9 +78,15 @@ def export_series(series: Series, path: Path, advance: Advance = _unreported) ->
     return written
 
 
-def export_table(table: Mapping[str, np.ndarray], path: Path) -> list[Path]:
-    """Write a table: a structured array in .npy, and in .csv empty cells for absent values."""
+def export_table(table: Mapping[str, np.ndarray] | np.ndarray, path: Path) -> list[Path]:
+    """Write a dict of columns, or a record array.
+
+    In .npy it is one structured array. In .csv an absent value is an empty cell, and text is
+    written so that no spreadsheet runs it.
+    """
     suffix = checked_suffix(path, SUFFIXES)
+    if isinstance(table, np.ndarray):
+        table = {name: np.array(table[name]) for name in table.dtype.names or ()}
     if suffix == ".zarr":
         write_group(path, {key_for(n): Column(column, {"name": n}) for n, column in table.items()})
         return [path]
@@ -148,7 +158,10 @@ def _cells(column: np.ndarray) -> Iterator[str]:
         some = column[start : start + _CELLS_A_WRITE]
         absent = is_absent(some) if some.dtype == np.float64 else np.zeros(len(some), bool)
         for value, empty in zip(some.tolist(), absent.tolist(), strict=True):
-            yield "" if empty else repr(value)
+            if isinstance(value, str):  # always in quotes: some spreadsheets split at ";" too
+                yield '"' + _as_text(value).replace('"', '""') + '"'
+            else:
+                yield "" if empty else repr(value)
 
 
 def _write_header(file: IO[bytes], names: Iterable[str]) -> None:
@@ -159,5 +172,5 @@ def _write_header(file: IO[bytes], names: Iterable[str]) -> None:
 
 def _as_text(name: str) -> str:
     """A spreadsheet runs a cell that begins like a formula, unless an apostrophe precedes it."""
-    name = printable(name)
+    name = _UNWRITABLE.sub(lambda match: printable(match[0]), name)
     return f"'{name}" if name.lstrip().startswith(tuple("=+-@＝＋－＠")) else name

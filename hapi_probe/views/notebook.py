@@ -1,4 +1,4 @@
-"""What a notebook shows for a series, and for any other small table."""
+"""What a notebook shows for a series, a record array, and for any other small table."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from hapi_probe.text import counted
 from hapi_probe.views.html import render
 
 if TYPE_CHECKING:
+    from hapi_probe.store.record_table import RecordTable
     from hapi_probe.store.series import Series
 
 _FIRST_ROWS, _LAST_ROWS = 3, 5
+_RECORDS_SHOWN = 100
 
 
 def of_series(series: Series) -> str:
@@ -40,6 +42,15 @@ def of_series(series: Series) -> str:
     ]
     header = ["step", *statistics, "zeros", "NaN/Inf"]
     return table(series.name, ", ".join(filter(None, facts)), header, cells)
+
+
+def of_records(records: RecordTable) -> str:
+    cells = [
+        [f"{value:.4g}" if isinstance(value, float) else str(value) for value in row]
+        for row in records.reshape(-1)[:_RECORDS_SHOWN].tolist()
+    ]
+    about = f"the first {len(cells)} are shown" if len(cells) < records.size else ""
+    return table(records.title, about, records.dtype.names or (), cells)
 
 
 def table(

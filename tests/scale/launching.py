@@ -47,6 +47,9 @@ def assert_merged_run_is_true(run):
     held_out = run.series("2", mode="eval").select(epoch=-1)
     assert sorted(held_out.samples) == list(range(21))
     np.testing.assert_allclose(held_out.values[:], truth[0]["final"][held_out.samples], 1e-4, 1e-6)
+    ordered = held_out.by_sample()
+    np.testing.assert_allclose(ordered.values[:], truth[0]["final"], 1e-4, 1e-6)
+    assert ordered.source_samples.tolist() == list(range(21))
     assert held_out.summary["count"].sum() == 21 * 4
     assert run.epochs("eval")["batch_size"][-1] == 21
     return truth[0]["final"], table(21, seed=1).arrays[1][:, 0]

@@ -28,6 +28,7 @@ def test_fit_evaluate_and_predict_make_one_run_in_one_default_folder():
         np.testing.assert_allclose(
             found, [losses.mean(), (scores.argmax(1) == labels).mean()], 1e-5
         )
+    assert run.series("2", mode="eval").by_sample().labels.tolist() == labels.tolist()
     assert run.hardest(3)["index"].tolist() == np.argsort(-losses)[:3].tolist()
     assert sorted(run.series("2", mode="predict").samples) == list(range(21))
     assert ["hapi-probe" in text for text in printed] == [True, False]

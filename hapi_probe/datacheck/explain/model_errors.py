@@ -73,6 +73,13 @@ class ModelErrorExplainer:
     def _works(self, batch: Batch) -> bool:
         return self.trial.run(batch).error is None
 
+    def _is_cured(self, batch: Batch) -> bool:
+        """Return True if the batch works. For a list of all bad samples, another error will do."""
+        error = self.trial.run(batch).error
+        return error is None or (
+            self.explainer.lists_all and cause_of(error) != cause_of(self.error)
+        )
+
     def _about(self, row: int, what: str, **details: Any) -> Problem:
         collate_fn = self.explainer.source.collate_fn
         if collate_fn is not None and self.whole_batch:
@@ -140,7 +147,7 @@ class ModelErrorExplainer:
                     position = batch.paths.index(path)
                     rest = batch.taking(np.resize(others, batch.rows)) if others else batch
                     cast = rest.with_field(position, rest.values[position].astype(usual.dtype))
-                    fixed[path] = self._works(cast) and not (others and self._works(rest))
+                    fixed[path] = self._is_cured(cast) and not (others and self._is_cured(rest))
             if fixed[path] and usual.dtype is not None:
                 what = f"is {kind}, but in the other samples it is {usual}."
                 fix = f"Fix: make it {usual.dtype}, like the others."

@@ -33,6 +33,7 @@ from hapi_probe.rules.facts.data import ReadStopped, Where
 from hapi_probe.sandbox import process
 
 _PEERS, _READS_AGAIN = 7, 8
+_MANY_PEERS = 128
 # The modules whose errors are those of a database's connection.
 _DATABASES = re.compile(r"sql|apsw|duckdb|psycopg|odbc|lmdb|django\.db", re.IGNORECASE)
 
@@ -40,7 +41,15 @@ _DATABASES = re.compile(r"sql|apsw|duckdb|psycopg|odbc|lmdb|django\.db", re.IGNO
 class ReadErrorExplainer:
     """Explains the failures of one source. `train` is the training data, to borrow fixes from."""
 
-    def __init__(self, source: Source, split: str, train: Source | None, accepts: Accepts) -> None:
+    def __init__(
+        self,
+        source: Source,
+        split: str,
+        train: Source | None,
+        accepts: Accepts,
+        lists_all: bool = False,
+    ) -> None:
+        self.lists_all, self._peers = lists_all, list[Any]()
         self.source, self.split, self.train, self._accepts = source, split, train, accepts
         self._advice: dict[str, list[str]] = {}  # fixes are tried once for each cause
 
@@ -205,16 +214,25 @@ class ReadErrorExplainer:
 
     def _usual(self, samples: list[Any]) -> Any:
         """A sample of the commonest layout that can be batched. The odd one may come first."""
-        crowd = list(samples)
-        for key in _peer_keys(self.source):
-            with best_effort("reading another sample", expected=True):
-                crowd.append(self.source.dataset[key])
+        crowd = [*samples, *(self._peers or self._read_peers())]
         layouts = [layout_of(sample) for sample in crowd]
         for layout, _ in collections.Counter(layouts).most_common():
             for sample, its in zip(crowd, layouts, strict=True):
                 if its == layout and self._batches(sample, sample):
                     return sample
         return None
+
+    def _read_peers(self) -> list[Any]:
+        """Read samples from all over the dataset.
+
+        For a list of bad samples they are many, and kept: they must outvote a batch of odd ones.
+        """
+        peers = []
+        for key in _peer_keys(self.source, _MANY_PEERS if self.lists_all else _PEERS):
+            with best_effort("reading another sample", expected=True):
+                peers.append(self.source.dataset[key])
+        self._peers = peers if self.lists_all else []
+        return peers
 
     def _unfit(self, key: Any, sample: Any, error: BaseException) -> Problem:
         """A sample that cannot be batched even with its own kind."""
@@ -312,9 +330,9 @@ def death(
     return explainer.about(index, f"was being read when {who} {how}.", lines=lines, cause="death")
 
 
-def _peer_keys(source: Source) -> list[int]:
+def _peer_keys(source: Source, count: int = _PEERS) -> list[int]:
     size = plan.size_of(source)
-    return sorted(set(np.linspace(0, size - 1, _PEERS).astype(int).tolist())) if size else []
+    return sorted(set(np.linspace(0, size - 1, count).astype(int).tolist())) if size else []
 
 
 def _failed_step(error: BaseException) -> FailedStep | None:

@@ -21,7 +21,7 @@ def against_specs(feed: ModelInputs, explainer: ReadErrorExplainer, batch: Batch
     if len(batch.values) < len(specs):
         what = f"has {text.counted(len(batch.values), 'field')}, but the model declares"
         what += f" {len(specs)}: {text.listing(spec.name for spec in specs)}."
-        return [about_row(explainer, batch, 0, what, cause="specs")]
+        return [about_row(explainer, batch, 0, what, cause="specs", is_of_batch=True)]
     for spec, value, path in zip(specs, batch.values, batch.paths, strict=False):
         dtype, shape = tensors.dtype_name(spec), [-1 if n is None else n for n in spec.shape]
         if not isinstance(value, np.ndarray):
@@ -35,7 +35,7 @@ def against_specs(feed: ModelInputs, explainer: ReadErrorExplainer, batch: Batch
         what = f"makes a batch of {kind_of(value)}, but the model declares {spec.name!r}"
         what += f" as {dtype} {shape}."
         details = {"lines": [f"Fix: {fix}."], "path": path, "cause": f"specs {path}"}
-        return [about_row(explainer, batch, 0, what, **details)]
+        return [about_row(explainer, batch, 0, what, is_of_batch=True, **details)]
     return []
 
 

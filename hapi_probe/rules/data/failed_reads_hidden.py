@@ -6,7 +6,7 @@ import collections
 
 from hapi_probe.record import Finding
 from hapi_probe.rules.base import NOT_LEARNING, DataRule
-from hapi_probe.rules.facts.data import FailedReads, Found
+from hapi_probe.rules.facts.data import FailedRead, FailedReads, Found, Where
 from hapi_probe.text import sentence
 
 _FEWEST, _LEAST_SHARE = 3, 0.02  # for a quick check: to skip the odd bad file is a choice
@@ -33,12 +33,7 @@ class FailedReadsHidden(DataRule):
     hides = NOT_LEARNING
 
     def check(self, fact: FailedReads) -> Finding | None:
-        # A cache that is missing fails too, but its samples then differ. A filler is the same.
-        fillers = collections.Counter(read.first_field for read in fact.failed if read.first_field)
-        filler = next((mark for mark, count in fillers.most_common(1) if count >= _FEWEST), b"")
-        if 2 * fillers[filler] <= fillers.total():
-            filler = b""
-        hidden = {r.where: r for r in fact.failed if r.is_replaced or r.first_field == filler}
+        hidden = hidden_reads(fact)
         if len(hidden) < (1 if fact.is_full else max(_FEWEST, _LEAST_SHARE * fact.reads)):
             return None
         first = min(hidden.values(), key=lambda read: read.where.index or 0)
@@ -57,3 +52,13 @@ class FailedReadsHidden(DataRule):
         fix = sentence("mend those files, or leave them out when the dataset is built.")
         indices = sorted(where.index for where in hidden if where.index is not None)[:1000]
         return self.finding_at(first.where, evidence, fix, Found(len(hidden), indices, fact.reads))
+
+
+def hidden_reads(fact: FailedReads) -> dict[Where, FailedRead]:
+    """Return the failed reads for which the dataset gave another sample, or a filler."""
+    # A cache that is missing fails too, but its samples then differ. A filler is the same.
+    fillers = collections.Counter(read.first_field for read in fact.failed if read.first_field)
+    filler = next((mark for mark, count in fillers.most_common(1) if count >= _FEWEST), b"")
+    if 2 * fillers[filler] <= fillers.total():
+        filler = b""
+    return {r.where: r for r in fact.failed if r.is_replaced or r.first_field == filler}
