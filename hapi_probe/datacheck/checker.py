@@ -127,7 +127,8 @@ class SplitChecker:
         if self.request.only is None:
             outcome.facts.append(FailedReads(self._failed, outcome.checked, not self.request.quick))
         outcome.proofs = self.request.source.proofs
-        outcome.problems.looked_at = outcome.checked
+        size = plan.size_of(self.request.source)  # a last batch may be filled up with repeats
+        outcome.problems.looked_at = min(outcome.checked, size or outcome.checked)
         yield outcome
 
     def _enough(self, now: float, last_batch_seconds: float) -> bool:
