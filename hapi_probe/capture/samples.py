@@ -153,7 +153,7 @@ class SampleOutcomes:
 def _unused_label(step: Step, outputs: Any) -> np.ndarray | None:
     """Return the one field after the inputs of `predict`, if it holds classes of the output."""
     fields = [] if step.batch is None else nested.fields(step.batch.value)
-    shape = getattr(next(iter(nested.as_list(outputs)), None), "shape", ())
+    shape: Any = getattr(next(iter(nested.as_list(outputs)), None), "shape", ())
     if len(fields) != len(step.inputs) + 1 or len(shape) != 2:
         return None
     field = fields[-1][1]
