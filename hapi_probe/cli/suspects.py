@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
     )
     names = list(found.dtype.names or ())
     if options.output is not None:
-        files = export_table({name: found[name] for name in names}, path)
+        files = export_table(found, path)
         line = f"Wrote {text.counted(len(found), 'sample')} to {path}, the likeliest first."
         output.report(options.json, {"files": list(map(str, files)), "rows": len(found)}, [line])
         return 0
