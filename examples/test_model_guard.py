@@ -1,8 +1,8 @@
-"""Guard a dataset, and a model's layer outputs, in your own test suite.
+"""Guard a dataset and a network in your own test suite.
 
-Run it with `pytest examples/test_model_guard.py`. The first run records the reference in
-`runs/reference`, or in the folder that REFERENCE_RUN names. Keep that folder with your tests, and
-delete it when the outputs are meant to change.
+Copy this file, put your own code in `Blobs`, `build_network` and `LOSS`, and run `pytest` on it.
+The last test records a reference in `runs/reference`, or in the folder that REFERENCE_RUN names.
+Keep that folder with your tests, and delete it when the outputs are meant to change.
 """
 
 import os
@@ -13,10 +13,11 @@ import paddle
 import pytest
 from paddle import nn
 
-from hapi_probe import Probe, check_data
-from hapi_probe.testing import assert_same_run
+from hapi_probe import Probe, check_data, testing
 
 REFERENCE = Path(os.environ.get("REFERENCE_RUN", "runs/reference"))
+LOSS = nn.CrossEntropyLoss()
+INPUTS = 1  # how many arguments `forward` takes; a sample's other fields go to the loss
 
 
 class Blobs(paddle.io.Dataset):
@@ -34,27 +35,57 @@ class Blobs(paddle.io.Dataset):
         return self.points[index], self.labels[index]
 
 
-def build_model():
-    """Put your own model here. Its weights must be the same every time: seed, or load them."""
+def build_network():
+    """Put your own network here."""
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
+
+
+@pytest.fixture
+def model():
     paddle.seed(0)
-    model = paddle.Model(nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3)))
-    model.prepare(loss=nn.CrossEntropyLoss())
+    np.random.seed(0)
+    model = paddle.Model(build_network())
+    model.prepare(paddle.optimizer.Adam(parameters=model.parameters()), LOSS)
     return model
 
 
-def record(out):
+@pytest.fixture
+def batch():
+    """The inputs and the labels of 8 samples from all over the dataset."""
+    data = Blobs()
+    samples = [data[int(n)] for n in np.random.default_rng(0).choice(len(data), 8, replace=False)]
+    fields = [np.stack(field) for field in zip(*samples, strict=True)]
+    return fields[:INPUTS], fields[INPUTS:]
+
+
+def test_the_dataset_is_fit_to_train_on(model):
+    assert not check_data(Blobs(), model, check="full").warnings
+
+
+def test_every_weight_trains(model, batch):
+    testing.assert_all_weights_train(model, LOSS, *batch)
+
+
+def test_samples_do_not_mix(model, batch):
+    inputs, _ = batch
+    testing.assert_samples_independent(model, *inputs)
+
+
+def test_one_batch_can_be_learnt(model, batch):
+    testing.assert_can_overfit(model, LOSS, *batch)
+
+
+def test_a_short_training_has_no_findings(model, tmp_path):
+    probe = Probe(out=tmp_path / "run", dashboard=False)
+    model.fit(Blobs(), batch_size=8, num_iters=12, verbose=0, callbacks=[probe])
+    testing.assert_no_findings(probe.run)
+
+
+def test_the_layers_give_the_same_outputs(model, tmp_path):
+    out = tmp_path / "run" if REFERENCE.exists() else REFERENCE
     probe = Probe(out=out, tensors=True, dashboard=False, strict=True)
-    build_model().evaluate(Blobs(), batch_size=32, verbose=0, callbacks=[probe])
-    return probe.run
-
-
-def test_the_dataset_is_fit_to_train_on():
-    assert not check_data(Blobs(), build_model(), check="full").warnings
-
-
-def test_the_layers_give_the_same_outputs(tmp_path):
-    if not REFERENCE.exists():
-        record(REFERENCE)
+    model.evaluate(Blobs(), batch_size=32, num_iters=3, verbose=0, callbacks=[probe])
+    if out == REFERENCE:
         pytest.skip(f"There was nothing to compare with, so {REFERENCE} has been recorded.")
     # The tolerances leave room for another processor's rounding.
-    assert_same_run(REFERENCE, record(tmp_path / "run"), rtol=1e-4, atol=1e-5)
+    testing.assert_same_run(REFERENCE, probe.run, rtol=1e-4, atol=1e-5)

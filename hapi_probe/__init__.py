@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 import zlib  # noqa: F401  (Paddle 2.6's GPU wheel crashes unless this is imported before it)
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from hapi_probe import display
+from hapi_probe import display, lazy
 from hapi_probe._version import __version__
 from hapi_probe.errors import (
     DataError,
@@ -98,29 +98,8 @@ display.html_of["Series"] = lambda series: _view("notebook").of_series(series)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != "paddle":
-            raise
-        return _without_paddle(name)
-    globals()[name] = value
-    return value
+    return lazy.load(_HOMES[name], name, globals())
 
 
 def __dir__() -> list[str]:
     return __all__
-
-
-def _without_paddle(name: str) -> Any:
-    """Fails when it is called, so that one import line serves with and without Paddle."""
-
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise MissingDependencyError(
-            f"{name} needs PaddlePaddle, which is not installed. Install one of:\n"
-            "  pip install paddlepaddle        (the extra hapi-probe[cpu])\n"
-            "  pip install paddlepaddle-gpu    (PyPI has only 2.6.2, too old for an H100: "
-            "take the command for your GPU from Paddle's installation guide)"
-        )
-
-    return refuse

@@ -1,10 +1,59 @@
-"""Assertions about runs, for pytest or any other test runner. They need no Paddle."""
+"""Assertions about runs and networks, for pytest or any other test runner.
+
+Those about runs need no Paddle. Those about networks are in `assertions/`.
+"""
 
 from __future__ import annotations
 
-from hapi_probe.diff.runs import RunLike, diff_runs
+import os
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["assert_same_run"]
+from hapi_probe import lazy
+from hapi_probe.diff.runs import RunLike, diff_runs
+from hapi_probe.errors import OptionError
+from hapi_probe.store.run import Run, open_run
+from hapi_probe.text import counted
+
+if TYPE_CHECKING:
+    from hapi_probe.assertions.can_overfit import assert_can_overfit
+    from hapi_probe.assertions.samples_independent import assert_samples_independent
+    from hapi_probe.assertions.weights_train import assert_all_weights_train
+
+_HOMES = {
+    "assert_all_weights_train": "assertions.weights_train",
+    "assert_can_overfit": "assertions.can_overfit",
+    "assert_samples_independent": "assertions.samples_independent",
+}
+
+__all__ = [
+    "assert_all_weights_train",
+    "assert_can_overfit",
+    "assert_no_findings",
+    "assert_same_run",
+    "assert_samples_independent",
+]
+
+
+def assert_no_findings(run: RunLike) -> None:
+    """Fail with each finding's message if the run has any, or with the error that ended it.
+
+    `run` is a `Run`, a folder or a URL. To allow a code, give it to `Probe(ignore=...)`.
+    """
+    __tracebackhide__ = True
+    if isinstance(run, str | os.PathLike):
+        run = open_run(run)
+    if not isinstance(run, Run):
+        raise OptionError(
+            "assert_no_findings takes a run's folder or URL, or a Run such as `probe.run` after "
+            f"training, not a {type(run).__name__}."
+        )
+    lines = [f"[{finding.code}] {finding.message}" for finding in run.findings]
+    if lines:
+        lines.insert(0, f"The run in {run.folder} has {counted(len(lines), 'finding')}.")
+    if run.status == "failed":
+        lines.append(f"The run in {run.folder} failed. {run.error or ''}".strip())
+    if lines:
+        raise AssertionError("\n".join(lines))
 
 
 def assert_same_run(
@@ -18,3 +67,13 @@ def assert_same_run(
     diff = diff_runs(a, b, rtol=rtol, atol=atol, mode=mode)
     if not diff.equal:
         raise AssertionError(str(diff))
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return lazy.load(_HOMES[name], name, globals())
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -17,7 +17,7 @@ TREES = {
 # Each part imports only from the lines above its own.
 LEVELS = [
     "_version errors text globs interrupts guilty_rows record privacy lines display after_import",
-    "options step taps stats",
+    "options step taps stats lazy",
     "store rules",
     "schedule",
     "views",
@@ -27,7 +27,7 @@ LEVELS = [
     "rerun",
     "capture datacheck nonfinite",
     "trace",
-    "session",
+    "session assertions",
     "loops",
     "probe cli",
     "__init__ __main__",
@@ -41,6 +41,7 @@ WITH_PADDLE = {
     "datacheck",
     "trace",
     "rerun",
+    "assertions",
     "session",
     "loops",
     "probe",

@@ -85,16 +85,38 @@ def gradients_for(loss: paddle.Tensor, parameters: Sequence[paddle.Tensor]) -> l
 def gradients_kept(parameters: Sequence[paddle.Tensor]) -> Iterator[None]:
     """A block in which `.grad` starts from zero, and after which it is as before."""
     # Recompute runs a real backward pass even inside `paddle.grad`, which adds to `.grad`.
-    before = [gradient_of(parameter) for parameter in parameters]
-    saved = tensors.copies(g for g in before if g is not None and g.is_dense())
-    tensors.put((gradient, paddle.zeros_like(gradient)) for gradient, _ in saved)
+    saved = [_copy_of(gradient_of(parameter)) for parameter in parameters]
     try:
+        zero_gradients(parameters)
         yield
     finally:
-        tensors.put(saved)
-        for parameter, gradient in zip(parameters, before, strict=True):
-            if gradient is None:
+        for parameter, copy in zip(parameters, saved, strict=True):
+            if copy is None:
                 parameter.clear_gradient(False)
+            # After a `clear_grad`, backward puts a new tensor in the gradient's place.
+            elif copy.is_dense() and (gradient := gradient_of(parameter)) is not None:
+                tensors.put([(gradient, copy)])
+            else:
+                parameter.grad = copy
+
+
+def _copy_of(gradient: paddle.Tensor | None) -> paddle.Tensor | None:
+    if gradient is None:
+        return None
+    if gradient.is_dense():
+        return tensors.snapshot(gradient)
+    copy = paddle.Tensor()
+    copy.copy_(gradient, True)
+    return copy
+
+
+def zero_gradients(parameters: Iterable[paddle.Tensor]) -> None:
+    """Zero the gradients. After `clear_gradient`, backward would overwrite one that is put back."""
+    for parameter in parameters:
+        if (gradient := gradient_of(parameter)) is not None and gradient.is_dense():
+            tensors.put([(gradient, paddle.zeros_like(gradient))])
+        elif gradient is not None:
+            parameter.clear_gradient()
 
 
 def first_gradient_is_finite(parameters: Sequence[paddle.Tensor]) -> bool:

@@ -20,7 +20,7 @@ from hapi_probe.step import Call, Reporter, Step, TrainingSetup
 
 _FEWEST_ROWS = 4
 # A few steps of the narrowest float in use, as a share of the largest output.
-_ROUNDING = {"float16": 5e-3, "bfloat16": 4e-2}
+ROUNDING = {"float16": 5e-3, "bfloat16": 4e-2}
 
 
 class _Passed(NamedTuple):
@@ -80,7 +80,7 @@ class MixingTrial(CallTrial):
             return False
         finite = np.isfinite(one) & np.isfinite(other)
         size = float(np.abs(one[finite]).max(initial=0))
-        rounding = max(_ROUNDING.get(dtype, 1e-4) for dtype in self._dtypes)
+        rounding = max(ROUNDING.get(dtype, 1e-4) for dtype in self._dtypes)
         return bool((np.abs(one[finite] - other[finite]) <= rounding * size).all())
 
     def _locate(self, shape: tuple[int, ...]) -> Mixing:
@@ -93,7 +93,7 @@ class MixingTrial(CallTrial):
         for number, (one, other) in enumerate(zip(plain, changed, strict=False)):
             if one.sums and all(a != b for a, b in zip(one.sums, other.sums, strict=False)):
                 # Attention and recurrent layers have sublayers, and mix between those.
-                owner = next((n for n in _outer(one.name) if _works_along_axis(named[n])), None)
+                owner = next((n for n in _outer(one.name) if works_along_axis(named[n])), None)
                 entered = [p for p in plain[:number] if p.name == owner and not p.is_output]
                 if entered and self.call.size in entered[-1].shape[:2]:
                     return Mixing(shape, name_of(entered[-1].name), entered[-1].shape)
@@ -159,7 +159,8 @@ def _outer(name: str) -> list[str]:
     return [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
 
 
-def _works_along_axis(layer: nn.Layer) -> bool:
+def works_along_axis(layer: nn.Layer) -> bool:
+    """Return True for an attention or a recurrent layer, which mixes along one axis."""
     return isinstance(layer, nn.MultiHeadAttention) or hasattr(layer, "time_major")
 
 

@@ -50,7 +50,7 @@ class SamplesMixed(Rule):
             has_new_rows = len({each.input_sum for each in self._seen}) > 1
             if not (has_new_rows and mixing.shape in scores and len(mixing.shape) == 2):
                 return None
-        return self._normalized_down(fact) if mixing.is_even else self._located(mixing)
+        return self._normalized_down(fact) if mixing.is_even else self.located(mixing)
 
     def _normalized_down(self, trace: StepTrace) -> Finding | None:
         for call in trace.calls:
@@ -65,7 +65,8 @@ class SamplesMixed(Rule):
                 return self._mixed(place, fix, name_of(call.layer), call.line)
         return None
 
-    def _located(self, mixing: Mixing) -> Finding:
+    def located(self, mixing: Mixing) -> Finding:
+        """Return the finding that says where in the network the rows begin to mix."""
         if mixing.inside is not None:
             place = sentence(
                 "It happens in {layer}, which is given {shape} and works along the batch axis.",

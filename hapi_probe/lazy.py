@@ -1,0 +1,33 @@
+"""Import a public name on first use, so that its module also imports without Paddle."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, NoReturn
+
+from hapi_probe.errors import MissingDependencyError
+
+
+def load(home: str, name: str, namespace: dict[str, Any]) -> Any:
+    """Return `name` from this package's module `home`, and keep it in `namespace`."""
+    try:
+        namespace[name] = getattr(importlib.import_module(f"{__package__}.{home}"), name)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "paddle":
+            raise
+        return _without_paddle(name)
+    return namespace[name]
+
+
+def _without_paddle(name: str) -> Any:
+    """Fails when it is called, so that one import line serves with and without Paddle."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise MissingDependencyError(
+            f"{name} needs PaddlePaddle, which is not installed. Install one of:\n"
+            "  pip install paddlepaddle        (the extra hapi-probe[cpu])\n"
+            "  pip install paddlepaddle-gpu    (PyPI has only 2.6.2, too old for an H100: "
+            "take the command for your GPU from Paddle's installation guide)"
+        )
+
+    return refuse
