@@ -288,3 +288,14 @@ def test_the_networks_of_earlier_experiments_are_left_out():
 
     run = probed(script, nn.Linear)
     assert run.names() == ["body.0", "head"] and "lr_1" not in run.metrics()
+
+
+def test_a_fold_lets_go_of_the_network_before_it():
+    earlier = []
+    with Probe(out="run", dashboard=False, check=False).attach(verbose=0):
+        for _ in range(3):
+            network, optimizer = made()
+            train(network, optimizer, loader())
+            gc.collect()
+            assert not any(each() for each in earlier)
+            earlier.append(weakref.ref(network.head.weight))

@@ -9,6 +9,7 @@ import paddle
 from hapi_probe import Probe
 from tests import images
 from tests.device.scenarios import ExplicitTraffic
+from tests.session import test_suspects
 from tests.support import prepared
 
 
@@ -39,6 +40,29 @@ def no_step_waits_and_the_hardest_are_right():
     for sample, row in zip(hardest, np.argsort(-losses)[:24], strict=True):
         shown = images.pixels(sample["fields"][0]["png"])
         np.testing.assert_array_equal(shown, pictures[row].transpose(1, 2, 0))
+
+
+def wrong_labels_are_ranked_and_no_plain_step_waits():
+    (data, truth), waits = test_suspects.blobs(), []
+
+    def count(frame, event, function):
+        """The device's own counters would include the loader's thread."""
+        tensor = getattr(function, "__self__", None)
+        is_on_device = isinstance(tensor, paddle.Tensor) and not tensor.place.is_cpu_place()
+        reads = event == "c_call" and is_on_device and function.__name__ in ("numpy", "item")
+        waits[-1] += reads or (event == "call" and frame.f_code.co_name == "synchronize")
+
+    def begin(x, y):
+        waits.append(0)
+        sys.setprofile(count)
+        return x, y
+
+    with (probe := test_suspects.new_probe(every=60, strict=True)).attach(verbose=0):
+        test_suspects.trained(data, change=begin)
+        sys.setprofile(None)
+    test_suspects.assert_found(probe.run, data, truth)
+    assert waits[60] and not any(waits[61:119] + waits[121:179]), waits
+    assert all(each["fields"] for each in images.described(probe.run)["suspects"]["samples"])
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import pytest
 from hapi_probe import Probe, open_run
 from tests.dashboard import logs
 from tests.scale.launching import assert_merged_run_is_true, launch
+from tests.session.test_suspects import assert_found, blobs
 from tests.support import prepared, table
 
 pytestmark = pytest.mark.slow
@@ -107,3 +108,19 @@ def test_the_ranks_spread_a_validations_batches_and_draw_them_as_one_histogram()
     assert f"layers recorded on {len(rows)} of 101 samples" in printed[0]
     drawn = logs.read("run/dashboard")["eval", "histogram", "outputs/2"]
     assert [(r.id, sum(r.histogram.hist)) for r in drawn] == [(n, 4 * len(rows)) for n in (2, 4)]
+
+
+_MISLABELLED = """
+import paddle
+from tests.session.test_suspects import blobs, fitted, new_probe
+
+paddle.distributed.init_parallel_env()
+fitted(blobs()[0], new_probe(), epochs=4)
+"""
+
+
+def test_the_ranks_margins_make_one_ranking():
+    Path("mislabelled.py").write_text(_MISLABELLED)
+    status, printed = launch(program="mislabelled.py")
+    assert status == 0, printed
+    assert_found(open_run("run"), *blobs())

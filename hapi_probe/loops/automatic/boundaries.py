@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.nn import Layer
 
-from hapi_probe.bridge import tensors
+from hapi_probe.bridge import tensors, training
 from hapi_probe.bridge.outer_calls import OuterCall, Site
 from hapi_probe.loops.automatic.loaders import Fetched, Loaders
 from hapi_probe.loops.automatic.networks import Group
@@ -52,6 +52,20 @@ class Arrival:
     @property
     def looks_like_training(self) -> bool:
         return self.training and self.has_gradient and not self.asks_input_gradient
+
+    def likely_mode(self, group: Group, fetched: Fetched | None, has_trained: bool) -> str:
+        """Guess the mode of a step that begins in a new way. Only the listeners go by it."""
+        if self.looks_like_training:
+            return "train"
+        is_trainable = self.has_gradient and group.holders(self.outer.network)
+        is_first = is_trainable and not has_trained and not self.asks_input_gradient
+        return "train" if is_first and fetched is not None and fetched.source.shuffles else "eval"
+
+    def is_ambiguous(self, group: Group) -> bool:
+        """Return True if the step may well turn out to be of the other mode."""
+        if self.has_gradient:
+            return bool(group.optimizers) and not self.looks_like_training
+        return any(each.training and group.holders(each) for each in group.members)
 
 
 class _Counts(NamedTuple):
@@ -129,6 +143,23 @@ class OpenStep:
                 for each in outputs
                 if not (getattr(each, "stop_gradient", True) or each.is_leaf)
             )
+
+    def concluded(self) -> Outcome:
+        """Return the outcome of a step that has ended, with its time and what may yet train it."""
+        outcome, clock = self.outcome, self.step.clock
+        # Where no loader marks it, the time since the step's last event went into the next batch.
+        idle = 0.0 if outcome.fetched else time.perf_counter() - self.last_event
+        data, compute, probe = clock.lap()
+        idle = min(idle, compute)
+        outcome.add_seconds((data, compute - idle, probe))
+        clock.data, clock.lap_start = idle, clock.lap_start - idle
+        if outcome.mode is None and outcome.ran_backward and training.is_inside_update():
+            outcome.trains()  # a closure's gradients are used at once
+        may_train = outcome.feed.modes.get(outcome.beginning) != "eval" and self.group.optimizers
+        if outcome.mode is None and not outcome.ran_backward and may_train:
+            self.let_go_of_outputs()
+            outcome.uncleared = self.holders
+        return outcome
 
     @property
     def is_midway(self) -> bool:

@@ -24,7 +24,7 @@ from hapi_probe.loops.automatic.by_hand import WatchedWeight
 from hapi_probe.loops.automatic.capture import Captures
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.loaders import Fetched, Loaders
-from hapi_probe.loops.automatic.networks import BareTensors, Group, Groups
+from hapi_probe.loops.automatic.networks import BareTensors, Groups
 from hapi_probe.loops.automatic.own_metrics import OwnMetrics
 from hapi_probe.loops.automatic.pending import PendingSteps
 from hapi_probe.loops.automatic.recording import Recording
@@ -330,11 +330,11 @@ class DynamicSteps(StepListener):
         beginning += (arrival.asks_input_gradient,)  # type: ignore[assignment]
         feed = loaders.unfed if fetched is None else fetched.source.feed
         known = feed.modes.get(beginning)
-        mode = known or self._guess(arrival, group, fetched)
+        mode = known or arrival.likely_mode(group, fetched, self._pending.has_trained)
         loaders.claim(fetched)
         if fetched is not None:
             loaders.set_mode(fetched, mode)
-            if known or not self._is_ambiguous(arrival, group):
+            if known or not arrival.is_ambiguous(group):
                 loaders.confirm(fetched, mode)
         interrupted = None if self._aside is None else self._aside[0].group
         recording.follow(*self._captures.of(group, self._groups.recent, interrupted))
@@ -343,22 +343,6 @@ class DynamicSteps(StepListener):
         self._open = OpenStep(outcome, group, arrival, loaders.passes)
         self._last = outer.site, fetched
         return self._open
-
-    def _guess(self, arrival: Arrival, group: Group, fetched: Fetched | None) -> str:
-        """For a step that begins in a new way. Only the listeners go by it."""
-        if arrival.looks_like_training:
-            return "train"
-        is_trainable = arrival.has_gradient and group.holders(arrival.outer.network)
-        is_first = (
-            is_trainable and not self._pending.has_trained and not arrival.asks_input_gradient
-        )
-        return "train" if is_first and fetched is not None and fetched.source.shuffles else "eval"
-
-    def _is_ambiguous(self, arrival: Arrival, group: Group) -> bool:
-        """Whether the step may well turn out to be of the other mode."""
-        if arrival.has_gradient:
-            return bool(group.optimizers) and not arrival.looks_like_training
-        return any(each.training and group.holders(each) for each in group.members)
 
     def _add_batch(self, running: OpenStep, fetched: Fetched) -> None:
         self._loaders.claim(fetched)
@@ -436,25 +420,8 @@ class DynamicSteps(StepListener):
                 steps.end(error)
             finally:
                 if running.step in steps.unsettled:
-                    self._keep(running)
+                    self._pending.add(running.concluded())
                 self._pending.store()
-
-    def _keep(self, running: OpenStep) -> None:
-        outcome, clock = running.outcome, self._recording.session.clock
-        # Where no loader marks it, the time since the step's last event went into the next batch.
-        idle = 0.0 if outcome.fetched else time.perf_counter() - running.last_event
-        data, compute, probe = clock.lap()
-        idle = min(idle, compute)
-        outcome.add_seconds((data, compute - idle, probe))
-        clock.data = idle
-        clock.lap_start -= idle
-        if outcome.mode is None and outcome.ran_backward and training.is_inside_update():
-            outcome.trains()  # a closure's gradients are used at once
-        may_train = outcome.feed.modes.get(outcome.beginning) != "eval" and running.group.optimizers
-        if outcome.mode is None and not outcome.ran_backward and may_train:
-            running.let_go_of_outputs()
-            outcome.uncleared = running.holders
-        self._pending.add(outcome)
 
 
 def _holds(owner: Layer, network: Layer) -> bool:

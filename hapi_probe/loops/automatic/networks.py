@@ -163,6 +163,8 @@ class Groups:
         if not self.recent or group is not self.recent[0]:
             if group not in self.recent:
                 group.add_matching(self._optimizers.alive())
+                if self.has_new_optimizer and group.optimizers:
+                    self.recent = []  # the next fold has begun, and the last one may be dropped
             self.recent = [group, *(each for each in self.recent if each is not group)][:2]
         if self.has_new_optimizer:
             self.has_new_optimizer = False
