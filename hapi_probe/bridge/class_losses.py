@@ -7,8 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import paddle
 
+from hapi_probe.bridge import tensors
 from hapi_probe.bridge.watcher import Watcher
 
 # For each operation, whether its scores are probabilities; None if its fourth argument says not.
@@ -20,6 +22,7 @@ _OPERATIONS = {
 }
 _BINARY = ("sigmoid_cross_entropy_with_logits", "bce_loss")
 _LEAST_PROBABILITY = 1e-12
+_ROWS_COPIED = 128
 
 
 def watch_class_losses(watcher: Watcher, on_loss: Callable[[Any, Any, bool], None]) -> None:
@@ -57,16 +60,34 @@ def classes_of(labels: paddle.Tensor) -> paddle.Tensor:
 
 
 def margins_of(scores: paddle.Tensor, classes: paddle.Tensor, are_probabilities: bool) -> Any:
-    """Return each row's margin, and its best class beside its own. A row without a class has -inf.
-
-    No label indexes anything: one that is out of range would end a GPU's context.
-    """
+    """Return each row's margin, and its best class beside its own. Without a class it is -inf."""
     scores = scores.astype("float32").reshape([scores.shape[0], -1])
     if scores.shape[1] == 1:
         scores = paddle.concat([1 - scores if are_probabilities else scores * 0, scores], 1)
+    split = _split_on_host if tensors.on_host(scores) else _split
+    own, best, other = split(scores, classes)
     if are_probabilities:
-        scores = scores.clip(min=_LEAST_PROBABILITY).log()
+        own, best = (each.clip(min=_LEAST_PROBABILITY).log() for each in (own, best))
+    has_class = (classes >= 0) & (classes < scores.shape[1]) & (classes == classes.floor())
+    return paddle.where(has_class, own - best, paddle.full_like(own, -math.inf)), other
+
+
+def _split(scores: paddle.Tensor, classes: paddle.Tensor) -> Any:
+    """No label indexes anything: one that is out of range would end a GPU's context."""
     is_own = paddle.arange(scores.shape[1], dtype="float32") == classes[:, None]
     lowest = paddle.full([1], -math.inf, "float32")
     own, others = paddle.where(is_own, scores, lowest), paddle.where(is_own, lowest, scores)
-    return own.max(1) - others.max(1), others.argmax(1).astype("float32")
+    return own.max(1), others.max(1), others.argmax(1).astype("float32")
+
+
+def _split_on_host(scores: paddle.Tensor, classes: paddle.Tensor) -> Any:
+    """NumPy is many times as fast at this as Paddle's kernels for the CPU."""
+    values, rows = tensors.peek(scores), np.arange(scores.shape[0])
+    places = np.nan_to_num(tensors.to_numpy(classes)).clip(0, values.shape[1] - 1).astype(int)
+    own, other = values[rows, places], np.empty(len(rows), int)
+    for start in range(0, len(rows), _ROWS_COPIED):  # a small copy stays in the cache
+        some = values[start : start + _ROWS_COPIED].copy()
+        some[rows[: len(some)], places[start : start + _ROWS_COPIED]] = -np.inf
+        other[start : start + _ROWS_COPIED] = some.argmax(1)
+    columns = own, values[rows, other], other.astype("float32")
+    return [paddle.to_tensor(column, place=scores.place) for column in columns]

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 
 from hapi_probe.bridge import tensors
-from hapi_probe.bridge.terms import Term, TermTracer
+from hapi_probe.bridge.terms import ADDITIONS, Term, TermTracer
 from hapi_probe.capture.loop_labels import Answers, LabelPlace, answers_in, is_reordered
 from hapi_probe.capture.loss_formula import Formula, Found, cross_entropy_alone, paddles_loss
 from hapi_probe.record import Note
@@ -109,9 +109,7 @@ class LoopLosses:
         elif "loss" not in step.metrics:
             if (found := found or cross_entropy_alone(terms, rows)) is not None:
                 step.metrics["loss"] = _number(found.loss)
-            elif not self._learns and any(
-                t.has_output and (t.is_number or t.scored) for t in terms
-            ):
+            elif not self._learns and any(map(_may_be_a_loss, terms)):
                 self._reporter.emit(Note(_NOT_PROVEN))
         last = [call for call in step.calls if call.layer is step.calls[-1].layer]
         at_place = functools.partial(self._at_place, step)
@@ -158,6 +156,10 @@ def _of_samples(found: Found | None, answers: Answers | None, rows: int) -> dict
     if len(compared) == 1:
         own["prediction"], own["label"] = map(tensors.as_numbers, compared[0])
     return own
+
+
+def _may_be_a_loss(term: Term) -> bool:
+    return term.has_output and bool(term.is_number or term.scored or term.name in ADDITIONS)
 
 
 def _number(tensor: paddle.Tensor) -> Any:

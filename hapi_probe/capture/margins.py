@@ -17,7 +17,7 @@ from hapi_probe.bridge.transfer import DeviceQueue, Transfer
 from hapi_probe.step import LoadedBatch
 
 _MOST_VALUES = 1 << 20
-_MOST_FIELDS = 3
+_MOST_FIELDS = 64
 
 
 class Margins(NamedTuple):
@@ -50,6 +50,7 @@ class HeldScores:
         self._form: tuple[Any, ...] | None = None  # of the calls that are held
         self._values = 0
         self._field: int | None = None  # that has proved to hold the labels
+        self._places: list[int] = []  # in their batches, of the fields that are held
         self.dataset: Any = None  # stands for the dataset of what is held
         self.calls = 0  # that were held
 
@@ -60,13 +61,16 @@ class HeldScores:
         form = shape[1:], scores.dtype, labels.shape[1:], labels.dtype, are_probabilities
         if self._form is not None and form != self._form:  # another task's
             return
-        fields: list[Any] = []
-        forms = [rows], [rows, 1], labels.shape
-        for field in arrays_of(batch):
-            if list(field.shape) in forms and len(fields) < _MOST_FIELDS:
-                fields.append(field.copy() if type(field) is np.ndarray else field.detach())
-        if fields:
+        arrays, forms = arrays_of(batch), ([rows], [rows, 1], labels.shape)
+        if not self._held:
+            fitting = (n for n, field in enumerate(arrays) if list(field.shape) in forms)
+            self._places = [*fitting][:_MOST_FIELDS] if self._field is None else [self._field]
+        fields = [
+            arrays[n] for n in self._places if n < len(arrays) and list(arrays[n].shape) in forms
+        ]
+        if fields and len(fields) == len(self._places):
             self._form = form
+            fields = [each.copy() if type(each) is np.ndarray else each.detach() for each in fields]
             self._held.append(_Held(batch.indices, scores.detach(), labels.detach(), fields))
             self.calls, self._values = self.calls + 1, self._values + math.prod(shape)
         if self._values > _MOST_VALUES:
@@ -85,9 +89,9 @@ class HeldScores:
             indices, scores, labels, fields = zip(*held, strict=True)
             classes = classes_of(paddle.concat(labels))
             columns = [classes, *margins_of(paddle.concat(scores), classes, self._form[-1])]
-            columns += [classes_of(_joined(parts)) for parts in zip(*fields, strict=False)]
+            columns += [classes_of(_joined(parts)) for parts in zip(*fields, strict=True)]
             table = paddle.stack(columns)
-        deliver = functools.partial(self._deliver, self.dataset, indices)
+        deliver = functools.partial(self._deliver, self.dataset, indices, self._places)
         if tensors.on_host(table):
             deliver(tensors.to_numpy(table))
         else:
@@ -95,7 +99,9 @@ class HeldScores:
                 functools.partial(Transfer.add, tensor=table, deliver=deliver)
             )
 
-    def _deliver(self, dataset: Any, batches: tuple[np.ndarray, ...], table: np.ndarray) -> None:
+    def _deliver(
+        self, dataset: Any, batches: tuple[np.ndarray, ...], places: list[int], table: np.ndarray
+    ) -> None:
         labels, margins, others, *fields = table
         indices, sizes = np.concatenate(batches), list(map(len, batches))
         starts = np.cumsum([0, *sizes[:-1]])
@@ -103,10 +109,11 @@ class HeldScores:
         shifts = [np.asarray(field - labels) for field in fields]
         agree = [np.minimum.reduceat(s, starts) == np.maximum.reduceat(s, starts) for s in shifts]
         if self._field is None and np.any(agree):
-            self._field = int(np.argmax(np.sum(agree, 1) + np.equal(shifts, 0).mean(1) / 2))
-        if self._field is None or self._field >= len(agree):
+            self._field = places[np.argmax(np.sum(agree, 1) + np.equal(shifts, 0).mean(1) / 2)]
+        if self._field not in places:
             return
-        rows = np.repeat(agree[self._field], sizes) & (indices >= 0) & np.isfinite(margins)
+        is_proven = np.repeat(agree[places.index(self._field)], sizes)
+        rows = is_proven & (indices >= 0) & np.isfinite(margins)
         found = indices[rows], labels[rows].astype(int), margins[rows], others[rows].astype(int)
         self._on_margins(dataset, Margins(*found))
 

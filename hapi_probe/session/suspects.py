@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from hapi_probe.bridge import ranks, tensors
 from hapi_probe.bridge.class_losses import watch_class_losses
 from hapi_probe.bridge.loader.recent import arrays_of
@@ -22,7 +20,7 @@ from hapi_probe.session.recorder import Recorder
 from hapi_probe.stats.margins import MarginTally
 from hapi_probe.step import Clock, LoadedBatch, Step, StepListener
 
-_PICTURED = 32
+_PICTURED = 24
 _FILES_AT_ONCE = 20_000
 # The ranking is stored anew once the samples have been seen so many times as often.
 _GROWTH_AT_A_PASS, _GROWTH_AT_THE_END = 2, 1.2
@@ -51,7 +49,7 @@ class Suspects(StepListener):
         self._batch: LoadedBatch | None = None
         self._source: Any = None  # of the pass's first training batch; another loader's are skipped
         self._facts: DatasetFacts | None = None
-        self._wanted: np.ndarray | None = None  # for each sample, whether it needs a preview
+        self._wanted: set[int] = set()  # the samples that need a preview
         self._proves: Step | None = None  # the running step, if it is to prove the indices
         self._calls_before = 0
         self._has_new_previews = self._has_loss = self._has_trained = False
@@ -61,12 +59,11 @@ class Suspects(StepListener):
             self._source = batch.source
             self._scores.dataset = self._recorder.datasets.of_batch(batch)
         self._batch = batch if batch.source is self._source and batch.mode == "train" else None
-        if self._wanted is not None and self._batch is not None and batch.indices is not None:
-            rows = self._wanted.take(batch.indices, mode="clip") & (batch.indices >= 0)
-            if rows.any():
-                self._take_previews(
-                    batch, batch.indices[rows].tolist(), np.flatnonzero(rows).tolist()
-                )
+        if self._wanted and self._batch is not None and batch.indices is not None:
+            indices = batch.indices.tolist()
+            if found := list(self._wanted.intersection(indices)):
+                self._wanted.difference_update(found)
+                self._take_previews(batch, found, list(map(indices.index, found)))
 
     def on_step_begin(self, step: Step) -> None:
         self._calls_before, self._has_loss = self._scores.calls, False
@@ -127,13 +124,13 @@ class Suspects(StepListener):
             if differs and ranking.dataset is dataset:
                 if ranking.tally is not None:
                     recorder.emit(Fact("suspects", {"reason": _UNSTEADY}))
-                ranking.tally = self._wanted = None
+                ranking.tally, self._wanted = None, set()
                 return
             is_alike = not differs
         if ranking is None or not is_alike:
             tally = MarginTally(dataset.length, ranks.rank_and_count()[1])
             ranking = recorder.ranking = Ranking(dataset, tally)
-            self._wanted, self._has_new_previews = None, True
+            self._wanted, self._has_new_previews = set(), True
         if ranking.tally is not None:
             ranking.tally.add(*found)
 
@@ -171,10 +168,7 @@ class Suspects(StepListener):
         others = [index for index in known if index not in lowest]
         for index in others[:-_PICTURED]:
             del known[index]
-        self._wanted = None
-        if missing := [index for index in lowest if index not in known]:
-            self._wanted = np.zeros(len(tally), bool)
-            self._wanted[missing] = True
+        self._wanted = set(lowest) - known.keys()
 
     def _take_previews(self, batch: LoadedBatch, indices: list[int], rows: list[int]) -> None:
         if (ranking := self._recorder.ranking) is None or self._facts is None:

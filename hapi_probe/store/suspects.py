@@ -15,8 +15,8 @@ from hapi_probe.store.tree import RankTree
 from hapi_probe.text import counted, printable
 
 _NOT_SEEN = (
-    "no pass of training has ended that was seen to classify. That takes one of Paddle's "
-    "cross-entropies or likelihoods, with one label for each sample, in dynamic mode"
+    "no pass of training has ended that was seen to classify, or an earlier release recorded it. "
+    "It takes one of Paddle's cross-entropies, with one label for each sample, in dynamic mode"
 )
 
 

@@ -23,7 +23,7 @@ from hapi_probe.store.previews import read_set
 from hapi_probe.store.snapshot import Snapshot
 from hapi_probe.store.suspects import has_suspects, ranked_suspects
 
-_MOST_PAIRS, _SUSPECTS = 10, 12
+_MOST_PAIRS, _SUSPECTS = 10, 16
 _Sample = dict[str, Any]
 
 

@@ -145,7 +145,9 @@ def test_chromium_shows_it_wide_and_narrow_with_no_request(cli, fitted, tmp_path
         browser.open(url)
         browser.wait_for("location.protocol == 'file:' && document.readyState == 'complete'")
         parts = "[...document.querySelectorAll('section')].map(s => s.dataset.part).join(' ')"
-        assert browser.wait_for(parts) == "findings curves depth hardest confused time notes"
+        assert (
+            browser.wait_for(parts) == "findings curves depth hardest suspects confused time notes"
+        )
         assert min(browser.wait_for("[...document.images].map(i => i.naturalWidth)")) > 0
         assert "strayed.png" in browser.wait_for("document.querySelector('.hp-card').innerText")
         for width in (1300, 360):

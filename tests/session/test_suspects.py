@@ -127,6 +127,18 @@ def test_one_sigmoid_is_two_classes(on_logits):
     assert_found(watched(data, loss, outputs=1), data, truth)
 
 
+def test_the_labels_are_told_from_a_models_other_inputs_of_ids():
+    class Several(nn.Linear):
+        def forward(self, one, two, three, four, x):
+            return super().forward(x)
+
+    seed()
+    (data, truth), probe = blobs(), new_probe()
+    ids = np.random.default_rng(1).integers(4, size=(4, SIZE, 1))
+    fitted(Rows(*ids, *data.arrays), probe, Several(6, 4))
+    assert_found(probe.run, data, truth)
+
+
 def mixed(x, y):
     order = paddle.randperm(len(x))
     return x[order], y[order]
