@@ -289,7 +289,7 @@ class Previews:
 
 
 SUSPECT_ROW = np.dtype(
-    [("index", "i8"), ("label", "i4"), ("suggested", "i4")]
+    [(name, "i4") for name in ("index", "label", "suggested")]
     + [(name, "f4") for name in ("margin", "weight", "votes")]
 )
 

@@ -16,7 +16,7 @@ from hapi_probe.bridge.loader.recent import arrays_of
 from hapi_probe.bridge.transfer import DeviceQueue, Transfer
 from hapi_probe.step import LoadedBatch
 
-_MOST_VALUES = 1 << 20
+_MOST_VALUES = 500_000
 _MOST_FIELDS = 64
 
 

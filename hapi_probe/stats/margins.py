@@ -51,17 +51,20 @@ class MarginTally:
 
     def lowest(self, count: int) -> np.ndarray:
         """Return the indices of up to `count` samples with the lowest mean margins."""
-        seen = np.flatnonzero(self._visits)
-        if len(seen) <= count:
-            return seen
-        return seen[np.argpartition(self._totals[seen] / self._weights[seen], count)[:count]]
+        with np.errstate(invalid="ignore"):
+            means = self._totals / self._weights  # NaN, which sorts last, if it was not seen
+        lowest = np.argpartition(means, min(count, len(means) - 1))[:count]
+        return lowest[self._visits[lowest] > 0]
 
     def rows(self) -> np.ndarray:
         """Return a SUSPECT_ROW for each sample that has been seen."""
-        seen = np.flatnonzero(self._visits)
-        rows = np.empty(len(seen), SUSPECT_ROW)
-        rows["index"], rows["label"] = seen, self._labels[seen]
-        rows["suggested"], rows["votes"] = self._suggested[seen], self._votes[seen]
+        seen = self._visits > 0
+        rows = np.empty(np.count_nonzero(seen), SUSPECT_ROW)
+        rows["index"] = np.arange(len(seen), dtype=np.int32)[seen]
+        rows["label"] = self._labels[seen]
+        rows["suggested"] = self._suggested[seen]
+        rows["votes"] = self._votes[seen]
         rows["weight"] = self._weights[seen]
-        rows["margin"] = self._totals[seen] / rows["weight"]
+        rows["margin"] = self._totals[seen]
+        rows["margin"] /= rows["weight"]
         return rows
