@@ -96,7 +96,7 @@ class Session:
         )
         self._last: list[StepListener] = [
             *previews,
-            Suspects(recorder, self.clock),
+            Suspects(recorder, self.clock, lambda: self.setup.network),
             WriterWaker(recorder),
         ]
         self._followed: dict[Capture, list[StepListener]] = {}

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from hapi_probe.bridge import ranks, tensors
 from hapi_probe.bridge.class_losses import watch_class_losses
@@ -28,11 +30,23 @@ _UNPROVEN = "the training samples' indices were not proven"
 _UNSTEADY = "a sample's label changes from one reading to the next"
 
 
+class Trained(NamedTuple):
+    """Stands for a network and the dataset that it is trained on, and holds neither."""
+
+    network: object
+    dataset: Identity
+
+    def is_like(self, other: Trained) -> bool:
+        """Return True for one network and two datasets of one form, as if built for each epoch."""
+        forms = {(each.dataset.name, each.dataset.length) for each in (self, other)}
+        return self.network is other.network and len(forms) == 1
+
+
 @dataclass
 class Ranking:
     """What is known of one training dataset's samples. It lasts over all calls of `fit`."""
 
-    dataset: Identity
+    trained: Trained  # of its latest margins
     tally: MarginTally | None
     stored: tuple[int, int] = (0, 0)  # the visits and the samples that the run has
     has_files: bool = False
@@ -42,8 +56,8 @@ class Ranking:
 class Suspects(StepListener):
     """Keeps each training step's scores, also of plain steps, and stores the samples' margins."""
 
-    def __init__(self, recorder: Recorder, clock: Clock) -> None:
-        self._recorder, self._clock = recorder, clock
+    def __init__(self, recorder: Recorder, clock: Clock, network: Callable[[], Any]) -> None:
+        self._recorder, self._clock, self._network = recorder, clock, network
         self._watcher = Watcher(lambda own: watch_class_losses(own, self._on_loss), lasting=True)
         self._scores = HeldScores(recorder.device_queue, self._add)
         self._batch: LoadedBatch | None = None
@@ -57,7 +71,7 @@ class Suspects(StepListener):
     def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
         if batch.mode == "train" and self._source is None:
             self._source = batch.source
-            self._scores.dataset = self._recorder.datasets.of_batch(batch)
+            self._begin_pass(batch)
         self._batch = batch if batch.source is self._source and batch.mode == "train" else None
         if self._wanted and self._batch is not None and batch.indices is not None:
             indices = batch.indices.tolist()
@@ -100,6 +114,17 @@ class Suspects(StepListener):
         self._finish(_GROWTH_AT_THE_END)
         self._facts = self._proves = None
 
+    def _begin_pass(self, batch: LoadedBatch) -> None:
+        recorder = self._recorder
+        network = recorder.networks.of(self._network())
+        self._scores.dataset = Trained(network, recorder.datasets.of_batch(batch))
+        if not self._ranks_this_pass():
+            self._wanted = set()
+
+    def _ranks_this_pass(self) -> bool:
+        ranking, own = self._recorder.ranking, self._scores.dataset
+        return bool(ranking and own and all(map(operator.is_, ranking.trained, own)))
+
     def _on_loss(self, scores: Any, labels: Any, are_probabilities: bool) -> None:
         self._has_loss = True
         if self._batch is not None and not self._clock.is_probes_turn:
@@ -110,29 +135,25 @@ class Suspects(StepListener):
                 with best_effort("keeping the samples' margins", fault, expected=OUTSIDE_ERRORS):
                     raise
 
-    def _add(self, dataset: Identity, found: Margins) -> None:
-        recorder, ranking = self._recorder, self._recorder.ranking
+    def _add(self, trained: Trained, found: Margins) -> None:
+        recorder, ranking, dataset = self._recorder, self._recorder.ranking, trained.dataset
         if not (dataset.length and len(found.indices)) or found.indices.max() >= dataset.length:
             return
-        # A script may build its dataset anew for each epoch, or for each fold.
-        is_alike = ranking and (ranking.dataset.name, ranking.dataset.length) == (
-            dataset.name,
-            dataset.length,
-        )
-        if ranking is not None and is_alike:
-            differs = ranking.tally is None or ranking.tally.contradicts(*found[:2])
-            if differs and ranking.dataset is dataset:
+        if ranking is not None and not ranking.trained.is_like(trained):
+            ranking = None
+        if ranking is not None and (ranking.tally is None or ranking.tally.contradicts(*found[:2])):
+            if ranking.trained.dataset is dataset:
                 if ranking.tally is not None:
                     recorder.emit(Fact("suspects", {"reason": _UNSTEADY}))
                 ranking.tally, self._wanted = None, set()
                 return
-            is_alike = not differs
-        if ranking is None or not is_alike:
+            ranking = None
+        if ranking is None:
             tally = MarginTally(dataset.length, ranks.rank_and_count()[1])
-            ranking = recorder.ranking = Ranking(dataset, tally)
+            ranking = recorder.ranking = Ranking(trained, tally)
             self._wanted, self._has_new_previews = set(), True
-        if ranking.tally is not None:
-            ranking.tally.add(*found)
+        ranking.trained = trained
+        ranking.tally.add(*found)
 
     def _finish(self, growth: float) -> None:
         source, self._source, self._batch = self._source, None, None
@@ -141,7 +162,7 @@ class Suspects(StepListener):
             self._recorder.device_queue.fetch()
         if (ranking := self._recorder.ranking) is None or (tally := ranking.tally) is None:
             return
-        if source is not None and self._recorder.options.previews:
+        if source is not None and self._recorder.options.previews and self._ranks_this_pass():
             self._facts = DatasetFacts(self._recorder, source)
             self._choose_previews(ranking, tally)
         if tally.visits >= growth * ranking.stored[0] or tally.seen() > ranking.stored[1]:

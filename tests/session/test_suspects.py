@@ -190,6 +190,15 @@ def test_several_calls_add_up_and_another_fold_starts_again():
     assert_found(probe.run, data, truth)
 
 
+def test_folds_whose_labels_come_in_one_order_are_not_mixed():
+    seed()
+    (data, truth), probe = blobs(), new_probe()
+    unlearnable = Rows(data.arrays[0][::-1] * 50, data.arrays[1])
+    fitted(unlearnable, probe, epochs=4)
+    fitted(data, probe)
+    assert_found(probe.run, data, truth)
+
+
 @pytest.fixture
 def of_a_folder():
     """A run on dark and light images, of which one light one lies among the dark."""
