@@ -48,7 +48,7 @@ def watch_class_losses(watcher: Watcher, on_loss: Callable[[Any, Any, bool], Non
         watcher.wrap(paddle._C_ops, name, functools.partial(around, name))
 
 
-def classes_of(labels: paddle.Tensor) -> paddle.Tensor:
+def label_classes(labels: paddle.Tensor) -> paddle.Tensor:
     """Return each row's class as a float, or -1 where soft labels mix several classes."""
     labels = labels.astype("float32").reshape([labels.shape[0], -1])
     if (count := labels.shape[1]) == 1:

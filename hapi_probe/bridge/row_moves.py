@@ -32,7 +32,7 @@ def watch_row_moves(watcher: Watcher, rows: Callable[[], int], on_move: Callable
 
     def around(name: str, operation: Any, /, *args: Any, **named: Any) -> Any:
         result = operation(*args, **named)
-        if moves_rows(name, args, named, rows()):
+        if call_moves_rows(name, args, named, rows()):
             on_move()
         return result
 
@@ -42,7 +42,7 @@ def watch_row_moves(watcher: Watcher, rows: Callable[[], int], on_move: Callable
         watcher.wrap(paddle.Tensor, f"__{name}__", functools.partial(around, name))
 
 
-def moves_rows(name: str, args: tuple[Any, ...], named: dict[str, Any], rows: int) -> bool:
+def call_moves_rows(name: str, args: tuple[Any, ...], named: dict[str, Any], rows: int) -> bool:
     """Return True if this call of an operation reorders or cuts a first axis of length `rows`."""
     source = args[0] if args else named.get("x", named.get("input"))
     shape = getattr(source, "shape", []) if type(source) is paddle.Tensor else []  # no weight

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from hapi_probe.bridge import graph, layers, lineage, tensors
-from hapi_probe.bridge.row_moves import moves_rows
+from hapi_probe.bridge.row_moves import call_moves_rows
 from hapi_probe.bridge.watcher import Watcher
 from hapi_probe.errors import OUTSIDE_ERRORS, OnFault, best_effort
 
@@ -189,7 +189,7 @@ class TermTracer:
             operands = tuple(map(self._unless_hidden, operands, given))
         own = [each for each in operands if each is not None and each.has_output]
         is_moved = any(each.is_moved for each in own) or (
-            bool(own) and moves_rows(name, args, named, self.rows)
+            bool(own) and call_moves_rows(name, args, named, self.rows)
         )
         settings, site = _settings([args, named], self.rows), _site()
         if name == LIKELIHOOD:  # it reduces by itself, so it is called again to get the rows

@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 
 from hapi_probe.bridge import tensors
-from hapi_probe.bridge.class_losses import classes_of, margins_of
+from hapi_probe.bridge.class_losses import label_classes, margins_of
 from hapi_probe.bridge.loader.recent import arrays_of
 from hapi_probe.bridge.transfer import DeviceQueue, Transfer
 from hapi_probe.step import LoadedBatch
@@ -87,9 +87,9 @@ class HeldScores:
             return
         with tensors.no_grad_eager():
             indices, scores, labels, fields = zip(*held, strict=True)
-            classes = classes_of(paddle.concat(labels))
+            classes = label_classes(paddle.concat(labels))
             columns = [classes, *margins_of(paddle.concat(scores), classes, self._form[-1])]
-            columns += [classes_of(_joined(parts)) for parts in zip(*fields, strict=True)]
+            columns += [label_classes(_joined(parts)) for parts in zip(*fields, strict=True)]
             table = paddle.stack(columns)
         deliver = functools.partial(self._deliver, self.dataset, indices, self._places)
         if tensors.on_host(table):

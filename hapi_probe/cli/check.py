@@ -20,7 +20,7 @@ from hapi_probe.cli import output
 from hapi_probe.errors import DataError, DataWarning, OptionError
 from hapi_probe.text import closest, counted
 from hapi_probe.views.export import export_table
-from hapi_probe.views.files import checked_suffix
+from hapi_probe.views.files import local_path
 
 
 def run(options: argparse.Namespace) -> int:
@@ -58,11 +58,8 @@ def run(options: argparse.Namespace) -> int:
 def _output_path(options: argparse.Namespace) -> Path:
     if options.check != "full":
         raise OptionError("-o lists every bad sample, which takes reading them all. Add --full.")
-    if "://" in options.output:
-        raise OptionError("The list is written on this machine. Give -o a path, not a URL.")
-    path = Path(options.output).expanduser().absolute()  # the user's module may change the folder
-    checked_suffix(path, [".csv"])
-    return path
+    # Absolute, since the user's module may change the folder.
+    return local_path(options.output, [".csv"], "The list").absolute()
 
 
 def _described(error: DataError) -> dict[str, Any]:

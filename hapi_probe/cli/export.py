@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 import numpy as np
 
@@ -14,16 +13,13 @@ from hapi_probe.record import MODES
 from hapi_probe.store.run import Run
 from hapi_probe.store.series import Series
 from hapi_probe.views.export import SUFFIXES, export_series, export_table
-from hapi_probe.views.files import checked_suffix
+from hapi_probe.views.files import local_path
 
 _TABLES = ("metrics", "epochs")
 
 
 def run(options: argparse.Namespace) -> int:
-    if "://" in options.output:
-        raise OptionError("An export is written on this machine. Give -o a path, not a URL.")
-    path = Path(options.output).expanduser()
-    checked_suffix(path, SUFFIXES)
+    path = local_path(options.output, SUFFIXES, "An export")
     if options.metrics == bool(options.name):
         raise OptionError("Say what to export: one series' name, `metrics` or `epochs`.")
     opened = choose.run_at(options.run, options.rank)

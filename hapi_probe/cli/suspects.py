@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from hapi_probe import text
 from hapi_probe.cli import choose, output
-from hapi_probe.errors import OptionError
 from hapi_probe.views.export import export_table
-from hapi_probe.views.files import checked_suffix
+from hapi_probe.views.files import local_path
 
 _PRINTED = 20
 
 
 def run(options: argparse.Namespace) -> int:
     if options.output is not None:
-        if "://" in options.output:
-            raise OptionError("The ranking is written on this machine. Give -o a path, not a URL.")
-        checked_suffix(path := Path(options.output).expanduser(), [".csv"])
+        path = local_path(options.output, [".csv"], "The ranking")
     found = choose.run_at(options.run, None).suspects(
         options.n or (None if options.output else _PRINTED)
     )

@@ -27,3 +27,12 @@ def output_file(path: Path) -> AbstractContextManager[BinaryIO]:
     target = Path(os.path.realpath(path)) if path.is_symlink() else path
     target.parent.mkdir(parents=True, exist_ok=True)
     return replacing(target)
+
+
+def local_path(given: str, suffixes: Sequence[str], what: str) -> Path:
+    """Return the path that `-o` names for `what`. A URL or another suffix raises OptionError."""
+    if "://" in given:
+        raise OptionError(f"{what} is written on this machine. Give -o a path, not a URL.")
+    path = Path(given).expanduser()
+    checked_suffix(path, suffixes)
+    return path
