@@ -194,10 +194,23 @@ class Steps:
             if error is None:
                 self._recorder.collect_from_writer()
 
+    def count_as(self, step: Step, mode: str | None) -> None:
+        """Count an unsettled step in another `mode`, or with None remove it from `unsettled`."""
+        self._counted[before := self.unsettled.pop(step)] -= 1
+        if before == "train" != mode:
+            self._schedule.inspect_within(-1)  # the next training step gets this one's number
+        if mode is not None:
+            self.unsettled[step] = mode
+            self._counted[mode] += 1
+
     def settle(self, step: Step, mode: str, seconds: tuple[float, float, float]) -> None:
         """Store an unsettled step, now that its `mode` is known. `seconds` is as in `Clock.lap`."""
+        if self.unsettled[step] != mode:
+            self.count_as(step, mode)
         self._counted[self.unsettled.pop(step)] -= 1
         step.mode, step.number = mode, self._recorder.next_step[mode]
+        if mode != "train" and step.loss_if_evaluated is not None:
+            step.metrics.setdefault("loss", step.loss_if_evaluated)
         self._has_trained |= mode == "train"
         if not self._records_as(mode, step, step.number):
             step.recorded, step.entries = False, []

@@ -112,6 +112,8 @@ class LoopLosses:
             self._learn(step)
         found = None if learned.formula is None or not rows else learned.formula.find(terms, rows)
         if step.mode == "train":
+            if not self._roots and (unused := found or cross_entropy_alone(terms, rows)):
+                step.loss_if_evaluated = tensors.number_of(unused.loss)
             self._has_changed = found is None and learned.formula is not None
             self._retries += self._has_changed
         elif "loss" not in step.metrics:

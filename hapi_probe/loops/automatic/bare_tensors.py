@@ -3,26 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from hapi_probe.bridge import training
 from hapi_probe.bridge.outer_calls import OuterCall
-from hapi_probe.loops.automatic.boundaries import Arrival, OpenStep
+from hapi_probe.loops.automatic.boundaries import Arrival, StepOwner
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.lazy_session import LazySession
-from hapi_probe.loops.automatic.loaders import Fetched, Loaders
-from hapi_probe.loops.automatic.networks import BareTensors, Groups
+from hapi_probe.loops.automatic.loaders import Loaders
+from hapi_probe.loops.automatic.networks import BareTensors
 from hapi_probe.step import Call
-
-
-class StepOwner(Protocol):
-    """The part of `DynamicSteps` that `BareTensorSteps` uses."""
-
-    open_step: OpenStep | None
-
-    def begin_step(self, arrival: Arrival, fetched: Fetched | None) -> OpenStep | None: ...
-
-    def end_step(self) -> None: ...
 
 
 class BareTensorSteps:
@@ -40,8 +30,7 @@ class BareTensorSteps:
         self._failures, self._is_active = failures, is_active
         self.network: BareTensors | None = None  # set at the first such step
 
-    def open(self, groups: Groups) -> None:
-        self._groups = groups
+    def open(self) -> None:
         training.preparers.append(self._before_event)
 
     def stop(self) -> None:
@@ -52,7 +41,7 @@ class BareTensorSteps:
         self.stop()
         if self.network is not None:
             self._owner.end_step()
-            self._groups.recent = []
+            self._owner.groups.recent = []
 
     def _before_event(self, event: str, losses: Sequence[Any]) -> None:
         running = self._owner.open_step
@@ -60,7 +49,7 @@ class BareTensorSteps:
         if not (losses and is_due and self._lazy_session.is_own_thread() and self._is_active()):
             return
         with self._failures, self._lazy_session.guarded("following a backward pass"):
-            if self.network is None and not self._groups.has_optimizer_for(losses):
+            if self.network is None and not self._owner.groups.has_optimizer_for(losses):
                 return
             self._owner.end_step()
             self.network = network = self.network or BareTensors()

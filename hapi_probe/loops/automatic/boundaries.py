@@ -1,20 +1,15 @@
 """Decide where one step ends and the next begins, in a loop that does not mark its steps.
 
 Each call of a network is an `Arrival`, and `OpenStep` decides whether it belongs to the running
-step. `collects_outputs` recognises `[network(view) for view in views]`, which is one step.
+step. In doubt it ends the step, since `TrainingEvents` joins those that prove to share a loss.
 """
 
 from __future__ import annotations
 
-import dis
-import functools
-import itertools
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import paddle
 from paddle.nn import Layer
@@ -22,15 +17,13 @@ from paddle.nn import Layer
 from hapi_probe.bridge import tensors, training
 from hapi_probe.bridge.memory import GraphMark
 from hapi_probe.bridge.outer_calls import OuterCall, Site
-from hapi_probe.common.lines import is_users
-from hapi_probe.loops.automatic.loaders import Fetched, Loaders
-from hapi_probe.loops.automatic.networks import Group
-from hapi_probe.loops.automatic.pending import ModeEvidence
+from hapi_probe.loops.automatic.comprehensions import collects_outputs
+from hapi_probe.loops.automatic.evidence import ModeEvidence
+from hapi_probe.loops.automatic.loaders import Fetched, LoaderPass, Loaders, Origin
+from hapi_probe.loops.automatic.metrics import Objectives
+from hapi_probe.loops.automatic.networks import Group, Groups
 
 _CALLS_COMPARED = 8
-
-_COLLECTS = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
-_LEAVES_THE_GRAPH = frozenset(["item", "numpy", "tolist", "float"])
 
 
 @dataclass(slots=True)
@@ -45,6 +38,7 @@ class Arrival:
     in_a_graph: bool  # an input was computed, with gradients, from something else
     asks_input_gradient: bool
     fetched: Fetched | None  # the waiting batch that holds one of the input tensors
+    origin: Origin
 
     @classmethod
     def of(cls, outer: OuterCall, loaders: Loaders) -> Arrival:
@@ -52,16 +46,22 @@ class Arrival:
         leaves = {one.is_leaf for one in inputs if not getattr(one, "stop_gradient", True)}
         # A container of networks is often left in its first mode.
         training = (outer.network if outer.call.partial else outer.call.layer).training  # type: ignore[union-attr]
+        has_gradient = paddle.is_grad_enabled()
         return cls(
             outer,
             inputs,
             tensors.first_length(inputs),
             training,
-            paddle.is_grad_enabled(),
+            has_gradient,
             False in leaves,
             True in leaves,
             loaders.holding(inputs),
+            Origin(id(outer.network), training, has_gradient, True in leaves, outer.site),
         )
+
+    def known_mode(self, loaders: Loaders) -> str | None:
+        """Return the mode of the latest step that began with a call like this one, if any did."""
+        return loaders.feed_of(self.fetched).modes.get(self.origin)
 
     @property
     def looks_like_training(self) -> bool:
@@ -104,10 +104,9 @@ class _Manner(NamedTuple):
 class OpenStep:
     """The running step. It tracks what has happened, to decide whether a call belongs to it."""
 
-    def __init__(self, outcome: ModeEvidence, group: Group, first: Arrival, passes: int) -> None:
+    def __init__(self, outcome: ModeEvidence, group: Group, objectives: Objectives) -> None:
         self.outcome, self.group, self.step = outcome, group, outcome.step
-        self.first_site = first.outer.site
-        self._earlier_passes = passes  # how many loader passes began before this step
+        self._objectives = objectives
         self.counts = _Counts()
         self.has_graph = False  # one of its calls had gradients on
         self.outputs: Sequence[Any] = ()  # of its latest call, until a backward pass
@@ -115,6 +114,7 @@ class OpenStep:
         self._minimised_by: list[int] = []  # for each loss, its index in `group.optimizers`
         self.cleared_losses = 0  # how many of the first losses were cleared before any update
         self.is_searching = False  # an update calls its closure again, with other weights
+        self.is_passed_by = False  # an update has used the gradients of earlier steps alone
         self.error: Exception | None = None  # an error that the script may have caught
         self.last_event = time.perf_counter()
         self._awaits_backward = False
@@ -133,7 +133,12 @@ class OpenStep:
         self._awaits_backward |= arrival.has_gradient
         self._differentiates |= arrival.training and arrival.asks_input_gradient
 
-    def ran_backward(self) -> None:
+    def ran_backward(self, losses: Sequence[Any]) -> None:
+        """Note that a backward pass from these `losses` is this step's."""
+        outcome = self.outcome
+        outcome.has_gradients = outcome.ran_backward = self.has_graph = True
+        outcome.uncleared = self.holders
+        self.losses += () if self.is_searching else losses
         self.counts = _Counts(self.counts.backward + 1, self.counts.updates)
         self._awaits_backward, self.outputs = False, ()
         self.error = None  # the script has recovered from it
@@ -148,10 +153,11 @@ class OpenStep:
         self._awaits_backward = False
         self.last_event = time.perf_counter()
 
-    def used_losses(self) -> tuple[list[Any], list[int]]:
-        """Return the losses whose gradients were not discarded, and each one's optimizer index."""
+    def loss_columns(self) -> dict[str, Any]:
+        """Return the losses whose gradients were not discarded, by column name."""
         first = self.cleared_losses if self.cleared_losses < len(self.losses) else 0
-        return self.losses[first:], self._minimised_by[first:]
+        terms, by = self.losses[first:], self._minimised_by[first:]
+        return self._objectives.columns(terms, by, self.outcome.source)
 
     def let_go_of_outputs(self) -> None:
         """Replace `outputs` with a `GraphMark`, which shows if a backward pass reaches them."""
@@ -174,16 +180,20 @@ class OpenStep:
         clock.data, clock.lap_start = idle, clock.lap_start - idle
         if outcome.mode is None and outcome.ran_backward and training.is_inside_update():
             outcome.trains()  # a closure's gradients are used at once
-        may_train = outcome.feed.modes.get(outcome.beginning) != "eval" and self.group.optimizers
-        if outcome.mode is None and not outcome.ran_backward and may_train:
+        is_open = outcome.mode is None and not outcome.ran_backward and self.group.optimizers
+        if is_open and (outcome.origin.training or self._known_mode != "eval"):
             self.let_go_of_outputs()
             outcome.uncleared = self.holders
         return outcome
 
     @property
+    def _known_mode(self) -> str | None:
+        return self.outcome.feed.modes.get(self.outcome.origin)
+
+    @property
     def is_midway(self) -> bool:
         """Whether this training step still awaits its backward pass, so a fetch does not end it."""
-        return self._awaits_backward and self.step.mode == "train"
+        return self._awaits_backward and self.step.mode == "train" and not self.is_passed_by
 
     @property
     def holders(self) -> set[int]:
@@ -202,16 +212,23 @@ class OpenStep:
     def is_interrupted_by(self, arrival: Arrival, loaders: Loaders) -> bool:
         """Return True if `arrival` begins an evaluation before this step's backward pass."""
         earlier = self._manners.get(id(arrival.outer.network))
-        if earlier is None or self.goes_on_with(arrival) or not (self.is_midway and self.holders):
+        if earlier is None or not (self.is_midway and self.holders):
+            return False
+        if self._known_mode == "train" and arrival.known_mode(loaders) == "eval":
+            return True
+        if self.goes_on_with(arrival):
             return False
         other = loaders.fresh if arrival.fetched is None else arrival.fetched.source
         source = self.outcome.source
         if other is not None:  # a step may take a batch of a second loader, to guess its labels
-            is_new = other.number > self._earlier_passes and other.feed.split is None
             is_own = source is not None and source.feed is other.feed
-            return (is_new or other.feed.split == "eval") and not is_own
+            return (self._is_new(other) or other.feed.split == "eval") and not is_own
         is_switched = earlier.training and not arrival.training
         return is_switched and (source is None or arrival.rows != earlier.rows)
+
+    def _is_new(self, other: LoaderPass) -> bool:
+        """Return True if the pass began during this step, over data that has fed no step."""
+        return other.number > self.outcome.passes and other.feed.split is None
 
     def goes_on_with(self, arrival: Arrival) -> bool:
         """Return True if `arrival` has gradients on, and no switch from train to eval mode.
@@ -226,6 +243,11 @@ class OpenStep:
     def ends_before(self, arrival: Arrival, loaders: Loaders) -> bool:
         """Return True if this step is over, so that `arrival` begins the next one."""
         source, earlier = self.outcome.source, self._manners.get(id(arrival.outer.network))
+        if self.is_passed_by:
+            return True
+        is_unfinished = self._awaits_backward or not self.has_graph
+        if is_unfinished and (self.outcome.origin, arrival.origin) in self.outcome.feed.joined:
+            return False
         if arrival.fetched is not None or loaders.fresh is not None:  # the script has fetched
             if source is None:  # as when a GAN draws its fakes first
                 return earlier is not None or bool(self.counts.updates) or not self.has_graph
@@ -234,7 +256,8 @@ class OpenStep:
             if not self.is_midway or source.is_exhausted:
                 return not (arrival.in_a_graph and arrival.outer.site not in self._sites)
             if arrival.fetched is not None:  # two loaders may feed one loss
-                return arrival.fetched.source.feed is source.feed
+                other = arrival.fetched.source
+                return other.feed is source.feed or (self._is_new(other) and earlier is not None)
         has_loader = source is not None and not source.is_dropped
         if self.is_searching and not has_loader:  # one update may be all of the training
             return True
@@ -242,6 +265,8 @@ class OpenStep:
             return self._is_next_batch(arrival, then, has_loader, loaders)
         if arrival.in_a_graph:
             return False
+        if self._awaits_backward and self._known_mode is None and arrival.known_mode(loaders):
+            return True
         if earlier is not None and self._begins_to_evaluate(arrival, earlier, has_loader):
             return True
         if self._updated and self._updated >= self.holders | self.group.holders(
@@ -271,7 +296,7 @@ class OpenStep:
         """
         if self.counts.updates > then.updates:
             return True
-        is_first = arrival.outer.site == self.first_site
+        is_first = arrival.outer.site == self.outcome.origin.site
         had_backward = self.counts.backward > then.backward
         if arrival.in_a_graph and not had_backward and self.shares_inputs(arrival):
             return False  # a recurrent cell, given its state
@@ -300,13 +325,12 @@ class OpenStep:
         This is used without a loader, for a call from a line that the step has not run yet.
         """
         if earlier is None:
-            is_known = arrival.outer.network in self.group
-            was_sampling = self.outcome.feed.modes.get(self.outcome.beginning) == "eval"
+            if arrival.outer.network not in self.group:
+                return not (self._awaits_backward or self.shares_inputs(arrival))
             # A GAN joins its fakes with as many real rows; an agent acts on far fewer.
             rows = next(iter(self._manners.values())).rows or 0
-            was_sampling &= not (self.has_graph and 1 < rows == arrival.rows)
-            was_sampling |= not self.has_graph and 0 < 3 * rows < (arrival.rows or 0)
-            is_apart = was_sampling and arrival.has_gradient if is_known else not self.has_graph
+            has_acted = not self.has_graph and 0 < 3 * rows < (arrival.rows or 0)
+            is_apart = (has_acted or self._known_mode == "eval") and arrival.has_gradient
             return is_apart and not self.shares_inputs(arrival)
         is_one_loss = self._awaits_backward and earlier.training and self.goes_on_with(arrival)
         if is_one_loss and (self._differentiates or arrival.asks_input_gradient):
@@ -318,26 +342,15 @@ class OpenStep:
         return (has_moved_on and not self.shares_inputs(arrival)) or arrival.rows != earlier.rows
 
 
-def collects_outputs() -> bool:
-    """Return True if the nearest loop around the running call is a comprehension of tensors."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if is_users(frame) and (found := _loop_collects(frame.f_code, frame.f_lasti)) is not None:
-            return found
-        frame = frame.f_back
-    return False
+class StepOwner(Protocol):
+    """The part of `DynamicSteps` that its helpers use."""
 
+    open_step: OpenStep | None
+    groups: Groups
+    objectives: Objectives
 
-@functools.lru_cache(maxsize=1024)
-def _loop_collects(code: CodeType, offset: int) -> bool | None:
-    """Return whether the innermost loop around `offset` collects tensors; None without a loop."""
-    instructions = list(dis.get_instructions(code))
-    if any(each.offset == offset and each.opname == "UNPACK_SEQUENCE" for each in instructions):
-        return True  # `first, second = map(network, views)`
-    for last, jump in itertools.pairwise(instructions):
-        if jump.opcode in (*dis.hasjrel, *dis.hasjabs) and jump.argval <= offset < jump.offset:
-            body = (each for each in instructions if jump.argval <= each.offset < jump.offset)
-            names = (each.argval for each in body if each.opcode in dis.hasname)
-            is_comprehension = code.co_name == "<genexpr>" or last.opname in _COLLECTS
-            return is_comprehension and _LEAVES_THE_GRAPH.isdisjoint(names)
-    return None
+    def begin_step(self, arrival: Arrival, fetched: Fetched | None) -> OpenStep | None: ...
+
+    def end_step(self) -> None: ...
+
+    def end_call(self) -> None: ...

@@ -1,4 +1,4 @@
-"""Find the steps of a dynamic-mode script from its network calls, backward passes and updates."""
+"""Find the steps of a dynamic-mode script from its calls of networks and its loaders."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ from typing import Any
 
 import paddle
 from paddle.nn import Layer
-from paddle.optimizer import Optimizer
 
-from hapi_probe.bridge import graph, layers, live, tensors, training
+from hapi_probe.bridge import graph, live, tensors, training
 from hapi_probe.bridge.outer_calls import OuterCall, OuterCalls
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.errors import DataError, ProbeError
 from hapi_probe.loader.every import in_reader_thread
-from hapi_probe.loops.automatic import lazy_session, metrics
+from hapi_probe.loops.automatic import metrics
 from hapi_probe.loops.automatic.bare_tensors import BareTensorSteps
 from hapi_probe.loops.automatic.boundaries import Arrival, OpenStep
 from hapi_probe.loops.automatic.capture import Captures
@@ -28,13 +27,13 @@ from hapi_probe.loops.automatic.loaders import Fetched, Loaders
 from hapi_probe.loops.automatic.metrics import OwnMetrics
 from hapi_probe.loops.automatic.networks import Groups
 from hapi_probe.loops.automatic.pending import PendingSteps
-from hapi_probe.loops.automatic.updates import WatchedWeight
-from hapi_probe.step import Call, Step, StepListener
+from hapi_probe.loops.automatic.training_events import TrainingEvents
+from hapi_probe.step import Call
 
 _OUTPUTS_FOLLOWED = 16
 
 
-class DynamicSteps(StepListener):
+class DynamicSteps:
     """Begins a step at a call of a network, and ends it when the next batch is on its way."""
 
     def __init__(
@@ -54,21 +53,27 @@ class DynamicSteps(StepListener):
         self._aside: tuple[OpenStep, Callable[[], None]] | None = None
         self._last: tuple[Any, Fetched | None] = ((), None)  # the latest step's site and batch
         self._captures = Captures(lazy_session)
-        self._by_hand, self._objectives = WatchedWeight(), metrics.Objectives()
+        self.objectives = metrics.Objectives()
         self._bare = BareTensorSteps(self, lazy_session, loaders, failures, is_active)
         self._metrics = OwnMetrics(lazy_session, pending, is_active, self._captures.on_metric)
+        self.events = TrainingEvents(self, lazy_session, loaders, pending, self._metrics.watch)
         self._calls: OuterCalls | None = None
         self.saw_a_call = False
 
     def open(self, patches: Patches) -> None:
         optimizers = live.Optimizers(patches, self._optimizer_made)
-        self._groups = Groups(optimizers, self._lazy_session.recorder.options.layers)
+        self.groups = Groups(optimizers, self._lazy_session.recorder.options.layers)
         self._calls, self._dropped = OuterCalls(self), Dropped(patches, self, self._let_go)
-        self._bare.open(self._groups)
+        self._bare.open()
 
     @property
     def is_in_a_call(self) -> bool:
         return self._calls is not None and self._calls.is_inside
+
+    def end_call(self) -> None:
+        """Note that the latest call of a network is over, although no hook may have shown it."""
+        if self._calls is not None:
+            self._calls.end_call()
 
     def stop(self) -> None:
         self._bare.stop()
@@ -80,9 +85,9 @@ class DynamicSteps(StepListener):
     def forget(self) -> None:
         """Release the script's networks, weights and batches, because the session is closing."""
         self._captures.clear()
-        self._by_hand.watched = None
+        self.events.by_hand.watched = None
         self._metrics.close()
-        self._groups.recent, self._last, self._bare.network = [], ((), None), None
+        self.groups.recent, self._last, self._bare.network = [], ((), None), None
 
     # The methods that `OuterCalls` and `Loaders` call.
 
@@ -110,10 +115,10 @@ class DynamicSteps(StepListener):
         return None if is_teacher else self._serve
 
     def is_network(self, layer: Layer) -> bool:
-        return self._groups.is_network(layer)
+        return self.groups.is_network(layer)
 
     def network_of(self, layer: Layer) -> Layer | None:
-        return self._groups.network_of(layer, layer.training and paddle.is_grad_enabled())
+        return self.groups.network_of(layer, layer.training and paddle.is_grad_enabled())
 
     def on_call(self, outer: OuterCall) -> None:
         lazy_session = self._lazy_session
@@ -155,8 +160,7 @@ class DynamicSteps(StepListener):
 
     def before_fetch(self) -> None:
         self._explain_swallowed_error()
-        if self._calls is not None:
-            self._calls.end_call()
+        self.end_call()
         if self.open_step is not None and not self.open_step.is_midway:
             with self._lazy_session.guarded("ending a step"):
                 self.end_step()
@@ -171,7 +175,7 @@ class DynamicSteps(StepListener):
             self._pending.store()
 
     def likely_split(self) -> str:
-        members = self._groups.recent[0].members if self._groups.recent else []
+        members = self.groups.recent[0].members if self.groups.recent else []
         evaluates = members and not any(member.training for member in members)
         is_off = paddle.in_dynamic_mode() and not paddle.is_grad_enabled()
         return "eval" if evaluates or is_off else "train"
@@ -198,51 +202,6 @@ class DynamicSteps(StepListener):
             or (isinstance(error, Exception) and is_fed)
         )
         self.end_step(error if is_cut else None)
-
-    # The session's events.
-
-    def on_step_begin(self, step: Step) -> None:
-        if step.first_of_pass or step.recorded:
-            self._metrics.watch()
-
-    def on_before_backward(self, step: Step | None, losses: Sequence[paddle.Tensor]) -> None:
-        if self._calls is not None:
-            self._calls.end_call()
-        if (running := self.open_step) is None or not running.has_graph:
-            return
-        outcome = running.outcome
-        outcome.has_gradients = outcome.ran_backward = True
-        outcome.uncleared = running.holders
-        if not running.is_searching:
-            running.losses += map(tensors.number_of, losses)
-        running.ran_backward()
-
-    def on_after_backward(self, step: Step | None) -> None:
-        if (running := self.open_step) is not None:
-            running.last_event = time.perf_counter()
-            if not running.holders:
-                self._by_hand.watch(running.group.network)
-
-    def on_before_update(self, step: Step | None, optimizer: Optimizer) -> None:
-        if (running := self.open_step) is not None and running.outcome.ran_backward:
-            self._trains(running, optimizer)
-
-    def on_after_update(self, step: Step | None, optimizer: Optimizer) -> None:
-        self._updated(optimizer)
-        if self.open_step is None:
-            self._pending.store()
-
-    def on_gradients_cleared(self, step: Step | None, owner: Optimizer | Layer) -> None:
-        self._notice_update_by_hand()
-        running, is_layer = self.open_step, isinstance(owner, Layer)
-        if running is not None and running.losses and not running.counts.updates:
-            running.is_searching |= training.is_inside_update()
-        groups = self._groups.recent
-        if is_layer and groups and not all(_holds(owner, each) for each in groups[0].members):
-            return
-        self._pending.cleared(None if is_layer else owner, running.outcome if running else None)
-        if running is not None and not (running.outcome.mode or running.outcome.has_gradients):
-            running.cleared_losses = len(running.losses)  # as in an adversarial attack
 
     # Training steps that an evaluation interrupts.
 
@@ -282,7 +241,7 @@ class DynamicSteps(StepListener):
                 _stop_preparing(self._ahead_of_interrupted)
                 self.open_step, self._aside, self._pending.interrupted = aside[0], None, None
                 self._pending.latest = aside[0].outcome.stored
-                self._lazy_session.follow(*self._captures.of(aside[0].group, self._groups.recent))
+                self._lazy_session.follow(*self._captures.of(aside[0].group, self.groups.recent))
                 aside[1]()
 
     # Steps.
@@ -290,9 +249,10 @@ class DynamicSteps(StepListener):
     def _called(self, outer: OuterCall) -> None:
         """Add a call to the running step, or end or interrupt that step and begin another."""
         self._explain_swallowed_error()
-        self._notice_update_by_hand()
+        self.events.notice_update_by_hand()
         arrival = Arrival.of(outer, self._loaders)
-        if self._aside is not None and self._aside[0].goes_on_with(arrival):
+        goes_on = self._aside is not None and self._aside[0].goes_on_with(arrival)
+        if goes_on and arrival.known_mode(self._loaders) != "eval":
             self._resume()
         running, fetched = self.open_step, arrival.fetched
         if running and not self._aside and running.is_interrupted_by(arrival, self._loaders):
@@ -302,11 +262,11 @@ class DynamicSteps(StepListener):
                 fetched = running.outcome.fetched  # the same batch, once more
             self.end_step()
         elif running is not None and outer.network not in running.group:
-            if running.has_graph or not self._groups.is_trained(outer.network):
-                return self._groups.join(outer.network)
+            if running.has_graph or not self.groups.is_trained(outer.network):
+                return self.groups.join(outer.network)
             # A teacher of the network's shape was taken for a copy that evaluates.
             for member in running.group.members:
-                self._groups.join(member)
+                self.groups.join(member)
             fetched = fetched or running.outcome.fetched
             self._discard(running)
         if (running := self.open_step or self.begin_step(arrival, fetched)) is None:
@@ -314,8 +274,8 @@ class DynamicSteps(StepListener):
         if arrival.fetched is not None and arrival.fetched is not running.outcome.fetched:
             self._add_batch(running, arrival.fetched)
         outcome = running.outcome
-        if arrival.looks_like_training and outcome.beginning not in outcome.feed.modes:
-            self._expect_training(running)
+        if arrival.looks_like_training and outcome.origin not in outcome.feed.modes:
+            self.events.expect_training(running)
         running.called(arrival)
         self._lazy_session.session.on_call(running.step, outer.call)
 
@@ -326,25 +286,24 @@ class DynamicSteps(StepListener):
         going_on = before.source if before is not None and site == outer.site else None
         fetched = fetched or loaders.next_in_line(arrival.rows, going_on)
         trains = arrival.has_gradient and arrival.training
-        trains = trains and (lazy_session.is_open or self._groups.is_trained(outer.network))
+        trains = trains and (lazy_session.is_open or self.groups.is_trained(outer.network))
         if not lazy_session.takes(is_incidental=fetched is None and not trains):
             return None
-        group = self._groups.group_for(outer.network)
-        beginning = (id(outer.network), arrival.training, arrival.has_gradient)
-        beginning += (arrival.asks_input_gradient,)  # type: ignore[assignment]
+        group = self.groups.group_for(outer.network)
         feed = loaders.unfed if fetched is None else fetched.source.feed
-        known = feed.modes.get(beginning)
+        known = feed.modes.get(arrival.origin)
         mode = known or arrival.likely_mode(group, fetched, self._pending.has_trained)
         loaders.claim(fetched)
         if fetched is not None:
             loaders.set_mode(fetched, mode)
-            if known or not arrival.is_ambiguous(group):
+            # A loader that is new after other steps, and does not shuffle, may only validate.
+            is_doubtful = self._last[0] and mode == "train" and not fetched.source.shuffles
+            if known or not (is_doubtful or arrival.is_ambiguous(group)):
                 loaders.confirm(fetched, mode)
         interrupted = None if self._aside is None else self._aside[0].group
-        lazy_session.follow(*self._captures.of(group, self._groups.recent, interrupted))
-        outcome = self._pending.begin(mode, fetched, beginning, known is not None, site=outer.site)
-        outcome.origin = beginning, outer.site
-        self.open_step = OpenStep(outcome, group, arrival, loaders.passes)
+        lazy_session.follow(*self._captures.of(group, self.groups.recent, interrupted))
+        outcome = self._pending.begin(mode, fetched, arrival.origin, known is not None)
+        self.open_step = OpenStep(outcome, group, self.objectives)
         self._last = outer.site, fetched
         return self.open_step
 
@@ -357,39 +316,8 @@ class DynamicSteps(StepListener):
             running.outcome.fetched = fetched
         self._lazy_session.session.steps.hand_over(fetched.batch)
 
-    def _expect_training(self, running: OpenStep) -> None:
-        step, fetched = running.step, running.outcome.fetched
-        if step.mode != "train":
-            self._lazy_session.session.steps.expect_training(step)
-            if fetched is not None:
-                self._loaders.set_mode(fetched, "train")
-
-    def _trains(self, running: OpenStep, optimizer: Optimizer | None) -> None:
-        """Mark `running` as a training step, and add `optimizer` to its group if it is new."""
-        group = running.group
-        if optimizer is not None and optimizer not in group.optimizers and group.add(optimizer):
-            self._lazy_session.found(lazy_session.optimizers(group))
-        if running.outcome.mode != "train":
-            running.outcome.trains()
-        if running.step.mode != "train":
-            self._expect_training(running)
-
-    def _updated(self, optimizer: Optimizer | None) -> None:
-        running = self.open_step
-        if running is not None and not running.has_graph:
-            running = None  # an evaluation came between the backward passes and their update
-        if running is not None:
-            self._trains(running, optimizer)
-            running.updated(optimizer)
-        self._by_hand.watched = None
-        self._pending.updated(running.outcome if running else None)
-
-    def _notice_update_by_hand(self) -> None:
-        if self._by_hand.watched and self._by_hand.has_moved():
-            self._updated(None)
-
     def _optimizer_made(self) -> None:
-        self._groups.has_new_optimizer, self._objectives = True, metrics.Objectives()
+        self.groups.has_new_optimizer, self.objectives = True, metrics.Objectives()
         running = (
             self.open_step if self._lazy_session.is_own_thread() and not self.is_in_a_call else None
         )
@@ -400,7 +328,7 @@ class DynamicSteps(StepListener):
 
     def _let_go(self) -> None:
         """End the steps of the networks and optimizers that the script has dropped."""
-        lazy_session, groups = self._lazy_session, self._groups
+        lazy_session, groups = self._lazy_session, self.groups
         if not (lazy_session.is_open and lazy_session.is_own_thread() and self._is_active()):
             return
         if self.is_in_a_call or lazy_session.session.clock.is_in_probe or training.here.running:
@@ -410,7 +338,7 @@ class DynamicSteps(StepListener):
                 groups.drop(gone)
                 if self.open_step is not None and self.open_step.group not in groups.recent:
                     self.finish()
-                self._by_hand.watched = None
+                self.events.by_hand.watched = None
                 self._captures.keep_only(groups.recent)
 
     def _explain_swallowed_error(self) -> None:
@@ -422,11 +350,11 @@ class DynamicSteps(StepListener):
     def _discard(self, running: OpenStep) -> None:
         self.open_step = None
         self._lazy_session.session.steps.end(ProbeError("The step begins again."))  # untranslated
-        self._groups.recent = [each for each in self._groups.recent if each is not running.group]
+        self.groups.recent = [each for each in self.groups.recent if each is not running.group]
 
     def end_step(self, error: BaseException | None = None) -> None:
         """End the running step, if there is one, and pass it to `PendingSteps`."""
-        self._notice_update_by_hand()
+        self.events.notice_update_by_hand()
         if (running := self.open_step) is None:
             return
         self.open_step, steps = None, self._lazy_session.session.steps
@@ -434,12 +362,11 @@ class DynamicSteps(StepListener):
             failed = {frame for frame, _ in traceback.walk_tb(error.__traceback__)}
             for call in running.step.calls[-1:]:
                 call.frame = call.frame if call.frame in failed else None
-        elif self._calls is not None:
-            self._calls.end_call()
+        else:
+            self.end_call()
         try:
             with self._lazy_session.guarded("reading the loss"):
-                losses = self._objectives.columns(*running.used_losses(), running.outcome.source)
-                running.step.metrics.update(losses)
+                running.step.metrics.update(running.loss_columns())
         finally:
             try:
                 steps.end(error)
@@ -447,13 +374,6 @@ class DynamicSteps(StepListener):
                 if running.step in steps.unsettled:
                     self._pending.add(running.concluded())
                 self._pending.store()
-
-
-def _holds(owner: Layer, network: Layer) -> bool:
-    """Return True if `owner` is `network`, or holds all of its weights."""
-    return layers.unwrapped(owner) is network or not live.weights_in(network) - live.weights_in(
-        owner
-    )
 
 
 def _stop_preparing(preparer: Callable[..., None]) -> None:

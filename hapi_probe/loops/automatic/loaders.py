@@ -7,7 +7,7 @@ import contextlib
 import functools
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -38,15 +38,27 @@ _BEGAN_EARLIER = translatable(
 )
 
 
+class Origin(NamedTuple):
+    """How and where a network is called. Steps that begin with equal origins are alike."""
+
+    network: int = 0  # its id; 0 for a static program
+    training: bool = False
+    has_gradient: bool = False
+    asks_input_gradient: bool = False
+    site: Hashable = None
+
+
 @dataclass(eq=False)
 class Feed:
     """What is known of one dataset's use, over all of its loaders and passes."""
 
     description: str = ""
     split: str | None = None  # once it has fed a step; it stays "train" if it ever trained
-    # For each `ModeEvidence.beginning`, the mode of the latest such step; None if it is in doubt.
-    modes: dict[tuple[Any, ...], str | None] = field(default_factory=dict)
-    trained: set[Any] = field(default_factory=set)  # the origins of the steps that fed an update
+    # For each origin, the mode of the latest step that began so; None if it is in doubt.
+    modes: dict[Origin, str | None] = field(default_factory=dict)
+    trained: set[Origin] = field(default_factory=set)  # of the steps that fed an update
+    # The origins of a step's first call and of a later one, where the two proved to be one step.
+    joined: set[tuple[Origin, Origin]] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -61,14 +73,19 @@ class LoaderPass:
     length: int = 0  # in batches, where that is known
     is_exhausted: bool = False
     is_dropped: bool = False
+    is_one_draw: bool = False  # it was begun for one batch, as by `next(iter(loader))`
     is_end_sent: bool = False  # `on_pass_end` was sent before its last steps were stored
     steps: collections.Counter[str] = field(default_factory=collections.Counter)  # begun, by mode
     epochs: set[str] = field(default_factory=set)  # the modes in which it has an epoch
-    trained: set[Any] = field(default_factory=set)  # like `Feed.trained`, for this pass alone
+    trained: set[Origin] = field(default_factory=set)  # like `Feed.trained`, for this pass alone
 
     @property
     def is_over(self) -> bool:
         return self.is_exhausted or self.is_dropped
+
+    def is_beside(self, current: LoaderPass | None) -> bool:
+        """Return True if this pass is still running, or ran inside the `current` one."""
+        return not self.is_over or (current is not None and current.number < self.number)
 
 
 class Fetched(NamedTuple):
@@ -141,6 +158,11 @@ class Loaders:
     def fresh(self) -> LoaderPass | None:
         """The pass that has given a batch since the last step began."""
         return self._latest
+
+    def feed_of(self, fetched: Fetched | None) -> Feed:
+        """Return the feed of a call whose input is in `fetched`, or else in no waiting batch."""
+        source = self._latest if fetched is None else fetched.source
+        return self.unfed if source is None else source.feed
 
     def is_waiting(self, source: LoaderPass | None) -> bool:
         """Return True if the script still holds a batch of `source` that has fed no step."""

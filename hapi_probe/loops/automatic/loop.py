@@ -58,7 +58,7 @@ class AutomaticLoop:
         self._programs = ProgramSteps(
             lazy_session, loaders, pending, failures, self._may_run_program
         )
-        loaders.listener = lazy_session.listener = self._dynamic
+        loaders.listener, lazy_session.listener = self._dynamic, self._dynamic.events
         self._early = LateUpdate(lambda: shutdown.latest() is self, self._late_update)
         lazy_session.before_open, lazy_session.before_close = (
             recorder.checkpoints.hand_over,
@@ -211,7 +211,7 @@ class AutomaticLoop:
 
     def _late_update(self, optimizer: Any) -> None:
         if self._lazy_session.is_open:
-            self._dynamic.on_after_update(None, optimizer)
+            self._dynamic.events.on_after_update(None, optimizer)
 
     def _may_run_program(self) -> bool:
         """Return True if a program's run may be a step now. If so, end the dynamic step first."""

@@ -21,9 +21,10 @@ from hapi_probe.bridge import metrics, nested, tensors
 from hapi_probe.bridge.patch import Patches, subclasses
 from hapi_probe.bridge.watcher import Watcher
 from hapi_probe.capture.samples.loop_labels import Answers, classes_of
+from hapi_probe.loops.automatic.evidence import Stored
 from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.loops.automatic.loaders import LoaderPass
-from hapi_probe.loops.automatic.pending import PendingSteps, Stored
+from hapi_probe.loops.automatic.pending import PendingSteps
 from hapi_probe.record import RESERVED_COLUMNS, is_learning_rate
 from hapi_probe.step import Step
 
@@ -55,7 +56,7 @@ class Objectives:
         numbers, is_main = list(range(len(terms))), True
         if terms and len(by) == len(terms):
             earlier = self._first and self._first[1]
-            goes_on = earlier is its_pass or (earlier is not None and not earlier.is_over)
+            goes_on = earlier is its_pass or (earlier is not None and earlier.is_beside(its_pass))
             if self._first is None or not (self._take_turns or goes_on):
                 self._first, self._numbers = (set(by), its_pass), {}
             keys = ((optimizer, by[:n].count(optimizer)) for n, optimizer in enumerate(by))
@@ -66,6 +67,10 @@ class Objectives:
         if (len(terms) > 1 or self._take_turns) and len(terms) <= _MOST_TERMS:
             found |= {f"loss_{number}": term for number, term in zip(numbers, terms, strict=True)}
         return found
+
+    def of_unknown_optimizer(self, terms: Sequence[Any]) -> dict[str, Any]:
+        """Return the column of losses whose update is still to come, unless that may be wrong."""
+        return {} if self._take_turns else {"loss": _sum(terms)}
 
 
 def _sum(terms: Sequence[Any]) -> Any:

@@ -20,10 +20,11 @@ from hapi_probe.capture.static.program import ProgramCapture
 from hapi_probe.common.text import sentence, translatable, translated
 from hapi_probe.errors import RecordingWarning, UnknownNameError, warn
 from hapi_probe.loops.automatic import lazy_session
+from hapi_probe.loops.automatic.evidence import ModeEvidence
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.lazy_session import LazySession
-from hapi_probe.loops.automatic.loaders import LoaderPass, Loaders
-from hapi_probe.loops.automatic.pending import ModeEvidence, PendingSteps
+from hapi_probe.loops.automatic.loaders import LoaderPass, Loaders, Origin
+from hapi_probe.loops.automatic.pending import PendingSteps
 from hapi_probe.options import as_tuple
 from hapi_probe.record import Note
 from hapi_probe.step import TrainingSetup
@@ -130,7 +131,7 @@ class ProgramSteps:
         if purpose.prunes(call) and self._lazy_session.recorder.options.layers != []:
             lazy_session.recorder.emit(Note(translated(_PRUNED)))
         rows = program.capture.batch_size(call)
-        outcome = self._pending.begin(mode, fetched, (), True, inputs, rows)
+        outcome = self._pending.begin(mode, fetched, Origin(), True, inputs, rows)
         outcome.mode = mode
         return program, outcome
 

@@ -1,0 +1,88 @@
+"""Begin and end the session's passes where the script's epochs do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hapi_probe.loops.automatic.lazy_session import LazySession
+from hapi_probe.loops.automatic.loaders import LoaderPass, Loaders
+from hapi_probe.session.passes import Pass
+
+_FEWEST_FOR_RULES = 8
+
+
+class EpochStarts:
+    """Chooses, for each mode, the pass over a loader that is its epoch.
+
+    If several training loaders run side by side, that is the first one's pass. Without a loader,
+    an epoch begins when the script's own counters change.
+    """
+
+    def __init__(self, lazy_session: LazySession, loaders: Loaders) -> None:
+        self._lazy_session, self._loaders = lazy_session, loaders
+        self._leaders: dict[str, LoaderPass | None] = {}  # the pass that is each mode's epoch
+        self._epochs: dict[str, Pass] = {}
+        self._counters: Sequence[int] = ()  # of the latest training step that had any
+        self._earlier_passes = 0  # that had begun when a training epoch began without a loader
+
+    def enter(
+        self, mode: str, source: LoaderPass | None, counters: Sequence[int], earlier_passes: int
+    ) -> None:
+        """Begin a new epoch of `mode` if a step from `source` is the first of one.
+
+        `earlier_passes` is the number of passes over loaders that had begun before the step.
+        """
+        is_training, passes = mode == "train", self._lazy_session.session.passes
+        if is_training and counters and counters != self._counters:
+            self._enter_counted(counters)
+        leader, running = self._leaders.get(mode), passes.running.get(mode)
+        goes_on = is_training and leader is not None and not leader.is_over
+        if source is None or (is_training and source.is_one_draw):
+            if leader is not None and not goes_on:
+                self._leaders[mode] = None
+                running = self._epochs[mode] = passes.begin(mode)
+            if is_training and not goes_on and not (running and running.steps):
+                self._earlier_passes = earlier_passes
+        elif mode not in source.epochs:
+            source.epochs.add(mode)
+            if goes_on and leader is not None and leader.feed is not source.feed:
+                return
+            is_inside = is_training and 0 < source.number <= self._earlier_passes
+            if is_inside and running is not None and running.loader is None:
+                running.loader = ()  # the steps so far were inside the loop over `source`
+            else:
+                running = passes.begin(mode, ())
+            self._leaders[mode], self._epochs[mode] = source, running
+            running.is_end_sent = source.is_end_sent
+
+    def _enter_counted(self, counters: Sequence[int]) -> None:
+        """Begin an epoch when the script counts one, unless a loader's pass is the epoch."""
+        passes, self._counters = self._lazy_session.session.passes, counters
+        if self._leaders.get("train") is None and "train" in passes.running:
+            # The rules would take a few steps for a long training if each were an epoch.
+            passes.running["train"].is_end_sent |= passes.running["train"].steps < _FEWEST_FOR_RULES
+            passes.begin("train")
+
+    def end_exhausted(self, but: LoaderPass | None) -> None:
+        """End the epochs whose passes have fed their last step, `but` that of a step that waits."""
+        for mode, leader in list(self._leaders.items()):
+            if leader is not None and leader is not but and self._is_used_up(leader):
+                del self._leaders[mode]
+                self._lazy_session.session.passes.end(mode)
+
+    def notify_end(self, mode: str, source: LoaderPass | None) -> None:
+        """Send `on_pass_end` if `source` is exhausted, although its last steps are not stored yet.
+
+        The rules count passes, even in a loop that never makes an update.
+        """
+        if source is not None and not source.is_end_sent and self._is_used_up(source):
+            source.is_end_sent = True
+            if self._leaders.get(mode) is source:
+                self._epochs[mode].is_end_sent = True
+            self._lazy_session.session.send_pass_end(mode)
+
+    def forget(self) -> None:
+        self._leaders, self._epochs = {}, {}
+
+    def _is_used_up(self, source: LoaderPass) -> bool:
+        return source.is_exhausted and not self._loaders.is_waiting(source)

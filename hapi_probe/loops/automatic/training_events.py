@@ -1,0 +1,141 @@
+"""Decide which steps train, by one rule: those that a backward pass reaches, for an update.
+
+A loop that marks nothing may have ended a step too early, or evaluate before its backward pass. So
+the backward pass belongs to the steps that it reaches, whichever is running. If it reaches several,
+they become one, and later steps like them stay whole.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+from paddle.optimizer import Optimizer
+
+from hapi_probe.bridge import graph, layers, live, tensors, training
+from hapi_probe.loops.automatic import lazy_session
+from hapi_probe.loops.automatic.boundaries import OpenStep, StepOwner
+from hapi_probe.loops.automatic.lazy_session import LazySession
+from hapi_probe.loops.automatic.loaders import Loaders
+from hapi_probe.loops.automatic.pending import PendingSteps
+from hapi_probe.loops.automatic.updates import WatchedWeight
+from hapi_probe.step import Step, StepListener
+
+
+class TrainingEvents(StepListener):
+    """Gives each backward pass, update and clear to the step that it belongs to.
+
+    It is the session's first listener. `on_inspected` is called as some inspected steps begin.
+    """
+
+    def __init__(
+        self,
+        owner: StepOwner,
+        lazy_session: LazySession,
+        loaders: Loaders,
+        pending: PendingSteps,
+        on_inspected: Callable[[], None],
+    ) -> None:
+        self._owner, self._lazy_session, self._loaders = owner, lazy_session, loaders
+        self._pending, self._on_inspected = pending, on_inspected
+        self.by_hand = WatchedWeight()
+        self._may_join = False  # the running backward pass may reach steps that have ended
+        self._unowned: list[Any] | None = None  # its losses, until it shows whose they are
+
+    def on_step_begin(self, step: Step) -> None:
+        if step.first_of_pass or step.recorded:
+            self._on_inspected()
+
+    def on_before_backward(self, step: Step | None, losses: Sequence[paddle.Tensor]) -> None:
+        self._owner.end_call()
+        running, self._unowned = self._owner.open_step, None
+        self._may_join = self._pending.awaits_backward()
+        if self._may_join and not (running and graph.comes_from(losses, running.outputs)):
+            self._unowned = [*map(tensors.number_of, losses)]
+        elif running and (running.has_graph or self._owner.groups.has_optimizer_for(losses)):
+            running.ran_backward([*map(tensors.number_of, losses)])
+
+    def on_after_backward(self, step: Step | None) -> None:
+        if self._may_join:
+            self._join_reached()
+        if (running := self._owner.open_step) is not None:
+            running.last_event = time.perf_counter()
+            if not running.holders:
+                self.by_hand.watch(running.group.network)
+
+    def _join_reached(self) -> None:
+        """Make one step of those that the backward pass has reached, and give it the losses."""
+        running, losses, self._unowned = self._owner.open_step, self._unowned, None
+        reached = self._pending.reached()
+        if running and running.has_graph and losses and (running.outcome.is_reached or not reached):
+            running.ran_backward(losses)
+            losses = None
+        if reached and losses is not None:  # an evaluation came between, and may still be running
+            joined = self._pending.join(reached, is_running=False)
+            joined.step.metrics.update(self._owner.objectives.of_unknown_optimizer(losses))
+        elif reached and running is not None:
+            running.outcome = self._pending.join([*reached, running.outcome], is_running=True)
+
+    def on_before_update(self, step: Step | None, optimizer: Optimizer) -> None:
+        if (running := self._owner.open_step) is not None and running.outcome.ran_backward:
+            self._trains(running, optimizer)
+
+    def on_after_update(self, step: Step | None, optimizer: Optimizer) -> None:
+        self._updated(optimizer)
+        if self._owner.open_step is None:
+            self._pending.store()
+
+    def on_gradients_cleared(self, step: Step | None, owner: Optimizer | Layer) -> None:
+        self.notice_update_by_hand()
+        running, is_layer = self._owner.open_step, isinstance(owner, Layer)
+        if running is not None and running.losses and not running.counts.updates:
+            running.is_searching |= training.is_inside_update()
+        groups = self._owner.groups.recent
+        if is_layer and groups and not all(_holds(owner, each) for each in groups[0].members):
+            return
+        self._pending.cleared(None if is_layer else owner, running.outcome if running else None)
+        if running is not None and not (running.outcome.mode or running.outcome.has_gradients):
+            running.cleared_losses = len(running.losses)  # as in an adversarial attack
+
+    def notice_update_by_hand(self) -> None:
+        """Count a change of the watched weight as an update."""
+        if self.by_hand.watched and self.by_hand.has_moved():
+            self._updated(None)
+
+    def expect_training(self, running: OpenStep) -> None:
+        """Have the listeners treat `running` as a training step from now on."""
+        step, fetched = running.step, running.outcome.fetched
+        if step.mode != "train":
+            self._lazy_session.session.steps.expect_training(step)
+            if fetched is not None:
+                self._loaders.set_mode(fetched, "train")
+
+    def _trains(self, running: OpenStep, optimizer: Optimizer | None) -> None:
+        """Mark `running` as a training step, and add `optimizer` to its group if it is new."""
+        group = running.group
+        if optimizer is not None and optimizer not in group.optimizers and group.add(optimizer):
+            self._lazy_session.found(lazy_session.optimizers(group))
+        if running.outcome.mode != "train":
+            running.outcome.trains()
+        if running.step.mode != "train":
+            self.expect_training(running)
+
+    def _updated(self, optimizer: Optimizer | None) -> None:
+        running = self._owner.open_step
+        is_idle = running is not None and not running.counts.backward
+        if running and is_idle and (not running.has_graph or self._pending.has_gradients()):
+            running.is_passed_by, running = True, None  # an evaluation came before the update
+        if running is not None:
+            self._trains(running, optimizer)
+            running.updated(optimizer)
+        self.by_hand.watched = None
+        self._pending.updated(running.outcome if running else None)
+
+
+def _holds(owner: Layer, network: Layer) -> bool:
+    """Return True if `owner` is `network`, or holds all of its weights."""
+    others = live.weights_in(network) - live.weights_in(owner)
+    return layers.unwrapped(owner) is network or not others

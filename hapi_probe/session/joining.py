@@ -1,0 +1,46 @@
+"""Make one step of several that proved to be parts of it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+
+from hapi_probe.common.globs import split_series
+from hapi_probe.record import FINGERPRINTS, WEIGHT_KINDS, Entry, is_learning_rate
+from hapi_probe.step import Step
+
+
+def join(earlier: Sequence[Step], last: Step) -> None:
+    """Make `last`, which has any backward pass, stand for the `earlier` steps too. All have ended.
+
+    It gets the batch and the samples of the first, as a step with several calls has.
+    """
+    first, parts = earlier[0], [*earlier, last]
+    last.batch_size, last.batches, last.data = first.batch_size, first.batches, first.data
+    last.recorded, last.samples, last.hits = first.recorded, first.samples, None
+    last.entries = _entries(parts) if first.recorded else []
+    last.rules = last.rules or first.rules
+    # A figure that several parts have is of none of them as a whole.
+    counts = collections.Counter(name for part in parts for name in part.metrics)
+    own = {n: v for n, v in last.metrics.items() if n.startswith("loss") or is_learning_rate(n)}
+    last.metrics = {n: v for part in parts for n, v in part.metrics.items() if counts[n] == 1} | own
+
+
+def _entries(parts: Sequence[Step]) -> list[Entry]:
+    """Return the entries of `parts`, with each layer's calls numbered through all of them."""
+    found: dict[tuple[str, str], Entry] = {}
+    calls: dict[str, int] = {}
+    is_whole = all(part.recorded for part in parts)
+    for part in parts:
+        before = dict(calls)
+        for entry in part.entries:
+            if entry.kind not in (*WEIGHT_KINDS, FINGERPRINTS):
+                if not (is_whole or part is parts[0]):
+                    continue  # the number of this call is not known
+                layer, call, rest = split_series(entry.name)
+                number = before.get(layer, 0) + int(call[1:] or 1)
+                calls[layer] = max(number, calls.get(layer, 0))
+                entry.name = layer + f"#{number}" * (number > 1) + rest
+                entry.first_sample = entry.first_sample if part is parts[0] else -1
+            found.setdefault((entry.name, entry.kind), entry)
+    return list(found.values())
