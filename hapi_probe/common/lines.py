@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import dis
+import functools
 import inspect
 import linecache
 import re
@@ -12,7 +13,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Mapping
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from hapi_probe.common.privacy import is_installed, masked, relative
@@ -115,3 +116,22 @@ def variables_of(frame: FrameType) -> Mapping[str, Any]:
 
 def _package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def is_in_for_statement(frame: FrameType | None) -> bool:
+    """Return True if the user's code is getting the next item of a `for` loop, and not of `next`.
+
+    Generators and iterators in between, such as a progress bar, are looked through.
+    """
+    while (frame := _users_frame(frame)) is not None:
+        code = frame.f_code
+        if not (code.co_flags & inspect.CO_GENERATOR or code.co_name == "__next__"):
+            return _operation_at(code, frame.f_lasti) == "FOR_ITER"
+        frame = frame.f_back
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _operation_at(code: CodeType, offset: int) -> str:
+    later = (each.opname for each in dis.get_instructions(code) if each.offset >= offset)
+    return next((name for name in later if name != "EXTENDED_ARG"), "")

@@ -59,7 +59,8 @@ class DataGuard(StepListener):
     It raises DataError for errors, passes facts to the rules of `runner`, and passes notes to
     `on_note`. Set `names_nan` if no NaN detector is running: the guard then names the sample whose
     NaN made a step non-finite. With `knows_splits=False` a loader may never feed a step, so its
-    data is not checked until `check_in_use` is called.
+    data is not checked until `check_in_use` is called. Turn `compares_datasets` off if the loop may
+    scale a batch itself.
     """
 
     def __init__(
@@ -75,7 +76,9 @@ class DataGuard(StepListener):
         names_nan: bool = False,
         knows_splits: bool = True,
         is_hapis_loop: bool = False,
+        compares_datasets: bool = True,
     ) -> None:
+        self._compares_datasets = compares_datasets
         self._knows_splits, self.is_hapis_loop = knows_splits, is_hapis_loop
         self._check, self._model, self._verbose, self._ranks = check, model, verbose, ranks
         self._runner, self._on_note, self._names_nan = runner, on_note, names_nan
@@ -346,7 +349,7 @@ class DataGuard(StepListener):
             result.remarks.append(checker.not_tried(split, why))
         if split == "train":
             self._trained = result
-        else:
+        elif self._compares_datasets:
             result.facts.append(TwoScales(self._trained.scales, result.scales))
         for doing, error in result.faults.items():
             self._runner.on_fault(doing, error)  # type: ignore[arg-type]

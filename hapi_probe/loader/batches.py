@@ -162,7 +162,7 @@ class BatchTracker(StepListener):
 def _size(step: Step, arrived: list[LoadedBatch], reads_ahead: bool) -> int:
     """Return the number of samples in a step, even if some calls were matched to no batch."""
     sizes = [call.size for call in step.calls]
-    if len({id(batch.source) for batch in arrived}) > 1:
+    if len({id(batch.source) for batch in (*arrived, *step.batches)}) > 1:
         return next(filter(None, sizes), 0)
     if len(step.batches) < len(arrived) == len(sizes) > 1:  # gradients are accumulated
         return sum(batch.size for batch in arrived)

@@ -8,7 +8,7 @@
 - `recorder.py` has `Recorder`, which owns the run over all sessions of a Probe. It queues each
   record for `writer_thread.py`, which stores it within the limit of `budget.py`.
 - The recorder also owns `faults.py`, `dataset_numbers.py`, `segments.py` and `scalar_buffer.py`.
-- Listeners: `previews.py`, `suspects.py`, `memory.py` and `profiling.py`.
+- Listeners: `previews.py`, `suspects.py`, `input_scales.py`, `memory.py` and `profiling.py`.
 - Helpers: `dataset_facts.py` looks up names, and `placeholders.py` detects dummy labels.
 - `console.py` prints, `ending.py` explains an exception, `shutdown.py` closes what is left open.
 

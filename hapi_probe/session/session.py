@@ -31,6 +31,7 @@ from hapi_probe.session import shutdown
 from hapi_probe.session.console import Console, Plan
 from hapi_probe.session.dispatch import Dispatcher
 from hapi_probe.session.held_steps import HeldSteps
+from hapi_probe.session.input_scales import InputScales
 from hapi_probe.session.memory import memory_listeners
 from hapi_probe.session.passes import Pass, Passes
 from hapi_probe.session.plain_steps import PlainSteps
@@ -99,6 +100,7 @@ class Session:
             names_nan=setup.static or not self._detects_nan,
             knows_splits=loop is None,
             is_hapis_loop=is_hapis_loop,
+            compares_datasets=is_hapis_loop,
         )
         self._tracker = BatchTracker(recorder, may_change=not is_hapis_loop)
         self._loop = [] if loop is None else [loop]
@@ -113,6 +115,7 @@ class Session:
         # These listeners come last, and are shared by all networks.
         self._last_listeners: list[StepListener] = [
             *previews,
+            *([InputScales(self.guard, recorder)] if options.check and not is_hapis_loop else []),
             Suspects(recorder, self.clock, lambda: self.setup.network),
             *memory_listeners(recorder, self.schedule, lambda: self.setup),
             WriterWaker(recorder),

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from hapi_probe.bridge import layers, tensors
 from hapi_probe.bridge.checkpoints import ExportCall
 from hapi_probe.bridge.static import ir
 from hapi_probe.bridge.static.parameters import stored_variables
-from hapi_probe.bridge.transfer import Transfer
+from hapi_probe.bridge.transfer import DeviceQueue, Transfer
 from hapi_probe.common.lines import line_of
 from hapi_probe.common.privacy import relative
 from hapi_probe.record import MarkerField
@@ -176,14 +176,17 @@ class InputSteps(StepListener):
         for position, tensor in enumerate(given):
             if is_readable(tensor):
                 add = functools.partial(sampler.add, slot, position, tuple(tensor.shape))
-                if tensors.on_host(tensor):
-                    add(tensors.peek(tensor)[thinning(tensor.shape)])
-                elif "float" in tensors.dtype_name(tensor) or tensor.dtype == paddle.int64:
-                    with tensors.no_grad_eager():
-                        some = tensors.snapshot(tensor[thinning(tensor.shape)])
-                    self._queue.waiting.append(
-                        functools.partial(Transfer.add, tensor=some, deliver=add)
-                    )
+                read_thinned(tensor, self._queue, add)
+
+
+def read_thinned(tensor: Any, queue: DeviceQueue, deliver: Callable[[np.ndarray], None]) -> None:
+    """Pass a few of a batch's values to `deliver`: now, or from a device with the next transfer."""
+    if tensors.on_host(tensor):
+        deliver(tensors.peek(tensor)[thinning(tensor.shape)])
+    elif "float" in tensors.dtype_name(tensor) or tensor.dtype == paddle.int64:
+        with tensors.no_grad_eager():
+            some = tensors.snapshot(tensor[thinning(tensor.shape)])
+        queue.waiting.append(functools.partial(Transfer.add, tensor=some, deliver=deliver))
 
 
 def is_readable(tensor: Any) -> bool:

@@ -66,7 +66,7 @@ class _Unread(NamedTuple):
             if self.scores is not None:
                 wanted["predictions"] = self.scores.argmax(self.axis).reshape([-1])
             if self.result is not None:
-                wanted["mean"] = self.result.astype("float32").sum() / self.terms
+                wanted["mean"] = paddle.sum(self.result.astype("float32")) / self.terms
         for name, tensor in wanted.items():
             transfer.add(tensor, functools.partial(setattr, self.loss, name))
 

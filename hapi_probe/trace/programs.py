@@ -104,7 +104,10 @@ class ProgramLog:
         """Note a run that updates weights, and add a `Trainer` fact if it is run in a new way."""
         state, site = self._state, site_here()
         if self._is_measured():
-            rate = _learning_rate(program, call.scope)
+            found = fetch.learning_rate(
+                program.graph.program, program.updates.learning_rate, call.scope
+            )
+            rate = math.nan if found is None else found
             self._measure(step, program.weights, program.updates.weights, call.scope, rate)
         if self._optimizer is None:
             self._optimizer = OptimizerState(
@@ -143,14 +146,6 @@ class ProgramLog:
         names = [n for n, s in shapes.items() if len(s) > 1 and math.prod(s) <= _LARGEST_MATRIX]
         read = functools.partial(_thinned, scope, spread(names))
         self._sizes.begin(number, read, step, self._state.steps, rate)
-
-
-def _learning_rate(program: _Program, scope: Any) -> float:
-    if (rate := fetch.scheduled_rate(program.graph.program)) is not None:
-        return rate
-    name = program.updates.learning_rate
-    stored = None if name is None else fetch.stored_value(name, scope)
-    return math.nan if stored is None else float(stored.flat[0])
 
 
 def _thinned(scope: Any, names: Sequence[str]) -> list[np.ndarray]:

@@ -151,3 +151,20 @@ def test_a_reshaped_bias_is_not_taken_for_a_layers_output():
         for batch in images.astype("float32"):
             executor.run(main, {"x": batch}, [loss])
     assert probe.run.findings == []
+
+
+def test_programs_that_take_turns_have_their_own_losses_and_learning_rates():
+    startup, programs, executor = static.Program(), [], static.Executor()
+    for target, rate in (0, 0.1), (10, 0.001):
+        with static.program_guard(main := static.Program(), startup):
+            loss = (nn.Linear(6, 1)(static.data("x", [None, 6])) - target).square().mean()
+            paddle.optimizer.SGD(rate).minimize(loss)
+        programs.append((main, loss))
+    probe, feed = Probe(out="run"), {"x": numbered(8).arrays[0]}
+    with probe.attach(), static.scope_guard(static.Scope()):
+        executor.run(startup)
+        losses = [executor.run(main, feed, [loss])[0].item() for main, loss in programs * 3]
+    for names, start, rate in (("loss", "lr"), 0, 0.1), (("loss_1", "lr_1"), 1, 0.001):
+        own, rates = (probe.run.metrics()[name] for name in names)
+        assert own[start::2].tolist() == losses[start::2] and np.isnan(own[1 - start :: 2]).all()
+        assert rates[start::2].tolist() == [rate] * 3 and np.isnan(rates[1 - start :: 2]).all()

@@ -72,10 +72,12 @@ def refuse_unprobeable(program: Any) -> None:
         )
 
 
-def scheduled_rate(program: Any) -> float | None:
-    """Return the learning rate of the program's next run, or None if it has no scheduler."""
-    scheduler = getattr(program, "lr_scheduler", None)
-    return None if scheduler is None else float(scheduler())
+def learning_rate(program: Any, name: str | None, scope: Any) -> float | None:
+    """Return the next run's learning rate: that of the scheduler, or in the variable `name`."""
+    if (scheduler := getattr(program, "lr_scheduler", None)) is not None:
+        return float(scheduler())
+    stored = None if name is None else stored_value(name, scope)
+    return None if stored is None else float(str(stored.flat[0]))  # 0.1, not 0.10000000149
 
 
 def stored_value(name: str, scope: Any = None) -> np.ndarray | None:

@@ -30,15 +30,15 @@ def _counted(term: Term) -> Any:
 def _mean_of_counted(term: Term, rows: int) -> Any:
     if (counted := _counted(term)) is None:
         return term.value.mean()
-    return term.value.astype("float32").sum() / counted.sum().clip(min=1)
+    return paddle.sum(term.value.astype("float32")) / paddle.sum(counted).clip(min=1)
 
 
 # The ways in which one tensor of losses is reduced, each given its term and the batch's size.
 _WAYS: tuple[Callable[[Term, int], Any], ...] = (
     _mean_of_counted,
     lambda term, rows: term.value.mean(),
-    lambda term, rows: term.value.sum() / rows,
-    lambda term, rows: term.value.sum(),
+    lambda term, rows: paddle.sum(term.value) / rows,
+    lambda term, rows: paddle.sum(term.value),
 )
 
 

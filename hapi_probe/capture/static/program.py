@@ -9,7 +9,7 @@ import numpy as np
 
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.layers import unit_axis_finder
-from hapi_probe.bridge.static import fetch, ir
+from hapi_probe.bridge.static import fetch, ir, purpose
 from hapi_probe.bridge.static.fetch import ExtraFetches, RunCall
 from hapi_probe.capture.static.choices import Choices
 from hapi_probe.capture.static.fetched import (
@@ -37,6 +37,7 @@ class ProgramCapture(Capture):
         fetch.refuse_unprobeable(program)
         self._fetched = FetchCollector(options, recorder, unit_axis_finder(()))
         self.graph = self._graph = graph = ir.ProgramGraph.of(program)
+        self.updates = purpose.updates_in(graph)
         choices = Choices(graph)
         outputs = choices.for_layers(options.layers)
         has_weights = not self._fetched.kinds.isdisjoint(WEIGHT_KINDS)
@@ -73,7 +74,7 @@ class ProgramCapture(Capture):
         if step.recorded:
             marks += marks_for(step, self._targets)
             marks += [ir.Mark(v.key) for v in self._fed if v.name in call.feed]
-        rate = fetch.scheduled_rate(self._graph.program)
+        rate = fetch.learning_rate(self._graph.program, self.updates.learning_rate, call.scope)
         if rate is not None and step.mode == "train":
             step.metrics["lr"] = rate
         returned, values = self._fetcher.run(run, call, marks)

@@ -22,6 +22,7 @@ from hapi_probe.loops.automatic.evidence import ModeEvidence
 from hapi_probe.loops.automatic.loaders import Fetched, LoaderPass, Loaders, Origin
 from hapi_probe.loops.automatic.metrics import Objectives
 from hapi_probe.loops.automatic.networks import Group, Groups
+from hapi_probe.step import Call
 
 _CALLS_COMPARED = 8
 
@@ -115,6 +116,7 @@ class OpenStep:
         self.cleared_losses = 0  # how many of the first losses were cleared before any update
         self.is_searching = False  # an update calls its closure again, with other weights
         self.is_passed_by = False  # an update has used the gradients of earlier steps alone
+        self.may_be_unbatched = False  # its first call, which is running, has one vector of floats
         self.error: Exception | None = None  # an error that the script may have caught
         self.last_event = time.perf_counter()
         self._awaits_backward = False
@@ -125,6 +127,9 @@ class OpenStep:
         self._manners: dict[int, _Manner] = {}
 
     def called(self, arrival: Arrival) -> None:
+        if not self._sites and self.outcome.fetched is None and len(arrival.inputs) == 1:
+            given = arrival.inputs[0]
+            self.may_be_unbatched = given.ndim == 1 and "float" in tensors.dtype_name(given)
         self._sites[arrival.outer.site] = self.counts
         manner = _Manner(arrival.training, arrival.has_gradient, arrival.rows, self.counts)
         self._manners[id(arrival.outer.network)] = manner
@@ -132,6 +137,13 @@ class OpenStep:
         self._networks[id(arrival.outer.network)] = arrival.outer.network
         self._awaits_backward |= arrival.has_gradient
         self._differentiates |= arrival.training and arrival.asks_input_gradient
+
+    def count_rows(self, call: Call, output: Any) -> None:
+        """Count the call's vector as one sample, if no output has a row for each of its values."""
+        self.may_be_unbatched = False
+        shapes = [each.shape for each in tensors.arrays_in(output)]
+        if shapes and all(len(shape) == 1 and shape[0] != call.size for shape in shapes):
+            self.step.batch_size = 1
 
     def ran_backward(self, losses: Sequence[Any]) -> None:
         """Note that a backward pass from these `losses` is this step's."""
@@ -157,7 +169,7 @@ class OpenStep:
         """Return the losses whose gradients were not discarded, by column name."""
         first = self.cleared_losses if self.cleared_losses < len(self.losses) else 0
         terms, by = self.losses[first:], self._minimised_by[first:]
-        return self._objectives.columns(terms, by, self.outcome.source)
+        return self._objectives.columns(terms, by, self.outcome.epoch)
 
     def let_go_of_outputs(self) -> None:
         """Replace `outputs` with a `GraphMark`, which shows if a backward pass reaches them."""
@@ -339,7 +351,8 @@ class OpenStep:
             return arrival.outer.call.layer is self.step.calls[0].layer or arrival.has_gradient
         is_alone = len(self._networks) == 1
         has_moved_on = is_alone and self.counts.backward > earlier.counts.backward
-        return (has_moved_on and not self.shares_inputs(arrival)) or arrival.rows != earlier.rows
+        has_new_rows = all(arrival.rows != each.rows for each in self._manners.values())
+        return has_new_rows or (has_moved_on and not self.shares_inputs(arrival))
 
 
 class StepOwner(Protocol):

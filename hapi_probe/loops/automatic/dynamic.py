@@ -136,6 +136,8 @@ class DynamicSteps:
         call.output = output if (keeps_outputs := step.keeps_outputs) else None
         if is_tensor and call.has_gradient:
             running.outputs = [output]
+        if running.may_be_unbatched:
+            running.count_rows(call, output)
         if keeps_outputs or not is_tensor:
             with self._lazy_session.guarded("reading the network's output"), step.clock:
                 if not (call.partial and call.frame):

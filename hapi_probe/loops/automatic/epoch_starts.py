@@ -23,37 +23,26 @@ class EpochStarts:
         self._leaders: dict[str, LoaderPass | None] = {}  # the pass that is each mode's epoch
         self._epochs: dict[str, Pass] = {}
         self._counters: Sequence[int] = ()  # of the latest training step that had any
-        self._earlier_passes = 0  # that had begun when a training epoch began without a loader
 
-    def enter(
-        self, mode: str, source: LoaderPass | None, counters: Sequence[int], earlier_passes: int
-    ) -> None:
-        """Begin a new epoch of `mode` if a step from `source` is the first of one.
-
-        `earlier_passes` is the number of passes over loaders that had begun before the step.
-        """
-        is_training, passes = mode == "train", self._lazy_session.session.passes
-        if is_training and counters and counters != self._counters:
+    def enter(self, mode: str, source: LoaderPass | None, counters: Sequence[int]) -> None:
+        """Begin a new epoch of `mode` if a step from `source` is the first of one."""
+        if mode == "train" and counters and counters != self._counters:
             self._enter_counted(counters)
-        leader, running = self._leaders.get(mode), passes.running.get(mode)
-        goes_on = is_training and leader is not None and not leader.is_over
-        if source is None or (is_training and source.is_one_draw):
-            if leader is not None and not goes_on:
-                self._leaders[mode] = None
-                running = self._epochs[mode] = passes.begin(mode)
-            if is_training and not goes_on and not (running and running.steps):
-                self._earlier_passes = earlier_passes
-        elif mode not in source.epochs:
+        leader = self._leaders.get(mode)
+        goes_on = mode == "train" and leader is not None and not leader.is_over
+        if source is None:
+            if leader is None or goes_on:
+                return
+        elif mode in source.epochs:
+            return
+        else:
             source.epochs.add(mode)
             if goes_on and leader is not None and leader.feed is not source.feed:
                 return
-            is_inside = is_training and 0 < source.number <= self._earlier_passes
-            if is_inside and running is not None and running.loader is None:
-                running.loader = ()  # the steps so far were inside the loop over `source`
-            else:
-                running = passes.begin(mode, ())
-            self._leaders[mode], self._epochs[mode] = source, running
-            running.is_end_sent = source.is_end_sent
+        self._leaders[mode] = source
+        loader = None if source is None else ()
+        self._epochs[mode] = self._lazy_session.session.passes.begin(mode, loader)
+        self._epochs[mode].is_end_sent = source is not None and source.is_end_sent
 
     def _enter_counted(self, counters: Sequence[int]) -> None:
         """Begin an epoch when the script counts one, unless a loader's pass is the epoch."""

@@ -32,6 +32,7 @@ class ModeEvidence:
     reader: LoaderPass | None = None  # the `paddle.batch` pass that feeds it, if any
     stored: Stored = field(default_factory=Stored)
     counters: Sequence[int] = ()  # the script's epoch counters, if it has no loader or reader
+    epoch: LoaderPass | None = None  # the pass that is its epoch, if it trains
     passes: int = 0  # how many passes over loaders began before it
     mode: str | None = None
     has_gradients: bool = False  # of a backward pass, neither used nor cleared so far
@@ -72,10 +73,8 @@ class ModeEvidence:
     @property
     def is_new_evaluation(self) -> bool:
         """Whether the step has no loader and no gradients, and no step like it has been stored."""
-        origin = self.origin
-        is_unfed = self.fetched is None and self.reader is None and bool(origin.network)
-        is_idle = not (origin.has_gradient or self.step.mode == "train")
-        return is_unfed and is_idle and origin not in self.feed.modes
+        is_unfed = self.fetched is None and self.reader is None and bool(self.origin.network)
+        return is_unfed and not (self.origin.has_gradient or self.origin in self.feed.modes)
 
     def take_in(self, later: ModeEvidence) -> None:
         """Stand for the `later` step too, and expect its first call in the next steps like this."""

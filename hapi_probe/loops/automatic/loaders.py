@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import sys
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,6 +16,7 @@ from paddle.io import DataLoader
 
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.patch import Patches
+from hapi_probe.common.lines import is_in_for_statement
 from hapi_probe.common.text import sentence, translatable, translated
 from hapi_probe.errors import DataError
 from hapi_probe.loader import every
@@ -73,7 +75,7 @@ class LoaderPass:
     length: int = 0  # in batches, where that is known
     is_exhausted: bool = False
     is_dropped: bool = False
-    is_one_draw: bool = False  # it was begun for one batch, as by `next(iter(loader))`
+    is_looped: bool | None = None  # a `for` statement fetches from it; None before the first fetch
     is_end_sent: bool = False  # `on_pass_end` was sent before its last steps were stored
     steps: collections.Counter[str] = field(default_factory=collections.Counter)  # begun, by mode
     epochs: set[str] = field(default_factory=set)  # the modes in which it has an epoch
@@ -82,10 +84,6 @@ class LoaderPass:
     @property
     def is_over(self) -> bool:
         return self.is_exhausted or self.is_dropped
-
-    def is_beside(self, current: LoaderPass | None) -> bool:
-        """Return True if this pass is still running, or ran inside the `current` one."""
-        return not self.is_over or (current is not None and current.number < self.number)
 
 
 class Fetched(NamedTuple):
@@ -122,6 +120,7 @@ class Loaders:
         self._waiting: collections.deque[Fetched] = collections.deque(maxlen=_MOST_WAITING)
         self._held: list[Fetched] = []  # the batches that are still held, and not only weakly
         self._latest: LoaderPass | None = None  # if it has given a batch since a step began
+        self._looped: LoaderPass | None = None  # the latest that a `for` statement fetched from
         self._earlier: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
         self._running: weakref.WeakSet[WatchedLoader] = weakref.WeakSet()
         self._dropped: list[Iterator[Any]] = []
@@ -163,6 +162,20 @@ class Loaders:
         """Return the feed of a call whose input is in `fetched`, or else in no waiting batch."""
         source = self._latest if fetched is None else fetched.source
         return self.unfed if source is None else source.feed
+
+    def epoch_of(self, source: LoaderPass | None) -> LoaderPass | None:
+        """Return the pass that is the epoch of a training step on a claimed batch of `source`.
+
+        A script may take batches with `next` inside its loop over another loader, which then counts
+        the epochs. A pass that was begun for one batch, by `next(iter(loader))`, is no epoch.
+        """
+        if source is None or source.is_looped:
+            return source
+        looped = self._looped
+        if looped is not None and not looped.is_over and looped.feed.split != "eval":
+            return looped
+        is_one_draw = source.is_dropped and not (source.steps or self.is_waiting(source))
+        return None if is_one_draw and source.length != 1 else source
 
     def is_waiting(self, source: LoaderPass | None) -> bool:
         """Return True if the script still holds a batch of `source` that has fed no step."""
@@ -247,6 +260,9 @@ class Loaders:
         with self._failures:
             if is_own_thread:
                 self.listener.before_fetch()
+                if source.is_looped is None:
+                    source.is_looped = is_in_for_statement(sys._getframe())
+                self._looped = source if source.is_looped else self._looped
             try:
                 return next_batch()
             except StopIteration:

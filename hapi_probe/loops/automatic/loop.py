@@ -56,7 +56,12 @@ class AutomaticLoop:
             lazy_session, loaders, pending, failures, self._is_active, serving.call_layer
         )
         self._programs = ProgramSteps(
-            lazy_session, loaders, pending, failures, self._may_run_program
+            lazy_session,
+            loaders,
+            pending,
+            failures,
+            self._may_run_program,
+            lambda: self._dynamic.objectives,
         )
         loaders.listener, lazy_session.listener = self._dynamic, self._dynamic.events
         self._early = LateUpdate(lambda: shutdown.latest() is self, self._late_update)

@@ -49,14 +49,14 @@ class Objectives:
     def columns(
         self, terms: Sequence[Any], by: Sequence[int], its_pass: LoaderPass | None
     ) -> dict[str, Any]:
-        """Return the losses in `terms` by column name. `by` has each one's optimizer index."""
+        """Return the losses in `terms` by column name. `by` identifies each one's optimizer."""
         if len(terms) == 1 and (by, its_pass) == self._like_the_last and not self._take_turns:
             return {"loss": terms[0]}
         self._like_the_last = (by, its_pass) if len(terms) == 1 else None
         numbers, is_main = list(range(len(terms))), True
         if terms and len(by) == len(terms):
             earlier = self._first and self._first[1]
-            goes_on = earlier is its_pass or (earlier is not None and earlier.is_beside(its_pass))
+            goes_on = earlier is its_pass or (earlier is not None and not earlier.is_over)
             if self._first is None or not (self._take_turns or goes_on):
                 self._first, self._numbers = (set(by), its_pass), {}
             keys = ((optimizer, by[:n].count(optimizer)) for n, optimizer in enumerate(by))

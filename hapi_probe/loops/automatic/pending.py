@@ -21,6 +21,7 @@ from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.loops.automatic.loaders import Fetched, Loaders, Origin
 from hapi_probe.session import joining
 from hapi_probe.session.steps import Guess
+from hapi_probe.step import Step
 
 _MOST_HELD, _MOST_IN_A_ROUND = 1000, 8
 
@@ -38,6 +39,7 @@ class PendingSteps:
         self._bytes = 0
         self._epochs = EpochStarts(lazy_session, loaders)
         self._unfed_evaluations = 0
+        self._interrupting: Step | None = None  # it runs, and is to come before the last held step
         self.has_trained = False
         self.latest = Stored()  # the running step, or the one that ran last
         self.interrupted: ModeEvidence | None = None  # the step that waits for an evaluation to end
@@ -58,13 +60,13 @@ class PendingSteps:
                 self._lazy_session.found([fetched.source.feed.description])
             steps.hand_over(fetched.batch)
         reader = self._readers.take()
-        if source is not None and source.is_dropped and not source.steps and source.length != 1:
-            source.is_one_draw = not self._loaders.is_waiting(source)
-        is_counted = reader is None and (source is None or source.is_one_draw)
-        counters, passes = running_epochs() if is_counted else (), self._loaders.passes
-        if source is None and is_sure and mode == "train" and not (self._held or self.interrupted):
+        epoch = self._loaders.epoch_of(source) or reader
+        counters = running_epochs() if epoch is None else ()
+        if source is None and self._held:
+            self._join_round(origin)
+        elif source is None and is_sure and mode == "train" and not self.interrupted:
             # Enter it now, so that the previous epoch ends before this step begins.
-            self._epochs.enter(mode, reader, counters, passes)
+            self._epochs.enter(mode, reader, counters)
         place = self._unfed_evaluations if source is None else source.steps["eval"]
         length = None if source is None else source.length
         guess = Guess(fetched and fetched.batch, place, is_sure, origin.site, length)
@@ -72,7 +74,10 @@ class PendingSteps:
         step = steps.begin(mode, inputs, (), batch_size, can_be_plain=can_be_plain, guess=guess)
         feed = self._loaders.unfed if source is None else source.feed
         self.latest = Stored()
-        return ModeEvidence(step, fetched, feed, origin, reader, self.latest, counters, passes)
+        passes = self._loaders.passes
+        return ModeEvidence(
+            step, fetched, feed, origin, reader, self.latest, counters, epoch, passes
+        )
 
     def set_totals(
         self, first: Stored, last: Stored, counts: tuple[int, int], values: dict[str, Any]
@@ -108,9 +113,11 @@ class PendingSteps:
             self._unfed_evaluations += 1
         if mode == "train":
             self._unfed_evaluations = 0
-        if outcome.is_new_evaluation:
-            self._join_round(outcome)
-        self._held.append(outcome)
+        if outcome.step is self._interrupting and self._held:
+            self._held.insert(-1, outcome)
+        else:
+            self._held.append(outcome)
+        self._interrupting = None
         if outcome.step.entries:
             outcome.nbytes = sum(entry.nbytes for entry in outcome.step.entries)
             self._bytes += outcome.nbytes
@@ -140,7 +147,11 @@ class PendingSteps:
         joined = self._merge(parts if _are_one_batch(parts) else parts[-1:], is_running)
         joined.ran_backward = True
         if not is_running:
-            self._lazy_session.session.steps.count_as(joined.step, "train")
+            steps = self._lazy_session.session.steps
+            steps.count_as(joined.step, "train")
+            self._held.remove(joined)  # it ends after the evaluation, as an interrupted step does
+            self._held.append(joined)
+            self._interrupting = steps.running
         return joined
 
     def _merge(self, parts: Sequence[ModeEvidence], is_running: bool) -> ModeEvidence:
@@ -197,15 +208,15 @@ class PendingSteps:
         is_distinct = len({one.origin for one in held}) == len(held)
         return is_distinct and all(one.is_new_evaluation for one in held)
 
-    def _join_round(self, outcome: ModeEvidence) -> None:
-        """Make one step of the held ones if `outcome` begins their second round.
+    def _join_round(self, origin: Origin) -> None:
+        """Make one step of the held ones if a call with this `origin` begins their second round.
 
         An episode of few-shot learning has a call for its support set, and one for its queries.
         Calls that each give figures, as on two datasets for each of several models, stay apart.
         """
-        if not (self._held and self._may_come_round()):
+        if not self._may_come_round():
             return
-        parts = list(itertools.dropwhile(lambda one: one.origin != outcome.origin, self._held))
+        parts = list(itertools.dropwhile(lambda one: one.origin != origin, self._held))
         if len(parts) > 1 and sum(bool(one.step.metrics) for one in parts) <= 1:
             self._merge(parts, is_running=False)
 
@@ -226,7 +237,8 @@ class PendingSteps:
         in_doubt = mode != step.mode == "train" and outcome.ran_backward
         outcome.feed.modes[outcome.origin] = None if in_doubt else mode
         self.has_trained |= mode == "train"
-        self._epochs.enter(mode, outcome.source or outcome.reader, outcome.counters, outcome.passes)
+        source = outcome.epoch if mode == "train" else outcome.source or outcome.reader
+        self._epochs.enter(mode, source, outcome.counters)
         self._lazy_session.before_storing(is_incidental=mode != "train" and outcome.fetched is None)
         if outcome.earlier:
             joining.join(outcome.earlier, step)

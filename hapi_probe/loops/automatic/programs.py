@@ -24,6 +24,7 @@ from hapi_probe.loops.automatic.evidence import ModeEvidence
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.loops.automatic.loaders import LoaderPass, Loaders, Origin
+from hapi_probe.loops.automatic.metrics import Objectives
 from hapi_probe.loops.automatic.pending import PendingSteps
 from hapi_probe.options import as_tuple
 from hapi_probe.record import Note
@@ -64,9 +65,10 @@ class ProgramSteps:
         pending: PendingSteps,
         failures: Failures,
         may_begin: Callable[[], bool],
+        objectives: Callable[[], Objectives],
     ) -> None:
         self._lazy_session, self._loaders, self._pending = lazy_session, loaders, pending
-        self._failures, self._may_begin = failures, may_begin
+        self._failures, self._may_begin, self._objectives = failures, may_begin, objectives
         self._programs: dict[tuple[int, bool, frozenset[str]], _Program] = {}
         self._has_reader: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         chosen = lazy_session.recorder.options.layers
@@ -138,7 +140,10 @@ class ProgramSteps:
     def _step(self, run: Any, call: RunCall, program: _Program, outcome: ModeEvidence) -> Any:
         session, step, failure = self._lazy_session.session, outcome.step, None
         try:
-            return program.capture.run(run, call, step)
+            returned = program.capture.run(run, call, step)
+            if step.mode == "train" and "loss" in step.metrics:
+                self._name_columns(step.metrics, program, outcome.epoch)
+            return returned
         except BaseException as error:
             failure = error
             session.guard.blame_feed(step, program.graph, call.feed, error)
@@ -152,6 +157,16 @@ class ProgramSteps:
                     outcome.seconds = session.clock.lap()
                     self._pending.add(outcome)
                     self._pending.store()
+
+    def _name_columns(
+        self, metrics: dict[str, Any], program: _Program, epoch: LoaderPass | None
+    ) -> None:
+        """Give programs that take turns at updating other weights their own `loss_N` and `lr_N`."""
+        optimizer = hash(frozenset(program.capture.updates.weights))
+        columns = self._objectives().columns([metrics.pop("loss")], [optimizer], epoch)
+        if "loss" not in columns and "lr" in metrics:
+            metrics[next(iter(columns)).replace("loss", "lr")] = metrics.pop("lr")
+        metrics |= columns
 
     def _program_of(self, call: RunCall) -> _Program:
         """Return the cached `_Program` for `call`. A program that has changed is read again."""

@@ -13,8 +13,8 @@ from hapi_probe.rules.facts.data import Scale, TwoScales, Where
 class EvalScale(DataRule):
     """Evaluation inputs are far larger or smaller than training's, or only one split is normalized.
 
-    The network has never seen such values, so the evaluation says little about it. The datasets'
-    samples are compared, so scaling that the loop does itself is not seen.
+    The network has never seen such values, so the evaluation says little about it. In a loop of
+    your own, what counts is what the network is given, after any scaling in the loop.
 
     Example:
         train = MNIST(transform=Compose([ToTensor(), Normalize([0.13], [0.31])]))
@@ -28,7 +28,7 @@ class EvalScale(DataRule):
     reads = (TwoScales,)
 
     def check(self, scales: TwoScales) -> Finding | None:
-        train, other = scales
+        train, other, are_inputs = scales
         trained, both = train.with_enough_rows(), (train.normalize, other.normalize)
         normalize_unlike = None not in both and train.normalize != other.normalize
         for path, scale in other.with_enough_rows().items():
@@ -36,9 +36,16 @@ class EvalScale(DataRule):
             if usual and (
                 _far_apart(usual, scale) or (normalize_unlike and _shifted(usual, scale))
             ):
+                field = str(Where(other.split, path=path))
+                if are_inputs:
+                    field = sentence(
+                        "{split} data, as the network's input {position},",
+                        split=other.split,
+                        position=path[0],
+                    )
                 evidence = sentence(
                     "{field} runs {span}, but in the train data it runs {usual}.",
-                    field=Where(other.split, path=path),
+                    field=field,
                     span=scale.span,
                     usual=usual.span,
                 )

@@ -259,6 +259,7 @@ class TwoScales(NamedTuple):
 
     train: Scales
     other: Scales
+    are_inputs: bool = False  # they are of what the network was given, and not of the datasets
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:

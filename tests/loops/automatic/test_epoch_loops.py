@@ -88,3 +88,43 @@ def test_the_rules_count_epochs_of_several_steps():
                     train(network, optimizer, [batch])
                     schedule.step()
     assert "stepped 30 times in an epoch" in probe.run.findings[0].message
+
+
+def cycled(batches):
+    while True:
+        yield from batches
+
+
+@pytest.mark.parametrize("draws", ["anew", "cycled"])
+@pytest.mark.parametrize("use", ["first", "last", "together"])
+def test_the_loader_of_the_for_loop_counts_the_epochs(draws, use):
+    def script():
+        network, optimizer = made()
+        outer, other = parts.loader(), parts.loader(24, seed=1)
+        endless = cycled(other)
+        for _ in range(3):
+            for x, y in outer:
+                drawn = next(iter(other) if draws == "anew" else endless)
+                if use == "together":
+                    loss = parts.cross_entropy(network(drawn[0] * 1), drawn[1])
+                    parts.update(loss + parts.cross_entropy(network(x * 1), y), optimizer)
+                else:
+                    train(
+                        network, optimizer, [drawn, (x, y)] if use == "first" else [(x, y), drawn]
+                    )
+        return network
+
+    run, steps = probed(script), 4 if use == "together" else 8
+    assert epochs(run) == [0] * steps + [1] * steps + [2] * steps
+    assert set(run.metrics()["batch_size"]) == {8}
+
+
+def test_a_pass_that_is_begun_for_each_batch_is_no_epoch():
+    def script():
+        (network, optimizer), batches = made(), parts.loader()
+        for _epoch in range(2):
+            for _ in range(3):
+                train(network, optimizer, [next(iter(batches))])
+        return network
+
+    assert epochs(probed(script)) == [0, 0, 0, 1, 1, 1]
