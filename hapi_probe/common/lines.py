@@ -118,17 +118,18 @@ def _package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def is_in_for_statement(frame: FrameType | None) -> bool:
-    """Return True if the user's code is getting the next item of a `for` loop, and not of `next`.
+def distance_to_for(frame: FrameType | None) -> int | None:
+    """Return how many generators lie between `frame` and the user's `for` that awaits its item.
 
-    Generators and iterators in between, such as a progress bar, are looked through.
+    Return None if the user's code gets the item in another way, as with `next`.
     """
+    distance = 0
     while (frame := _users_frame(frame)) is not None:
         code = frame.f_code
         if not (code.co_flags & inspect.CO_GENERATOR or code.co_name == "__next__"):
-            return _operation_at(code, frame.f_lasti) == "FOR_ITER"
-        frame = frame.f_back
-    return False
+            return distance if _operation_at(code, frame.f_lasti) == "FOR_ITER" else None
+        frame, distance = frame.f_back, distance + 1
+    return None
 
 
 @functools.lru_cache(maxsize=256)

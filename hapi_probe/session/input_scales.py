@@ -58,13 +58,13 @@ class InputScales(StepListener):
         is_unsure = step.loss_if_evaluated is not None  # it looked like training, and did not train
         for layer, batch, inputs in () if is_unsure or step.mode == "predict" else given:
             if batch is not None:
-                self._take(step, type(layer).__name__, batch, inputs)
+                self._take(step, None if layer is None else weakref.ref(layer), batch, inputs)
         news, self._news = self._news, {}
         facts = [TwoScales(self._trained[k], news[k], True) for k in news if k in self._trained]
         if facts:
             self._guard.observe(facts[0].other.split, lambda: facts)
 
-    def _take(self, step: Step, network: str, batch: LoadedBatch, inputs: list[Any]) -> None:
+    def _take(self, step: Step, network: Hashable, batch: LoadedBatch, inputs: list[Any]) -> None:
         by_mode = self._measured.setdefault(batch.source, {})
         measured = by_mode.get(step.mode) or by_mode.setdefault(step.mode, _Measured())
         if measured.is_enough:
@@ -88,5 +88,5 @@ class InputScales(StepListener):
         scaling.add_batch(scales, Batch([values], [(position,)], 1))
         if scales.split != "train":
             self._news[kind] = scales
-        elif kind in self._trained or len(self._trained) < _MOST_KINDS:
-            self._trained[kind] = scales
+        else:
+            self._trained = dict([*self._trained.items()][-_MOST_KINDS:]) | {kind: scales}

@@ -8,7 +8,7 @@ import pytest
 from paddle.io import DataLoader
 
 from hapi_probe import Probe
-from tests.loops.automatic.parts import cross_entropy, made, numbered, update
+from tests.loops.automatic.parts import cross_entropy, evaluate, made, numbered, train, update
 from tests.support import Rows
 
 
@@ -44,3 +44,13 @@ def test_scaling_in_the_loop_counts(stored, divided, codes, marks_steps):
                 network(1000 * paddle.ones([8, 6]))  # made-up inputs are not judged
     assert [finding.code for finding in probe.run.findings] == codes
     assert all("network's input 0" in finding.message for finding in probe.run.findings)
+
+
+def test_each_network_is_judged_by_its_own_training():
+    probe = Probe(out="run", dashboard=False, health=False)
+    with probe.attach():
+        for factor in 100, 1:
+            network, optimizer = made()
+            evaluate(network, scaled(factor, 1))
+            train(network, optimizer, scaled(factor, 0))
+    assert probe.run.findings == []

@@ -168,3 +168,15 @@ def test_programs_that_take_turns_have_their_own_losses_and_learning_rates():
         own, rates = (probe.run.metrics()[name] for name in names)
         assert own[start::2].tolist() == losses[start::2] and np.isnan(own[1 - start :: 2]).all()
         assert rates[start::2].tolist() == [rate] * 3 and np.isnan(rates[1 - start :: 2]).all()
+
+
+def test_an_evaluation_before_training_leaves_later_ones_their_loss():
+    x, y = numbered(8).arrays
+    probe, parts, executor = Probe(out="run"), built(), static.Executor()
+    with probe.attach(), static.scope_guard(static.Scope()):
+        executor.run(parts.startup)
+        executor.run(parts.test, {"x": x, "y": y})
+        executor.run(parts.main, {"x": x, "y": y})
+        executor.run(parts.test, {"x": x, "y": y})
+        [same] = executor.run(parts.main, {"x": x, "y": y}, [parts.loss])
+    assert probe.run.metrics("eval")["loss"][1] == pytest.approx(same.item())

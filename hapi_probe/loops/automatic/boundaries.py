@@ -189,6 +189,7 @@ class OpenStep:
         data, compute, probe = clock.lap()
         idle = min(idle, compute)
         outcome.add_seconds((data, compute - idle, probe))
+        outcome.lines += len(self._sites)
         clock.data, clock.lap_start = idle, clock.lap_start - idle
         if outcome.mode is None and outcome.ran_backward and training.is_inside_update():
             outcome.trains()  # a closure's gradients are used at once
@@ -260,6 +261,8 @@ class OpenStep:
         is_unfinished = self._awaits_backward or not self.has_graph
         if is_unfinished and (self.outcome.origin, arrival.origin) in self.outcome.feed.joined:
             return False
+        if not self.counts.backward and self._is_followed_by_training(arrival, loaders):
+            return True
         if arrival.fetched is not None or loaders.fresh is not None:  # the script has fetched
             if source is None:  # as when a GAN draws its fakes first
                 return earlier is not None or bool(self.counts.updates) or not self.has_graph
@@ -277,8 +280,6 @@ class OpenStep:
             return self._is_next_batch(arrival, then, has_loader, loaders)
         if arrival.in_a_graph:
             return False
-        if self._awaits_backward and self._known_mode is None and arrival.known_mode(loaders):
-            return True
         if earlier is not None and self._begins_to_evaluate(arrival, earlier, has_loader):
             return True
         if self._updated and self._updated >= self.holders | self.group.holders(
@@ -286,6 +287,12 @@ class OpenStep:
         ):
             return arrival.has_gradient or earlier is None or not self.shares_inputs(arrival)
         return not has_loader and self._has_other_data(arrival, earlier)
+
+    def _is_followed_by_training(self, arrival: Arrival, loaders: Loaders) -> bool:
+        """Return True if training steps have begun like `arrival`, and none like this step."""
+        if self._known_mode == "train" or arrival.known_mode(loaders) != "train":
+            return False
+        return self.has_graph or not self.shares_inputs(arrival)  # or else a teacher has joined in
 
     def _has_guessed_labels_for(self, arrival: Arrival, earlier: _Manner | None) -> bool:
         """Return True if this step ran in train mode without gradients, beside `arrival`'s batch.

@@ -256,7 +256,7 @@ class DynamicSteps:
         goes_on = self._aside is not None and self._aside[0].goes_on_with(arrival)
         if goes_on and arrival.known_mode(self._loaders) != "eval":
             self._resume()
-        running, fetched = self.open_step, arrival.fetched
+        running, fetched, origin = self.open_step, arrival.fetched, arrival.origin
         if running and not self._aside and running.is_interrupted_by(arrival, self._loaders):
             self._set_aside(running)
         elif running is not None and running.ends_before(arrival, self._loaders):
@@ -269,10 +269,12 @@ class DynamicSteps:
             # A teacher of the network's shape was taken for a copy that evaluates.
             for member in running.group.members:
                 self.groups.join(member)
-            fetched = fetched or running.outcome.fetched
+            fetched, origin = fetched or running.outcome.fetched, running.outcome.origin
             self._discard(running)
-        if (running := self.open_step or self.begin_step(arrival, fetched)) is None:
-            return
+        if (running := self.open_step) is None:
+            if (running := self.begin_step(arrival, fetched)) is None:
+                return
+            running.outcome.origin = origin
         if arrival.fetched is not None and arrival.fetched is not running.outcome.fetched:
             self._add_batch(running, arrival.fetched)
         outcome = running.outcome
@@ -316,6 +318,7 @@ class DynamicSteps:
         self._lazy_session.found([fetched.source.feed.description])
         if running.outcome.fetched is None:
             running.outcome.fetched = fetched
+            running.outcome.epoch = self._loaders.epoch_of(fetched.source)
         self._lazy_session.session.steps.hand_over(fetched.batch)
 
     def _optimizer_made(self) -> None:

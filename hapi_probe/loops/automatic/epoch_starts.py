@@ -28,13 +28,13 @@ class EpochStarts:
         """Begin a new epoch of `mode` if a step from `source` is the first of one."""
         if mode == "train" and counters and counters != self._counters:
             self._enter_counted(counters)
+        if source is not None and mode in source.epochs:
+            return
         leader = self._leaders.get(mode)
         goes_on = mode == "train" and leader is not None and not leader.is_over
         if source is None:
             if leader is None or goes_on:
                 return
-        elif mode in source.epochs:
-            return
         else:
             source.epochs.add(mode)
             if goes_on and leader is not None and leader.feed is not source.feed:
@@ -54,8 +54,9 @@ class EpochStarts:
 
     def end_exhausted(self, but: LoaderPass | None) -> None:
         """End the epochs whose passes have fed their last step, `but` that of a step that waits."""
+        is_waiting = self._loaders.is_waiting
         for mode, leader in list(self._leaders.items()):
-            if leader is not None and leader is not but and self._is_used_up(leader):
+            if leader and leader.is_exhausted and leader is not but and not is_waiting(leader):
                 del self._leaders[mode]
                 self._lazy_session.session.passes.end(mode)
 
@@ -64,7 +65,9 @@ class EpochStarts:
 
         The rules count passes, even in a loop that never makes an update.
         """
-        if source is not None and not source.is_end_sent and self._is_used_up(source):
+        if source is None or source.is_end_sent or not source.is_exhausted:
+            return
+        if not self._loaders.is_waiting(source):
             source.is_end_sent = True
             if self._leaders.get(mode) is source:
                 self._epochs[mode].is_end_sent = True
@@ -72,6 +75,3 @@ class EpochStarts:
 
     def forget(self) -> None:
         self._leaders, self._epochs = {}, {}
-
-    def _is_used_up(self, source: LoaderPass) -> bool:
-        return source.is_exhausted and not self._loaders.is_waiting(source)

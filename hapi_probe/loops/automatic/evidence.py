@@ -34,6 +34,7 @@ class ModeEvidence:
     counters: Sequence[int] = ()  # the script's epoch counters, if it has no loader or reader
     epoch: LoaderPass | None = None  # the pass that is its epoch, if it trains
     passes: int = 0  # how many passes over loaders began before it
+    lines: int = 0  # from how many places it has called a network
     mode: str | None = None
     has_gradients: bool = False  # of a backward pass, neither used nor cleared so far
     ran_backward: bool = False
@@ -80,8 +81,9 @@ class ModeEvidence:
         """Stand for the `later` step too, and expect its first call in the next steps like this."""
         self.feed.joined.add((self.origin, later.origin))
         self.earlier, self.step = [*self.earlier, self.step, *later.earlier], later.step
+        self.epoch = self.epoch or later.epoch
         self.others += [later, *later.others]
-        self.uncleared |= later.uncleared
+        self.uncleared, self.lines = self.uncleared | later.uncleared, self.lines + later.lines
         self.add_seconds(later.seconds)
 
     def trains(self) -> None:

@@ -16,7 +16,7 @@ from paddle.io import DataLoader
 
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.patch import Patches
-from hapi_probe.common.lines import is_in_for_statement
+from hapi_probe.common.lines import distance_to_for
 from hapi_probe.common.text import sentence, translatable, translated
 from hapi_probe.errors import DataError
 from hapi_probe.loader import every
@@ -75,7 +75,9 @@ class LoaderPass:
     length: int = 0  # in batches, where that is known
     is_exhausted: bool = False
     is_dropped: bool = False
-    is_looped: bool | None = None  # a `for` statement fetches from it; None before the first fetch
+    # How likely it is to count the epochs; empty unless a `for` statement fetches from it.
+    rank: tuple[int, ...] | None = None
+    is_one_draw: bool = False  # it was begun for one batch
     is_end_sent: bool = False  # `on_pass_end` was sent before its last steps were stored
     steps: collections.Counter[str] = field(default_factory=collections.Counter)  # begun, by mode
     epochs: set[str] = field(default_factory=set)  # the modes in which it has an epoch
@@ -120,7 +122,7 @@ class Loaders:
         self._waiting: collections.deque[Fetched] = collections.deque(maxlen=_MOST_WAITING)
         self._held: list[Fetched] = []  # the batches that are still held, and not only weakly
         self._latest: LoaderPass | None = None  # if it has given a batch since a step began
-        self._looped: LoaderPass | None = None  # the latest that a `for` statement fetched from
+        self._looped: dict[LoaderPass, tuple[int, ...]] = {}  # fetched from since the last step
         self._earlier: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
         self._running: weakref.WeakSet[WatchedLoader] = weakref.WeakSet()
         self._dropped: list[Iterator[Any]] = []
@@ -146,7 +148,8 @@ class Loaders:
 
     def holding(self, given: Sequence[Any]) -> Fetched | None:
         """Return the waiting batch that holds one of the `given` tensors, if there is one."""
-        self._take_arrivals()
+        if self._arriving:
+            self._take_arrivals()
         ids = set(map(id, given))
         for waiting in self._waiting:
             if not ids.isdisjoint(map(id, arrays_of(waiting.batch))):
@@ -166,16 +169,17 @@ class Loaders:
     def epoch_of(self, source: LoaderPass | None) -> LoaderPass | None:
         """Return the pass that is the epoch of a training step on a claimed batch of `source`.
 
-        A script may take batches with `next` inside its loop over another loader, which then counts
-        the epochs. A pass that was begun for one batch, by `next(iter(loader))`, is no epoch.
+        Of several loaders, that is the one which a `for` statement goes through, and of those the
+        longest, since the others may be cycled. One that `next(iter(loader))` begins is no epoch.
         """
-        if source is None or source.is_looped:
+        looped, self._looped = self._looped, {}
+        if source is None or (len(looped) == 1 and source in looped):
             return source
-        looped = self._looped
-        if looped is not None and not looped.is_over and looped.feed.split != "eval":
-            return looped
-        is_one_draw = source.is_dropped and not (source.steps or self.is_waiting(source))
-        return None if is_one_draw and source.length != 1 else source
+        if running := [one for one in looped if not (one.is_over or one.feed.split == "eval")]:
+            return max(running, key=looped.__getitem__)
+        if source.is_dropped and source.length != 1 and not source.steps:
+            source.is_one_draw = not self.is_waiting(source)
+        return None if source.is_one_draw else source
 
     def is_waiting(self, source: LoaderPass | None) -> bool:
         """Return True if the script still holds a batch of `source` that has fed no step."""
@@ -260,9 +264,11 @@ class Loaders:
         with self._failures:
             if is_own_thread:
                 self.listener.before_fetch()
-                if source.is_looped is None:
-                    source.is_looped = is_in_for_statement(sys._getframe())
-                self._looped = source if source.is_looped else self._looped
+                if source.rank is None:
+                    distance = distance_to_for(sys._getframe())
+                    source.rank = () if distance is None else (-distance, source.length)
+                if source.rank:
+                    self._looped[source] = source.rank
             try:
                 return next_batch()
             except StopIteration:
@@ -275,6 +281,7 @@ class Loaders:
     def drop(self, source: LoaderPass, iterator: Any, workers: int) -> None:
         """Note that the script has released its iterator over `source`."""
         source.is_dropped = not source.is_exhausted
+        self._looped.pop(source, None)
         if self._is_open and source.is_dropped and not workers:
             self._dropped.append(iterator)
 

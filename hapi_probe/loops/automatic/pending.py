@@ -23,7 +23,7 @@ from hapi_probe.session import joining
 from hapi_probe.session.steps import Guess
 from hapi_probe.step import Step
 
-_MOST_HELD, _MOST_IN_A_ROUND = 1000, 8
+_MOST_HELD = 1000
 
 
 class PendingSteps:
@@ -40,6 +40,7 @@ class PendingSteps:
         self._epochs = EpochStarts(lazy_session, loaders)
         self._unfed_evaluations = 0
         self._interrupting: Step | None = None  # it runs, and is to come before the last held step
+        self._lines = 0  # from which the latest training step called a network
         self.has_trained = False
         self.latest = Stored()  # the running step, or the one that ran last
         self.interrupted: ModeEvidence | None = None  # the step that waits for an evaluation to end
@@ -103,12 +104,12 @@ class PendingSteps:
 
     def add(self, outcome: ModeEvidence) -> None:
         """Hold a step that has ended, until `store` finds its mode decided."""
-        mode = outcome.mode or outcome.step.mode
-        if outcome.source is None and not (outcome.mode or outcome.ran_backward):
+        mode, source = outcome.mode or outcome.step.mode, outcome.source
+        if source is None and not (outcome.mode or outcome.ran_backward):
             # It is an evaluation or a part of a later step, so it takes no training step's number.
             self._lazy_session.session.steps.count_as(outcome.step, mode := "eval")
-        if outcome.source is not None:
-            outcome.source.steps[mode] += 1
+        if source is not None:
+            source.steps[mode] += 1
         elif mode == "eval":
             self._unfed_evaluations += 1
         if mode == "train":
@@ -203,7 +204,7 @@ class PendingSteps:
     def _may_come_round(self) -> bool:
         """Return True if the held steps may prove to be the first round of an evaluation's loop."""
         held = self._held
-        if not held[0].is_new_evaluation or len(held) > _MOST_IN_A_ROUND:
+        if self._lines < max(len(held), 2) or not held[0].is_new_evaluation:
             return False
         is_distinct = len({one.origin for one in held}) == len(held)
         return is_distinct and all(one.is_new_evaluation for one in held)
@@ -211,8 +212,8 @@ class PendingSteps:
     def _join_round(self, origin: Origin) -> None:
         """Make one step of the held ones if a call with this `origin` begins their second round.
 
-        An episode of few-shot learning has a call for its support set, and one for its queries.
-        Calls that each give figures, as on two datasets for each of several models, stay apart.
+        An episode of few-shot learning has a call for its support set and one for its queries, as
+        in training. Calls that each give figures, as on two datasets, stay apart.
         """
         if not self._may_come_round():
             return
@@ -236,7 +237,8 @@ class PendingSteps:
         # A presumed training step with a backward pass and no update may be a bug for the rules.
         in_doubt = mode != step.mode == "train" and outcome.ran_backward
         outcome.feed.modes[outcome.origin] = None if in_doubt else mode
-        self.has_trained |= mode == "train"
+        if mode == "train":
+            self.has_trained, self._lines = True, outcome.lines
         source = outcome.epoch if mode == "train" else outcome.source or outcome.reader
         self._epochs.enter(mode, source, outcome.counters)
         self._lazy_session.before_storing(is_incidental=mode != "train" and outcome.fetched is None)

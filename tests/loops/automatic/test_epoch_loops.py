@@ -1,5 +1,6 @@
 """Without a DataLoader, the epochs are those that the script's own loop counts."""
 
+import itertools
 import textwrap
 import weakref
 
@@ -128,3 +129,58 @@ def test_a_pass_that_is_begun_for_each_batch_is_no_epoch():
         return network
 
     assert epochs(probed(script)) == [0, 0, 0, 1, 1, 1]
+
+
+def test_a_step_that_draws_its_batch_after_its_first_call_is_in_that_loaders_epoch():
+    def script():
+        (generator, of_generator), (critic, of_critic) = (
+            made(lambda: paddle.nn.Linear(2, 6)),
+            made(),
+        )
+        data = parts.loader()
+        for _ in range(2):
+            batches = iter(data)
+            for _ in range(4):
+                fakes = generator(paddle.randn([8, 2]))
+                real, _ = next(batches)
+                (critic(real) - critic(fakes)).square().mean().backward()
+                for optimizer in of_generator, of_critic:
+                    optimizer.step()
+                    optimizer.clear_grad()
+        return critic
+
+    assert epochs(probed(script, [])) == [0] * 4 + [1] * 4
+
+
+@pytest.mark.parametrize("cycle", [itertools.cycle, cycled])
+@pytest.mark.parametrize("cycled_first", [True, False])
+def test_a_short_loader_that_is_cycled_in_a_zip_counts_no_epochs(cycle, cycled_first):
+    def script():
+        network, optimizer = made()
+        long, short = parts.loader(48, shuffle=False), parts.loader(16, seed=1, shuffle=False)
+        for _ in range(2):
+            loaders = (cycle(short), long) if cycled_first else (long, cycle(short))
+            for (x, y), (u, v) in zip(*loaders, strict=False):
+                loss = parts.cross_entropy(network(u), v) + parts.cross_entropy(network(x), y)
+                parts.update(loss, optimizer)
+        return network
+
+    assert epochs(probed(script, health=False)) == [0] * 6 + [1] * 6
+
+
+@pytest.mark.parametrize("has_gradients", [True, False])
+@pytest.mark.parametrize("batches", [parts.loader, arrays])
+def test_samples_that_are_drawn_after_an_epoch_are_no_part_of_the_next(batches, has_gradients):
+    def script():
+        encoder, decoder = parts.Net(), paddle.nn.Linear(4, 6)
+        weights = [*encoder.parameters(), *decoder.parameters()]
+        optimizer, data = paddle.optimizer.SGD(0.1, parameters=weights), parts.loader()
+        for _epoch in range(3):
+            for x, _ in data if batches is parts.loader else arrays():
+                parts.update((decoder(encoder(x)) - x).square().mean(), optimizer)
+            with paddle.set_grad_enabled(has_gradients):
+                decoder(paddle.ones([8, 4])).numpy()
+        return decoder
+
+    run = probed(script, [])
+    assert epochs(run) == [0] * 4 + [1] * 4 + [2] * 4 and epochs(run, "eval") == [0, 1, 2]

@@ -388,7 +388,7 @@ def test_two_loaders_with_other_batch_sizes_feed_one_step(rows, guesses):
     run = probed(script)
     assert run.status == "finished" and run.metrics()["loss"].tolist() == losses
     assert len((stored := run.metrics("eval"))["step"]) == 2
-    assert "loss" not in stored or stored["loss"].tolist() == pytest.approx(validated)
+    assert stored["loss"].tolist() == pytest.approx(validated)
 
 
 @pytest.mark.parametrize("boundary_first", [True, False])

@@ -179,13 +179,14 @@ def test_two_lines_that_take_turns_are_one_evaluation_step_unless_each_has_figur
         network, optimizer = made()
         scored.clear()
         for _ in range(2):
-            update(
-                cross_entropy(network(paddle.ones([8, 6])), paddle.ones([8], "int64")), optimizer
-            )
+            x, y = next(arrays())
+            anchors = network(x[:4])
+            update(cross_entropy(network(x) - anchors.mean(0), y), optimizer)
             with paddle.no_grad():
                 for x, y in arrays(24):
                     support = network(x[:4])
-                    scored.extend([cross_entropy(support, y[:4]).item()] if scores_both else [])
+                    if scores_both:
+                        scored.append(paddle.metric.accuracy(support, y[:4]).item())
                     scores = network(x)
                     scored.append(paddle.metric.accuracy(scores, y).item())
         return network
@@ -193,7 +194,7 @@ def test_two_lines_that_take_turns_are_one_evaluation_step_unless_each_has_figur
     stored = probed(script).metrics("eval")
     if scores_both:
         assert stored["dataset"].tolist() == [0, 1] * 6
-        assert stored["loss"][::2].tolist() == scored[::2]
+        assert stored["acc"].tolist() == scored
     else:
         assert stored["epoch"].tolist() == [0, 0, 0, 1, 1, 1] and stored["acc"].tolist() == scored
 
