@@ -170,13 +170,13 @@ def test_programs_that_take_turns_have_their_own_losses_and_learning_rates():
         assert rates[start::2].tolist() == [rate] * 3 and np.isnan(rates[1 - start :: 2]).all()
 
 
-def test_an_evaluation_before_training_leaves_later_ones_their_loss():
+def test_an_evaluation_before_training_has_its_loss_as_later_ones_do():
     x, y = numbered(8).arrays
     probe, parts, executor = Probe(out="run"), built(), static.Executor()
     with probe.attach(), static.scope_guard(static.Scope()):
         executor.run(parts.startup)
         executor.run(parts.test, {"x": x, "y": y})
-        executor.run(parts.main, {"x": x, "y": y})
+        same = executor.run(parts.main, {"x": x, "y": y}, [parts.loss])
         executor.run(parts.test, {"x": x, "y": y})
-        [same] = executor.run(parts.main, {"x": x, "y": y}, [parts.loss])
-    assert probe.run.metrics("eval")["loss"][1] == pytest.approx(same.item())
+        same += executor.run(parts.main, {"x": x, "y": y}, [parts.loss])
+    assert probe.run.metrics("eval")["loss"].tolist() == pytest.approx(np.ravel(same))

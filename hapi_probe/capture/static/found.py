@@ -34,9 +34,25 @@ def forms_of(graph: ir.ProgramGraph) -> dict[str, int]:
 
 
 def loss_like(graph: ir.ProgramGraph, form: int | None) -> ir.Variable | None:
-    """Return the variable of this `form`, if there is exactly one and it is a single number."""
-    alike = [graph.variables[key] for key, own in forms_of(graph).items() if form and own == form]
+    """Return the variable of this `form`, if there is exactly one and it is a single number.
+
+    With no `form`, as before any training, it is the number in which a cross-entropy ends.
+    """
+    keys = [key for key, own in forms_of(graph).items() if form and own == form]
+    alike = [graph.variables[key] for key in (_ends_of_loss(graph) if form is None else keys)]
     return alike[0] if len(alike) == 1 and _is_number(alike[0]) else None
+
+
+def _ends_of_loss(graph: ir.ProgramGraph) -> list[str]:
+    """Return the numbers that are computed from the program's one cross-entropy, and not used."""
+    losses = [op for op in graph.ops if op.type in _CROSS_ENTROPY]
+    if len(losses) != 1:
+        return []
+    found = {key for key, slot in losses[0].outputs.items() if slot in ("Loss 0", "1")}
+    for op in graph.ops:
+        if op.outputs and not found.isdisjoint(op.inputs):
+            found = found.difference(op.inputs).union(op.outputs)
+    return [key for key in found if _is_number(graph.variables[key])]
 
 
 class FoundProgramCapture(ProgramCapture):

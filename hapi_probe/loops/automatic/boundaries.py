@@ -236,8 +236,9 @@ class OpenStep:
         if other is not None:  # a step may take a batch of a second loader, to guess its labels
             is_own = source is not None and source.feed is other.feed
             return (self._is_new(other) or other.feed.split == "eval") and not is_own
-        is_switched = earlier.training and not arrival.training
-        return is_switched and (source is None or arrival.rows != earlier.rows)
+        if earlier.training and not arrival.training:
+            return source is None or arrival.rows != earlier.rows
+        return earlier.has_gradient and self._has_new_rows(arrival) and not loaders.has_waiting()
 
     def _is_new(self, other: LoaderPass) -> bool:
         """Return True if the pass began during this step, over data that has fed no step."""
@@ -358,8 +359,11 @@ class OpenStep:
             return arrival.outer.call.layer is self.step.calls[0].layer or arrival.has_gradient
         is_alone = len(self._networks) == 1
         has_moved_on = is_alone and self.counts.backward > earlier.counts.backward
-        has_new_rows = all(arrival.rows != each.rows for each in self._manners.values())
-        return has_new_rows or (has_moved_on and not self.shares_inputs(arrival))
+        return self._has_new_rows(arrival) or (has_moved_on and not self.shares_inputs(arrival))
+
+    def _has_new_rows(self, arrival: Arrival) -> bool:
+        """Return True if no network's latest call in this step had the batch size of `arrival`."""
+        return all(arrival.rows != each.rows for each in self._manners.values())
 
 
 class StepOwner(Protocol):

@@ -181,6 +181,10 @@ class Loaders:
             source.is_one_draw = not self.is_waiting(source)
         return None if source.is_one_draw else source
 
+    def has_waiting(self) -> bool:
+        """Return True if the script holds a batch of a running pass that has fed no step."""
+        return any(not w.source.is_over and arrays_of(w.batch) for w in self._waiting)
+
     def is_waiting(self, source: LoaderPass | None) -> bool:
         """Return True if the script still holds a batch of `source` that has fed no step."""
         return any(w.source is source and arrays_of(w.batch) for w in self._waiting)

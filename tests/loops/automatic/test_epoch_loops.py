@@ -101,7 +101,7 @@ def cycled(batches):
 def test_the_loader_of_the_for_loop_counts_the_epochs(draws, use):
     def script():
         network, optimizer = made()
-        outer, other = parts.loader(), parts.loader(24, seed=1)
+        outer, other = parts.loader(), parts.loader(24, seed=1, shuffle=False)
         endless = cycled(other)
         for _ in range(3):
             for x, y in outer:

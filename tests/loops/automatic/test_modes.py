@@ -439,7 +439,7 @@ def test_optimizers_that_take_turns_on_two_loaders_have_their_own_columns():
             paddle.optimizer.SGD(0.1, n.parameters()) for n in (network.body, network.head)
         )
         losses.clear()
-        for (x, y), (u, v) in zip(loader(), loader(seed=1), strict=True):
+        for (x, y), (u, v) in zip(loader(), loader(seed=1, shuffle=False), strict=True):
             losses.append(update(cross_entropy(network(x), y), body))
             network.clear_gradients()
             losses.append(update(100 + cross_entropy(network(u), v), head))

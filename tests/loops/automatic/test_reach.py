@@ -34,10 +34,13 @@ SOURCES = {
 }
 PLACES = ["before backward", "before update", "after update"]
 MANNERS = ["eval no_grad", "no_grad", "eval", "neither"]
+CASES = [*itertools.product(SOURCES, PLACES, MANNERS)]
+SOURCES["a loader to train"] = loader, held_out_arrays
+CASES += itertools.product(["a loader to train"], PLACES, MANNERS[:-1])
 
 
 @pytest.mark.parametrize("calls", [1, 2])
-@pytest.mark.parametrize(("way", "place", "manner"), [*itertools.product(SOURCES, PLACES, MANNERS)])
+@pytest.mark.parametrize(("way", "place", "manner"), CASES)
 def test_a_validation_anywhere_in_a_step_leaves_its_loss_alone(way, place, manner, calls):
     losses, validated = [], []
 
@@ -104,7 +107,7 @@ def test_a_loader_that_is_begun_inside_a_step_may_feed_its_loss():
 
     def script():
         network, optimizer = made()
-        other = loader(seed=1)
+        other = loader(seed=1, shuffle=False)
         losses.clear()
         for x, y in loader():
             loss = cross_entropy(network(x), y)
