@@ -142,7 +142,9 @@ class OpenStep:
         """Count the call's vector as one sample, if no output has a row for each of its values."""
         self.may_be_unbatched = False
         shapes = [each.shape for each in tensors.arrays_in(output)]
-        if shapes and all(len(shape) == 1 and shape[0] != call.size for shape in shapes):
+        if shapes and all(
+            shape[0] != call.size and 1 in (len(shape), shape[0]) for shape in shapes
+        ):
             self.step.batch_size = 1
 
     def ran_backward(self, losses: Sequence[Any]) -> None:
@@ -274,7 +276,7 @@ class OpenStep:
             if arrival.fetched is not None:  # two loaders may feed one loss
                 other = arrival.fetched.source
                 return other.feed is source.feed or (self._is_new(other) and earlier is not None)
-        has_loader = source is not None and not source.is_dropped
+        has_loader = source is not None and not (self.outcome.epoch or source).is_dropped
         if self.is_searching and not has_loader:  # one update may be all of the training
             return True
         if (then := self._sites.get(arrival.outer.site)) is not None:

@@ -256,7 +256,7 @@ class DynamicSteps:
         goes_on = self._aside is not None and self._aside[0].goes_on_with(arrival)
         if goes_on and arrival.known_mode(self._loaders) != "eval":
             self._resume()
-        running, fetched, origin = self.open_step, arrival.fetched, arrival.origin
+        running, fetched, begun = self.open_step, arrival.fetched, None
         if running and not self._aside and running.is_interrupted_by(arrival, self._loaders):
             self._set_aside(running)
         elif running is not None and running.ends_before(arrival, self._loaders):
@@ -269,12 +269,12 @@ class DynamicSteps:
             # A teacher of the network's shape was taken for a copy that evaluates.
             for member in running.group.members:
                 self.groups.join(member)
-            fetched, origin = fetched or running.outcome.fetched, running.outcome.origin
+            fetched, begun = fetched or running.outcome.fetched, running.outcome
             self._discard(running)
-        if (running := self.open_step) is None:
-            if (running := self.begin_step(arrival, fetched)) is None:
-                return
-            running.outcome.origin = origin
+        if (running := self.open_step or self.begin_step(arrival, fetched)) is None:
+            return
+        if begun is not None:  # the step did begin with the teacher's call
+            running.outcome.origin, running.outcome.epoch = begun.origin, begun.epoch
         if arrival.fetched is not None and arrival.fetched is not running.outcome.fetched:
             self._add_batch(running, arrival.fetched)
         outcome = running.outcome

@@ -105,7 +105,8 @@ class PendingSteps:
     def add(self, outcome: ModeEvidence) -> None:
         """Hold a step that has ended, until `store` finds its mode decided."""
         mode, source = outcome.mode or outcome.step.mode, outcome.source
-        if source is None and not (outcome.mode or outcome.ran_backward):
+        is_open = source is None and not (outcome.mode or outcome.ran_backward)
+        if is_open and outcome.feed.modes.get(outcome.origin) != "train":
             # It is an evaluation or a part of a later step, so it takes no training step's number.
             self._lazy_session.session.steps.count_as(outcome.step, mode := "eval")
         if source is not None:

@@ -161,8 +161,9 @@ class ProgramSteps:
     def _name_columns(
         self, metrics: dict[str, Any], program: _Program, epoch: LoaderPass | None
     ) -> None:
-        """Give programs that take turns at updating other weights their own `loss_N` and `lr_N`."""
-        optimizer = hash(frozenset(program.capture.updates.weights))
+        """Give programs that take turns with other optimizers their own `loss_N` and `lr_N`."""
+        weights, rate = program.capture.updates
+        optimizer = hash((frozenset(weights), rate))  # each optimizer has a variable for its rate
         columns = self._objectives().columns([metrics.pop("loss")], [optimizer], epoch)
         if "loss" not in columns and "lr" in metrics:
             metrics[next(iter(columns)).replace("loss", "lr")] = metrics.pop("lr")

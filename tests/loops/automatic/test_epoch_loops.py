@@ -97,16 +97,19 @@ def cycled(batches):
 
 
 @pytest.mark.parametrize("draws", ["anew", "cycled"])
-@pytest.mark.parametrize("use", ["first", "last", "together"])
+@pytest.mark.parametrize("use", ["first", "last", "together", "after a teacher"])
 def test_the_loader_of_the_for_loop_counts_the_epochs(draws, use):
     def script():
         network, optimizer = made()
         outer, other = parts.loader(), parts.loader(24, seed=1, shuffle=False)
-        endless = cycled(other)
+        endless, teacher = cycled(other), parts.Net()
         for _ in range(3):
             for x, y in outer:
                 drawn = next(iter(other) if draws == "anew" else endless)
-                if use == "together":
+                if use == "after a teacher":
+                    with paddle.no_grad():
+                        teacher(x + 1)
+                if use in ("together", "after a teacher"):
                     loss = parts.cross_entropy(network(drawn[0] * 1), drawn[1])
                     parts.update(loss + parts.cross_entropy(network(x * 1), y), optimizer)
                 else:
@@ -115,7 +118,7 @@ def test_the_loader_of_the_for_loop_counts_the_epochs(draws, use):
                     )
         return network
 
-    run, steps = probed(script), 4 if use == "together" else 8
+    run, steps = probed(script), 8 if use in ("first", "last") else 4
     assert epochs(run) == [0] * steps + [1] * steps + [2] * steps
     assert set(run.metrics()["batch_size"]) == {8}
 
