@@ -112,7 +112,7 @@ class LoopLosses:
             self._learn(step)
         found = None if learned.formula is None or not rows else learned.formula.find(terms, rows)
         if step.mode == "train":
-            if not self._roots and (unused := found or cross_entropy_alone(terms, rows)):
+            if not any(self._roots) and (unused := found or cross_entropy_alone(terms, rows)):
                 step.loss_if_evaluated = tensors.number_of(unused.loss)
             self._has_changed = found is None and learned.formula is not None
             self._retries += self._has_changed
@@ -172,4 +172,6 @@ def _of_samples(found: StepLoss | None, answers: Answers | None, rows: int) -> d
 
 
 def _may_be_a_loss(term: Term) -> bool:
-    return term.has_output and bool(term.is_number or term.scored or term.name in ADDITIONS)
+    if not term.has_output:  # an operation that training lacks may have hidden the output
+        return term.is_number and term.site is not None and term.site.is_in_a_loss
+    return bool(term.is_number or term.scored or term.name in ADDITIONS)

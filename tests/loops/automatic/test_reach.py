@@ -74,10 +74,7 @@ def test_a_validation_anywhere_in_a_step_leaves_its_loss_alone(way, place, manne
     assert run.metrics()["loss"].tolist() == losses and epochs(run) == [0] * 4
     assert run.metrics()["batch_size"].tolist() == [8] * 4
     assert epochs(run, "eval") == [0, 0, 1, 1, 2, 2, 3, 3]
-    stored = run.metrics("eval")["loss"]
-    is_early = (place, manner) == ("before backward", "neither")  # training's loss is not known yet
-    stored[1] = validated[1] if is_early and np.isnan(stored[1]) else stored[1]
-    assert stored.tolist() == pytest.approx(validated)
+    assert run.metrics("eval")["loss"].tolist() == pytest.approx(validated)
 
 
 def test_calls_of_other_sizes_for_one_loss_are_one_step_with_every_call_recorded():
@@ -210,3 +207,15 @@ def test_one_vector_without_a_batch_axis_is_one_sample():
         return network
 
     assert probed(script, [], every=2).metrics()["batch_size"].tolist() == [1, 1, 1]
+
+
+def test_a_note_says_why_a_loss_on_rows_that_training_picks_otherwise_is_absent():
+    def script():
+        (network, optimizer), (x, y) = made(), next(arrays())
+        update(cross_entropy(network(x)[:4], y[:4]), optimizer)
+        network.eval()
+        cross_entropy(paddle.gather(network(x), paddle.arange(4, 8)), y[4:])
+        return network
+
+    run = probed(script)
+    assert "loss" not in run.metrics("eval") and "steps have no loss" in "".join(run.notes)
