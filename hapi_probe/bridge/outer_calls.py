@@ -39,6 +39,7 @@ _OWN = frozenset((__name__, Patches.__module__))
 _SITE_DEPTH, _MOST_ROLES = 12, 4096
 # The results of `_note_role` by `id(code)`, since hashing code is slow. Each keeps its code alive.
 _roles: dict[int, tuple[bool | None, CodeType]] = {}
+_positions: dict[tuple[int, int], int] = {}  # in the source, by `id(code)` and offset
 # Where the script makes a call: `id(code)` and the position in it, for the innermost frames.
 Site = tuple[tuple[int, int], ...]
 
@@ -300,9 +301,21 @@ def _site(frame: FrameType | None = None) -> Site | None:
         if (role := (_roles.get(key) or _note_role(frame))[0]) is None:
             return None
         if role and len(places) < _SITE_DEPTH:
-            places.append((key, frame.f_lineno if places else frame.f_lasti))
+            place = key, frame.f_lasti
+            if places:  # Python moves a caller's offset as it optimises the code
+                place = key, _positions.get(place) or _note_position(frame)
+            places.append(place)
         frame = frame.f_back
     return tuple(places)
+
+
+def _note_position(frame: FrameType) -> int:
+    """Cache a hash of the running expression's lines and columns: a line may hold two calls."""
+    found: Any = (frame.f_lasti,)
+    if sys.version_info >= (3, 11):  # earlier versions have no columns, and keep their offsets
+        found = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None), ())
+    _positions[id(frame.f_code), frame.f_lasti] = position = hash(found)
+    return position
 
 
 def _note_role(frame: FrameType) -> tuple[bool | None, CodeType]:
@@ -312,6 +325,7 @@ def _note_role(frame: FrameType) -> tuple[bool | None, CodeType]:
     is_part = module not in _OWN and not _is_paddles_call(frame)
     if len(_roles) > _MOST_ROLES:
         _roles.clear()
+        _positions.clear()
     _roles[id(code)] = None if is_backward or module in _UTILITIES else is_part, code
     return _roles[id(code)]
 

@@ -151,7 +151,7 @@ class DataGuard(StepListener):
             self.training = monitor
         elif self.training is not None:
             monitor.request.train = self.training.request.source
-        if reads:
+        if reads and batch.source.dataset is not None:  # the script may have kept only the batches
             self.check_before({split: batch.source})
         if batch.value is not None:
             self._inspect(monitor, batch)

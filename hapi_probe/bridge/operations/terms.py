@@ -110,6 +110,7 @@ class TermTracer:
         self.terms: list[Term] = []
         self.rows = 0
         self.has_square_output = False  # the batch may be on an output's first or second axis
+        self.has_unseen_output = False  # another network has run, whose outputs are not followed
         self._on_fault, self._watcher = on_fault, Watcher(self._install)
         self._of_tensors: dict[int, tuple[weakref.ref[Any], Term]] = {}
         self._lineage = lineage.Lineage()
@@ -143,7 +144,7 @@ class TermTracer:
         for term in self.terms:
             term.value = term.scored = term.mask = term.compared = None
         self.terms, self._of_tensors, self._outputs, self.rows = [], {}, [], 0
-        self.has_square_output = False
+        self.has_square_output = self.has_unseen_output = False
 
     def term_of(self, tensor: Any) -> Term | None:
         known = self._of_tensors.get(id(tensor))
@@ -242,7 +243,7 @@ class TermTracer:
             self._of_tensors[id(result)] = weakref.ref(result), term
             return
         picks = [n for n, each in enumerate(operands) if each is not None and each.name == ARGMAX]
-        if len(picks) > 1:  # one of them may be of one-hot labels
+        if len(picks) > 1 and not self.has_unseen_output:  # one of them may be of one-hot labels
             picks = [n for n in picks if operands[n].own_operands]  # type: ignore[union-attr]
         if len(picks) == 1 and len(given) == 2 and set(map(tensors.count_of, given)) == {self.rows}:
             pair = given if picks == [0] else given[::-1]

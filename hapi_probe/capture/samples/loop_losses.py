@@ -87,6 +87,10 @@ class LoopLosses:
         self._tracer.pause()
         self._roots += map(self._tracer.term_of, losses)
 
+    def on_unseen_call(self) -> None:
+        """Note that a network has run whose outputs are not followed, and so are no labels."""
+        self._tracer.has_unseen_output = bool(self._outputs)
+
     def on_metric(self, answers: Answers) -> None:
         """Keep the labels and predictions that the script has passed to a metric."""
         if self._outputs:

@@ -120,6 +120,7 @@ class OpenStep:
         self.error: Exception | None = None  # an error that the script may have caught
         self.last_event = time.perf_counter()
         self._awaits_backward = False
+        self._is_closure = False  # it runs inside an update, which may have other such steps
         self._differentiates = False  # a call in train mode asked for its input's gradient
         self._updated: set[int] = set()
         self._sites: dict[Site, _Counts] = {}
@@ -152,6 +153,7 @@ class OpenStep:
         outcome = self.outcome
         outcome.has_gradients = outcome.ran_backward = self.has_graph = True
         outcome.uncleared = self.holders
+        self._is_closure |= bool(training.here.running)
         self.losses += () if self.is_searching else losses
         self.counts = _Counts(self.counts.backward + 1, self.counts.updates)
         self._awaits_backward, self.outputs = False, ()
@@ -161,7 +163,7 @@ class OpenStep:
     def updated(self, optimizer: object) -> None:
         self.counts = _Counts(self.counts.backward, self.counts.updates + 1)
         self._updated.add(id(optimizer))
-        if optimizer in self.group.optimizers:
+        if optimizer in self.group.optimizers and not self._is_closure:
             number = self.group.optimizers.index(optimizer)
             self._minimised_by += [number] * (len(self.losses) - len(self._minimised_by))
         self._awaits_backward = False
@@ -238,9 +240,12 @@ class OpenStep:
         if other is not None:  # a step may take a batch of a second loader, to guess its labels
             is_own = source is not None and source.feed is other.feed
             return (self._is_new(other) or other.feed.split == "eval") and not is_own
-        if earlier.training and not arrival.training:
-            return source is None or arrival.rows != earlier.rows
-        return earlier.has_gradient and self._has_new_rows(arrival) and not loaders.has_waiting()
+        is_switched = earlier.training and not arrival.training
+        if is_switched and (source is None or arrival.rows != earlier.rows):
+            return True
+        if arrival.has_gradient or not earlier.has_gradient or loaders.has_waiting():
+            return False
+        return not self.shares_inputs(arrival) if is_switched else self._has_new_rows(arrival)
 
     def _is_new(self, other: LoaderPass) -> bool:
         """Return True if the pass began during this step, over data that has fed no step."""
@@ -279,6 +284,8 @@ class OpenStep:
         has_loader = source is not None and not (self.outcome.epoch or source).is_dropped
         if self.is_searching and not has_loader:  # one update may be all of the training
             return True
+        if self._updated and not has_loader and training.is_inside_update():
+            return True  # the first call of another optimizer's closure
         if (then := self._sites.get(arrival.outer.site)) is not None:
             return self._is_next_batch(arrival, then, has_loader, loaders)
         if arrival.in_a_graph:
@@ -347,10 +354,13 @@ class OpenStep:
         This is used without a loader, for a call from a line that the step has not run yet.
         """
         if earlier is None:
-            if arrival.outer.network not in self.group:
-                return not (self._awaits_backward or self.shares_inputs(arrival))
-            # A GAN joins its fakes with as many real rows; an agent acts on far fewer.
+            # A GAN's fakes and a target network's values are of as many rows as are trained on; an
+            # agent acts on far fewer.
             rows = next(iter(self._manners.values())).rows or 0
+            if arrival.outer.network not in self.group:
+                is_target = not (self.has_graph or self._known_mode) and 1 < rows == arrival.rows
+                goes_on = self._awaits_backward or (is_target and arrival.looks_like_training)
+                return not (goes_on or self.shares_inputs(arrival))
             has_acted = not self.has_graph and 0 < 3 * rows < (arrival.rows or 0)
             is_apart = (has_acted or self._known_mode == "eval") and arrival.has_gradient
             return is_apart and not self.shares_inputs(arrival)

@@ -84,6 +84,10 @@ class Captures:
         if self._current is not None:
             self._current.on_return(step, call, output)
 
+    def on_unseen_call(self) -> None:
+        if self._current is not None:
+            self._current.on_unseen_call()
+
     def on_metric(self, answers: Answers) -> None:
         if self._current is not None:
             self._current.on_metric(answers)

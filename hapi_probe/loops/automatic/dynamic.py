@@ -265,6 +265,7 @@ class DynamicSteps:
             self.end_step()
         elif running is not None and outer.network not in running.group:
             if running.has_graph or not self.groups.is_trained(outer.network):
+                self._captures.on_unseen_call()
                 return self.groups.join(outer.network)
             # A teacher of the network's shape was taken for a copy that evaluates.
             for member in running.group.members:

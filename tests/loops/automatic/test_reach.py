@@ -1,6 +1,7 @@
 """A backward pass belongs to the steps that it reaches, wherever the script evaluates."""
 
 import copy
+import gc
 import itertools
 
 import numpy as np
@@ -219,3 +220,97 @@ def test_a_note_says_why_a_loss_on_rows_that_training_picks_otherwise_is_absent(
 
     run = probed(script)
     assert "loss" not in run.metrics("eval") and "steps have no loss" in "".join(run.notes)
+
+
+def test_a_target_network_that_runs_first_is_part_of_the_step():
+    def script():
+        (network, optimizer), target = made(), Net()
+        for x, _ in arrays():
+            with paddle.no_grad():
+                wanted = target(x + 1)
+            update((network(x) - wanted).square().mean(), optimizer)
+        return network
+
+    run = probed(script)
+    assert epochs(run) == [0] * 4 and epochs(run, "eval") == []
+
+
+def test_two_calls_of_a_helper_on_one_line_are_two_datasets():
+    scores = []
+
+    def score(network, x, y):
+        with paddle.no_grad():
+            return cross_entropy(network(x), y).item()
+
+    def script():
+        (network, optimizer), (own, other) = made(), arrays(16)
+        scores.clear()
+        for _ in range(12):  # enough for Python to optimise the loop
+            update(cross_entropy(network(own[0] + 0), own[1]), optimizer)
+            scores.extend([score(network, *own), score(network, *other)])
+        return network
+
+    stored = probed(script).epochs("eval")
+    assert stored["loss"].tolist() == scores and stored["dataset"].tolist() == [0, 1] * 12
+
+
+def test_another_networks_predictions_are_not_taken_for_labels():
+    def script():
+        (network, optimizer), other = made(), Net()
+        update(cross_entropy(network((batch := next(arrays()))[0]), batch[1]), optimizer)
+        with paddle.no_grad():
+            for x, y in loader(8, seed=1, shuffle=False):
+                cross_entropy(scores := network(x), y)
+                (scores.argmax(1) == other(x).argmax(1)).sum()
+        return network
+
+    assert np.isnan(probed(script).samples("eval")["label"]).all()
+
+
+def test_batches_that_outlive_their_loader_and_dataset_are_steps():
+    def script():
+        (network, optimizer), batches = made(), list(loader())
+        gc.collect()
+        for x, y in batches:
+            update(cross_entropy(network(x), y), optimizer)
+        return network
+
+    assert len(epochs(probed(script, check="quick"))) == 4
+
+
+def test_a_validation_in_eval_mode_may_have_trainings_batch_size():
+    validated = []
+
+    def script():
+        (network, optimizer), held_out = made(), list(arrays(16, seed=1))
+        validated.clear()
+        for x, y in loader():
+            loss = cross_entropy(network(x), y)
+            network.eval()
+            with paddle.no_grad():
+                validated.extend(cross_entropy(network(u), v).item() for u, v in held_out)
+            network.train()
+            update(loss, optimizer)
+        return network
+
+    assert probed(script).metrics("eval")["loss"].tolist() == validated
+
+
+def test_the_closures_of_an_optimizer_that_takes_over_have_the_loss():
+    losses = []
+
+    def script():
+        (network, first), (x, y) = made(), next(arrays())
+        second = paddle.optimizer.LBFGS(0.1, max_iter=3, parameters=network.parameters())
+        losses[:] = [update(cross_entropy(network(x), y), first) for _ in range(2)]
+
+        def closure():
+            second.clear_grad()
+            (loss := cross_entropy(network(x), y)).backward()
+            losses.append(loss.item())
+            return loss
+
+        second.step(closure), second.step(closure)
+        return network
+
+    assert probed(script).metrics()["loss"].tolist() == losses
