@@ -188,9 +188,11 @@ class ProgramSteps:
         layers = [] if is_pruned else None if recorder.options.layers is None else own
         trains, kinds = purpose.trains(graph), recorder.options.capture
         if (loss := purpose.loss_of(graph)) is not None:
-            if self._loss_form is None:  # evaluations so far are read again, to find their loss
+            if self._loss_form is None:
+                # Evaluations so far are read again, to find their loss. They stay under keys that
+                # no run has, since closing one would tell the rules that it has ended.
                 for key in [key for key, known in self._programs.items() if not known.trains]:
-                    self._lazy_session.session.unfollow(self._programs.pop(key).capture)
+                    self._programs[-key[0], key[1], key[2]] = self._programs.pop(key)
             self._loss_form = forms_of(graph).get(loss.key)
         # A program for evaluation may be given no labels, as long as nothing of them is fetched.
         wanted = {each.name for each in graph.variables.values() if each.role is ir.Role.FED}
