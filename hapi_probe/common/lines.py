@@ -134,5 +134,7 @@ def distance_to_for(frame: FrameType | None) -> int | None:
 
 @functools.lru_cache(maxsize=256)
 def _operation_at(code: CodeType, offset: int) -> str:
-    later = (each.opname for each in dis.get_instructions(code) if each.offset >= offset)
-    return next((name for name in later if name != "EXTENDED_ARG"), "")
+    """Return the running operation's name. `offset` may be in its prefix or in its cache."""
+    every = list(dis.get_instructions(code))
+    running = every[sum(each.offset <= offset for each in every) - 1 :]
+    return next((each.opname for each in running if each.opname != "EXTENDED_ARG"), "")
