@@ -38,8 +38,11 @@ def loss_like(graph: ir.ProgramGraph, form: int | None) -> ir.Variable | None:
 
     With no `form`, as before any training, it is the number in which a cross-entropy ends.
     """
-    keys = [key for key, own in forms_of(graph).items() if form and own == form]
-    alike = [graph.variables[key] for key in (_ends_of_loss(graph) if form is None else keys)]
+    if form is None:
+        keys = _ends_of_loss(graph)
+    else:
+        keys = [key for key, own in forms_of(graph).items() if form and own == form]
+    alike = [graph.variables[key] for key in keys]
     return alike[0] if len(alike) == 1 and _is_number(alike[0]) else None
 
 

@@ -74,9 +74,10 @@ class ProgramCapture(Capture):
         if step.recorded:
             marks += marks_for(step, self._targets)
             marks += [ir.Mark(v.key) for v in self._fed if v.name in call.feed]
-        rate = fetch.learning_rate(self._graph.program, self.updates.learning_rate, call.scope)
-        if rate is not None and step.mode == "train":
-            step.metrics["lr"] = rate
+        if step.mode == "train":
+            rate = fetch.learning_rate(self._graph.program, self.updates.learning_rate, call.scope)
+            if rate is not None:
+                step.metrics["lr"] = rate
         returned, values = self._fetcher.run(run, call, marks)
         for name, mark in self._metrics.items():
             if (value := values[mark]) is None:

@@ -12,10 +12,10 @@ _FEWEST_FOR_RULES = 8
 
 
 class EpochStarts:
-    """Chooses, for each mode, the pass over a loader that is its epoch.
+    """Begins an epoch at the first step of each pass over a loader.
 
-    If several training loaders run side by side, that is the first one's pass. Without a loader,
-    an epoch begins when the script's own counters change.
+    `Loaders.epoch_of` chooses a training step's pass. A pass over other data begins no training
+    epoch while one is running. Without a loader, one begins when the script's counters change.
     """
 
     def __init__(self, lazy_session: LazySession, loaders: Loaders) -> None:
