@@ -96,6 +96,11 @@ class LoopLosses:
         if self._outputs:
             self._of_metric.append(answers)
 
+    def has_figure(self) -> bool:
+        """Return True if the running step has computed a number, or compared with its labels."""
+        terms = self._tracer.terms
+        return bool(self._of_metric) or any(t.is_number or t.scored or t.compared for t in terms)
+
     def stop(self) -> None:
         self._tracer.forget()
         self._outputs, self._roots, self._of_metric, self._learns = {}, [], [], False

@@ -2,12 +2,12 @@
 
 - `loop.py` connects the parts, and `lazy_session.py` opens the session at the first step.
 - `dynamic.py`, `programs.py` and `serving.py` find the steps of networks, programs and predictors.
-- `boundaries.py` and `comprehensions.py` decide where a dynamic step ends.
+- `boundaries.py` decides where a dynamic step ends. `script_loops.py` reads the script's loops.
 - `bare_tensors.py` has the steps that call no layer.
 - `training_events.py` gives each backward pass and update to its steps, which makes them training.
 - `pending.py` holds each ended step, with its `evidence.py`, until its mode and epoch are known.
 - `loaders.py` follows the DataLoaders, and `epochs.py` readers and epoch counters. From those,
-  `epoch_starts.py` marks the epochs.
+  `epoch_starts.py` marks the epochs. `acting.py` recognises an agent's calls between updates.
 - `networks.py` groups the networks, `capture.py` records them, and `dropped.py` releases them.
 - `metrics.py` and `visualdl_scalars.py` collect the losses, metrics and logged scalars.
 - `updates.py` notices the updates that the session misses.

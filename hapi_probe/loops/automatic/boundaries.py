@@ -7,7 +7,7 @@ step. In doubt it ends the step, since `TrainingEvents` joins those that prove t
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +17,8 @@ from paddle.nn import Layer
 from hapi_probe.bridge import tensors, training
 from hapi_probe.bridge.memory import GraphMark
 from hapi_probe.bridge.outer_calls import OuterCall, Site
-from hapi_probe.loops.automatic.comprehensions import collects_outputs
+from hapi_probe.loops.automatic.acting import is_acting
+from hapi_probe.loops.automatic.script_loops import collects_outputs
 from hapi_probe.loops.automatic.evidence import ModeEvidence
 from hapi_probe.loops.automatic.loaders import Fetched, LoaderPass, Loaders, Origin
 from hapi_probe.loops.automatic.metrics import Objectives
@@ -105,14 +106,20 @@ class _Manner(NamedTuple):
 class OpenStep:
     """The running step. It tracks what has happened, to decide whether a call belongs to it."""
 
-    def __init__(self, outcome: ModeEvidence, group: Group, objectives: Objectives) -> None:
+    def __init__(
+        self,
+        outcome: ModeEvidence,
+        group: Group,
+        objectives: Objectives,
+        has_figure: Callable[[], bool],
+    ) -> None:
         self.outcome, self.group, self.step = outcome, group, outcome.step
-        self._objectives = objectives
+        self._objectives, self._has_figure = objectives, has_figure
         self.counts = _Counts()
         self.has_graph = False  # one of its calls had gradients on
         self.outputs: Sequence[Any] = ()  # of its latest call, until a backward pass
         self.losses: list[Any] = []
-        self._minimised_by: list[int] = []  # for each loss, its index in `group.optimizers`
+        self._minimised_by: list[int] = []  # for each loss, its optimizer's role in `group`
         self.cleared_losses = 0  # how many of the first losses were cleared before any update
         self.is_searching = False  # an update calls its closure again, with other weights
         self.is_passed_by = False  # an update has used the gradients of earlier steps alone
@@ -164,7 +171,7 @@ class OpenStep:
         self.counts = _Counts(self.counts.backward, self.counts.updates + 1)
         self._updated.add(id(optimizer))
         if optimizer in self.group.optimizers and not self._is_closure:
-            number = self.group.optimizers.index(optimizer)
+            number = self.group.roles[id(optimizer)]
             self._minimised_by += [number] * (len(self.losses) - len(self._minimised_by))
         self._awaits_backward = False
         self.last_event = time.perf_counter()
@@ -211,6 +218,10 @@ class OpenStep:
     def is_midway(self) -> bool:
         """Whether this training step still awaits its backward pass, so a fetch does not end it."""
         return self._awaits_backward and self.step.mode == "train" and not self.is_passed_by
+
+    @property
+    def first_network(self) -> Layer:
+        return next(iter(self._networks.values()))
 
     @property
     def holders(self) -> set[int]:
@@ -353,17 +364,11 @@ class OpenStep:
 
         This is used without a loader, for a call from a line that the step has not run yet.
         """
+        rows = next(iter(self._manners.values())).rows
+        if not self.has_graph and self._needs(arrival, rows, earlier):
+            return False
         if earlier is None:
-            # A GAN's fakes and a target network's values are of as many rows as are trained on; an
-            # agent acts on far fewer.
-            rows = next(iter(self._manners.values())).rows or 0
-            if arrival.outer.network not in self.group:
-                is_target = not (self.has_graph or self._known_mode) and 1 < rows == arrival.rows
-                goes_on = self._awaits_backward or (is_target and arrival.looks_like_training)
-                return not (goes_on or self.shares_inputs(arrival))
-            has_acted = not self.has_graph and 0 < 3 * rows < (arrival.rows or 0)
-            is_apart = (has_acted or self._known_mode == "eval") and arrival.has_gradient
-            return is_apart and not self.shares_inputs(arrival)
+            return self._is_apart(arrival, rows) and not self.shares_inputs(arrival)
         is_one_loss = self._awaits_backward and earlier.training and self.goes_on_with(arrival)
         if is_one_loss and (self._differentiates or arrival.asks_input_gradient):
             return False  # a physics-informed loss has a call for each set of points
@@ -372,6 +377,35 @@ class OpenStep:
         is_alone = len(self._networks) == 1
         has_moved_on = is_alone and self.counts.backward > earlier.counts.backward
         return self._has_new_rows(arrival) or (has_moved_on and not self.shares_inputs(arrival))
+
+    def _is_apart(self, arrival: Arrival, rows: int | None) -> bool:
+        """Return True if `arrival`, of a network that this step has not called, is none of its."""
+        if self._known_mode == "eval":
+            return arrival.has_gradient or len(self._sites) >= self.outcome.usual_lines
+        if self._updated and not arrival.has_gradient and is_acting(arrival.rows, rows):
+            return True
+        if arrival.outer.network not in self.group:
+            return not self._awaits_backward
+        return arrival.has_gradient and not self.has_graph and is_acting(rows, arrival.rows)
+
+    def _needs(self, arrival: Arrival, rows: int | None, earlier: _Manner | None) -> bool:
+        """Return True if this step, which ran without gradients, has yet to use its outputs.
+
+        An evaluation makes as many calls as training does before it has a figure, as for a triplet
+        loss. Targets are computed on as many `rows` as are trained on, by a network that is in
+        train mode or is never trained.
+        """
+        if self._known_mode != "train" and (self.step.metrics or self._has_figure()):
+            return False
+        if not arrival.has_gradient and len(self._sites) < self.outcome.usual_lines:
+            return True
+        if self._known_mode == "eval" or rows == 1 or rows != arrival.rows:
+            return False
+        if not all(map(self.group.holders, self._networks.values())):
+            return arrival.looks_like_training or earlier is None
+        if earlier is None:
+            return not (arrival.has_gradient or self.group.holders(arrival.outer.network))
+        return earlier.training and arrival.looks_like_training and not self.shares_inputs(arrival)
 
     def _has_new_rows(self, arrival: Arrival) -> bool:
         """Return True if no network's latest call in this step had the batch size of `arrival`."""

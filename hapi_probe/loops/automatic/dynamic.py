@@ -263,15 +263,14 @@ class DynamicSteps:
             if fetched is None and running.outcome.fetched and running.shares_inputs(arrival):
                 fetched = running.outcome.fetched  # the same batch, once more
             self.end_step()
-        elif running is not None and outer.network not in running.group:
-            if running.has_graph or not self.groups.is_trained(outer.network):
-                self._captures.on_unseen_call()
-                return self.groups.join(outer.network)
-            # A teacher of the network's shape was taken for a copy that evaluates.
+        elif running is not None and self._began_with_a_teacher(running, arrival):
             for member in running.group.members:
                 self.groups.join(member)
             fetched, begun = fetched or running.outcome.fetched, running.outcome
             self._discard(running)
+        elif running is not None and outer.network not in running.group:
+            self._captures.on_unseen_call()
+            return self.groups.join(outer.network)
         if (running := self.open_step or self.begin_step(arrival, fetched)) is None:
             return
         if begun is not None:  # the step did begin with the teacher's call
@@ -283,6 +282,21 @@ class DynamicSteps:
             self.events.expect_training(running)
         running.called(arrival)
         self._lazy_session.session.on_call(running.step, outer.call)
+
+    def _began_with_a_teacher(self, running: OpenStep, arrival: Arrival) -> bool:
+        """Return True if `arrival` shows that `running` is no evaluation of a network's copy.
+
+        The copy has then wrongly been given the place and the names of the trained network.
+        """
+        outcome, network = running.outcome, arrival.outer.network
+        if not (running.has_graph or network in running.group):
+            return self.groups.is_trained(network)
+        if outcome.origin in outcome.feed.modes or outcome.ran_backward or arrival.in_a_graph:
+            return False
+        if not arrival.looks_like_training or (running.has_graph and running.holders):
+            return False
+        is_trained = self.groups.is_trained(network)
+        return is_trained and self.groups.stands_in(running.first_network, running.group)
 
     def begin_step(self, arrival: Arrival, fetched: Fetched | None) -> OpenStep | None:
         """Begin a step with `arrival`. Return None if the step is not to be recorded."""
@@ -308,7 +322,7 @@ class DynamicSteps:
         interrupted = None if self._aside is None else self._aside[0].group
         lazy_session.follow(*self._captures.of(group, self.groups.recent, interrupted))
         outcome = self._pending.begin(mode, fetched, arrival.origin, known is not None)
-        self.open_step = OpenStep(outcome, group, self.objectives)
+        self.open_step = OpenStep(outcome, group, self.objectives, self._captures.has_figure)
         self._last = outer.site, fetched
         return self.open_step
 

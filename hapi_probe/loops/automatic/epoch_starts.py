@@ -23,6 +23,8 @@ class EpochStarts:
         self._leaders: dict[str, LoaderPass | None] = {}  # the pass that is each mode's epoch
         self._epochs: dict[str, Pass] = {}
         self._counters: Sequence[int] = ()  # of the latest training step that had any
+        # The training epoch of the latest evaluation without a loader, and whether it acted.
+        self._unfed: tuple[Pass | None, bool] = None, False
 
     def enter(self, mode: str, source: LoaderPass | None, counters: Sequence[int]) -> None:
         """Begin a new epoch of `mode` if a step from `source` is the first of one."""
@@ -51,6 +53,16 @@ class EpochStarts:
             # The rules would take a few steps for a long training if each were an epoch.
             passes.running["train"].is_end_sent |= passes.running["train"].steps < _FEWEST_FOR_RULES
             passes.begin("train")
+
+    def enter_unfed_evaluation(self, acts: bool) -> None:
+        """Keep one pass for all of an agent's acting during a training epoch, and only for that."""
+        passes = self._lazy_session.session.passes
+        (earlier, acted), epoch = self._unfed, passes.running.get("train")
+        self._unfed = epoch, acts
+        if acts and (earlier is None or (acted and earlier is epoch)):
+            passes.last_mode = "eval"  # as if no training step had come between
+        elif acts or acted:
+            passes.begin("eval")
 
     def end_exhausted(self, but: LoaderPass | None) -> None:
         """End the epochs whose passes have fed their last step, `but` that of a step that waits."""

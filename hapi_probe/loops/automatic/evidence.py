@@ -34,6 +34,7 @@ class ModeEvidence:
     counters: Sequence[int] = ()  # the script's epoch counters, if it has no loader or reader
     epoch: LoaderPass | None = None  # the pass that is its epoch, if it trains
     passes: int = 0  # how many passes over loaders began before it
+    usual_lines: int = 0  # the `lines` of the latest step like it, or else of a training step
     lines: int = 0  # from how many places it has called a network
     mode: str | None = None
     has_gradients: bool = False  # of a backward pass, neither used nor cleared so far
@@ -70,12 +71,6 @@ class ModeEvidence:
         in_its_pass = self.source is not None and self.origin in self.source.trained
         repeats = in_its_pass or (self.ran_backward and self.origin in self.feed.trained)
         return "train" if repeats else "eval"
-
-    @property
-    def is_new_evaluation(self) -> bool:
-        """Whether the step has no loader and no gradients, and no step like it has been stored."""
-        is_unfed = self.fetched is None and self.reader is None and bool(self.origin.network)
-        return is_unfed and not (self.origin.has_gradient or self.origin in self.feed.modes)
 
     def take_in(self, later: ModeEvidence) -> None:
         """Stand for the `later` step too, and expect its first call in the next steps like this."""

@@ -31,6 +31,8 @@ class Group:
         self.members = list(members)
         self.network = members[0] if len(members) == 1 else layers.Networks(members)
         self.optimizers: list[Optimizer] = []
+        # For each optimizer's id, a number that is the same for its like in another group.
+        self.roles: dict[int, int] = {}
         self.owners = _owners(members)
         self._weights = {id(member): live.weights_in(member) for member in members}
         self._holders: dict[int, set[int]] = {}
@@ -58,6 +60,11 @@ class Group:
         self._holders = {
             key: {id(each) for each in self.optimizers if weights & held_by([each])}
             for key, weights in self._weights.items()
+        }
+        shapes = [tuple(tuple(p.shape) for p in parameters_of(each)) for each in self.optimizers]
+        self.roles = {
+            id(each): hash((shapes[n], shapes[:n].count(shapes[n])))
+            for n, each in enumerate(self.optimizers)
         }
         return True
 
@@ -131,6 +138,15 @@ class Groups:
     def is_trained(self, network: Layer) -> bool:
         """Return True if a live optimizer holds a weight of `network`."""
         return bool(live.weights_in(network) & held_by(self._optimizers.alive()))
+
+    def stands_in(self, network: Layer, group: Group) -> bool:
+        """Return True if the untrained `network` may have a trained one's place in `group`."""
+        if group.holders(network) or self._searches > _MOST_SEARCHES:
+            return False
+        inside = set().union(*map(live.weights_in, group.members))
+        outside = (p for each in self._optimizers.alive() for p in parameters_of(each))
+        shapes = {tuple(p.shape) for p in outside if id(p) not in inside}
+        return all(tuple(p.shape) in shapes for p in layers.named_parameters(network).values())
 
     def has_optimizer_for(self, losses: Sequence[Any]) -> bool:
         """Return True if `losses` were computed from weights that a live optimizer holds."""

@@ -9,10 +9,10 @@ from the same lines, as a skipped or left-over batch does, is training even with
 from __future__ import annotations
 
 import collections
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from hapi_probe.loops.automatic.acting import Acting
 from hapi_probe.loops.automatic.epoch_starts import EpochStarts
 from hapi_probe.loops.automatic.epochs import Readers, running_epochs
 from hapi_probe.loops.automatic.evidence import ModeEvidence, Stored
@@ -38,6 +38,7 @@ class PendingSteps:
         self._held: collections.deque[ModeEvidence] = collections.deque()
         self._bytes = 0
         self._epochs = EpochStarts(lazy_session, loaders)
+        self._acting = Acting()
         self._unfed_evaluations = 0
         self._interrupting: Step | None = None  # it runs, and is to come before the last held step
         self._lines = 0  # from which the latest training step called a network
@@ -63,9 +64,9 @@ class PendingSteps:
         reader = self._readers.take()
         epoch = self._loaders.epoch_of(source) or reader
         counters = running_epochs() if epoch is None else ()
-        if source is None and self._held:
-            self._join_round(origin)
-        elif source is None and is_sure and mode == "train" and not self.interrupted:
+        if source is None and not is_sure:
+            self._acting.begins(origin)
+        if source is None and is_sure and mode == "train" and not (self._held or self.interrupted):
             # Enter it now, so that the previous epoch ends before this step begins.
             self._epochs.enter(mode, reader, counters)
         place = self._unfed_evaluations if source is None else source.steps["eval"]
@@ -75,9 +76,9 @@ class PendingSteps:
         step = steps.begin(mode, inputs, (), batch_size, can_be_plain=can_be_plain, guess=guess)
         feed = self._loaders.unfed if source is None else source.feed
         self.latest = Stored()
-        passes = self._loaders.passes
+        passes, lines = self._loaders.passes, feed.lines.get(origin, self._lines)
         return ModeEvidence(
-            step, fetched, feed, origin, reader, self.latest, counters, epoch, passes
+            step, fetched, feed, origin, reader, self.latest, counters, epoch, passes, lines
         )
 
     def set_totals(
@@ -146,25 +147,22 @@ class PendingSteps:
         """
         for one in parts:
             one.has_gradients, one.graph = True, None
-        joined = self._merge(parts if _are_one_batch(parts) else parts[-1:], is_running)
+        parts, steps = parts if _are_one_batch(parts) else parts[-1:], self._lazy_session.session.steps
+        for one in parts[:-1]:
+            steps.count_as(one.step, None)
+        for one in parts[:-1] if is_running else parts[1:]:
+            self._held.remove(one)
+            self._bytes, one.nbytes = self._bytes - one.nbytes, 0
+        joined, *others = parts
+        for one in others:
+            joined.take_in(one)
         joined.ran_backward = True
         if not is_running:
-            steps = self._lazy_session.session.steps
             steps.count_as(joined.step, "train")
             self._held.remove(joined)  # it ends after the evaluation, as an interrupted step does
             self._held.append(joined)
             self._interrupting = steps.running
         return joined
-
-    def _merge(self, parts: Sequence[ModeEvidence], is_running: bool) -> ModeEvidence:
-        for one in parts[:-1]:
-            self._lazy_session.session.steps.count_as(one.step, None)
-        for one in parts[:-1] if is_running else parts[1:]:
-            self._held.remove(one)
-            self._bytes, one.nbytes = self._bytes - one.nbytes, 0
-        for one in parts[1:]:
-            parts[0].take_in(one)
-        return parts[0]
 
     def updated(self, by: ModeEvidence | None) -> None:
         """Decide the mode of each held step after an update, which ran in the step `by`, if any.
@@ -193,7 +191,7 @@ class PendingSteps:
         while self._held:
             outcome = self._held[0]
             mode = outcome.mode or self._forced_mode(outcome, everything)
-            if mode is None or (mode == "eval" and not everything and self._may_come_round()):
+            if mode is None:
                 return self._epochs.notify_end(self._held[-1].step.mode, self._held[-1].source)
             self._held.popleft()
             self._bytes -= outcome.nbytes
@@ -201,26 +199,6 @@ class PendingSteps:
         if everything:
             self._epochs.forget()
         self._epochs.end_exhausted(but=self.interrupted.source if self.interrupted else None)
-
-    def _may_come_round(self) -> bool:
-        """Return True if the held steps may prove to be the first round of an evaluation's loop."""
-        held = self._held
-        if self._lines < max(len(held), 2) or not held[0].is_new_evaluation:
-            return False
-        is_distinct = len({one.origin for one in held}) == len(held)
-        return is_distinct and all(one.is_new_evaluation for one in held)
-
-    def _join_round(self, origin: Origin) -> None:
-        """Make one step of the held ones if a call with this `origin` begins their second round.
-
-        An episode of few-shot learning has a call for its support set and one for its queries, as
-        in training. Calls that each give figures, as on two datasets, stay apart.
-        """
-        if not self._may_come_round():
-            return
-        parts = list(itertools.dropwhile(lambda one: one.origin != origin, self._held))
-        if len(parts) > 1 and sum(bool(one.step.metrics) for one in parts) <= 1:
-            self._merge(parts, is_running=False)
 
     def _forced_mode(self, outcome: ModeEvidence, is_last_chance: bool) -> str | None:
         """Return the mode to store an undecided step in, or None if it can wait longer."""
@@ -238,10 +216,15 @@ class PendingSteps:
         # A presumed training step with a backward pass and no update may be a bug for the rules.
         in_doubt = mode != step.mode == "train" and outcome.ran_backward
         outcome.feed.modes[outcome.origin] = None if in_doubt else mode
+        outcome.feed.lines[outcome.origin] = outcome.lines
         if mode == "train":
             self.has_trained, self._lines = True, outcome.lines
         source = outcome.epoch if mode == "train" else outcome.source or outcome.reader
         self._epochs.enter(mode, source, outcome.counters)
+        if outcome.fetched is None:
+            acts = self._acting.is_shown_by(outcome, mode)
+            if mode != "train":
+                self._epochs.enter_unfed_evaluation(acts)
         self._lazy_session.before_storing(is_incidental=mode != "train" and outcome.fetched is None)
         if outcome.earlier:
             joining.join(outcome.earlier, step)
