@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from paddle import Tensor
 from paddle.jit.dy2static.program_translator import StaticFunction
 from paddle.nn import Layer
 from paddle.optimizer import Optimizer
@@ -19,6 +20,7 @@ from paddle.optimizer import Optimizer
 from hapi_probe.bridge import layers
 from hapi_probe.bridge.patch import Patches, subclasses
 from hapi_probe.common.interrupts import signals_held
+from hapi_probe.common.lines import is_users, variables_of
 
 _PASSED = (
     dict,
@@ -32,6 +34,8 @@ _PASSED = (
     Optimizer,
     StaticFunction,
 )
+_NOT_HOLDERS = (type, types.ModuleType, types.FunctionType, Tensor)
+_NEAR, _MOST_HOLDERS, _MOST_HELD = 4, 10_000, 256
 
 
 def instances_of(kind: type) -> list[Any]:
@@ -76,6 +80,22 @@ def _references_from(holder: object, wanted: set[int]) -> collections.Counter[in
 
 def _is_passed(kind: type) -> bool:
     return issubclass(kind, _PASSED) or str(kind.__module__).startswith("hapi_probe.")
+
+
+def trainable_near(frame: types.FrameType | None) -> list[Tensor]:
+    """Return the leaves that want a gradient, in or just below the user's running variables."""
+    waiting: list[Any] = []
+    while frame is not None:
+        if is_users(frame):
+            waiting += (*variables_of(frame).values(), *list(frame.f_globals.values()))
+        frame = frame.f_back
+    found: dict[int, Tensor] = {}
+    for _ in range(_NEAR):
+        found |= {id(each): each for each in waiting if issubclass(type(each), Tensor)}
+        holders = (each for each in waiting if not issubclass(type(each), _NOT_HOLDERS))
+        inside = (gc.get_referents(each) for each in itertools.islice(holders, _MOST_HOLDERS))
+        waiting = [each for group in inside if len(group) <= _MOST_HELD for each in group]
+    return [each for each in found.values() if each.is_leaf and not each.stop_gradient]
 
 
 def is_parallel_wrapper(layer: Layer) -> bool:

@@ -215,7 +215,7 @@ class OuterCalls:
                     if outer.call is not own:
                         self._await_return(outer.call)
                 else:  # it may be a wrapper without weights, around a network
-                    own, here.inside = None, _site() is None
+                    own, here.inside = None, running_site() is None
             try:
                 output = run(*args, **kwargs)
             except BaseException as error:
@@ -233,7 +233,7 @@ class OuterCalls:
     def _describe(self, own: Call) -> OuterCall | None:
         """Work out which network the call `own` belongs to. Return None to ignore the call."""
         listener, layer = self._listener, own.layer
-        if (site := _site()) is None:
+        if (site := running_site()) is None:
             if layers.backward_call() is None:
                 listener.on_other_use()
             return None
@@ -247,7 +247,7 @@ class OuterCalls:
                 self._intercept(owner, frame.f_back)
                 args, kwargs = arguments_of(frame)
                 call = Call(owner, args, kwargs, _has_changed_an_argument(frame), frame=frame)
-                return OuterCall(network, call, _site(frame.f_back) or ())
+                return OuterCall(network, call, running_site(frame.f_back) or ())
         if (network := listener.network_of(layer)) is None:
             return None
         method = next((f for f, owner in methods if listener.network_of(owner) is network), None)
@@ -292,7 +292,7 @@ class _Forward:
             self._kind.forward = self._function  # type: ignore[attr-defined]
 
 
-def _site(frame: FrameType | None = None) -> Site | None:
+def running_site(frame: FrameType | None = None) -> Site | None:
     """Return the `Site` of the running call, or None inside a backward pass or a utility."""
     places: list[tuple[int, int]] = []
     frame = frame or sys._getframe(1)

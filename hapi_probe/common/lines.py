@@ -63,7 +63,8 @@ def is_users(frame: FrameType) -> bool:
     return _package_of(frame) not in _NOT_USERS
 
 
-def _users_frame(frame: FrameType | None, *, direct: bool = False) -> FrameType | None:
+def users_frame(frame: FrameType | None, *, direct: bool = False) -> FrameType | None:
+    """Return the user's innermost frame from `frame` outwards. With `direct`, check only that."""
     while frame is not None and not is_users(frame):
         frame = None if direct else frame.f_back
     return frame
@@ -71,13 +72,13 @@ def _users_frame(frame: FrameType | None, *, direct: bool = False) -> FrameType 
 
 def line_of(frame: FrameType | None, *, direct: bool = False) -> Line | None:
     """Return the user's innermost line from `frame` outwards. With `direct`, check only `frame`."""
-    frame = _users_frame(frame, direct=direct)
+    frame = users_frame(frame, direct=direct)
     return None if frame is None else Line(frame.f_code.co_filename, frame.f_lineno)
 
 
 def discards_result(frame: FrameType | None) -> bool:
     """Return True if the user's innermost running call is a statement whose result is unused."""
-    if (frame := _users_frame(frame)) is None:
+    if (frame := users_frame(frame)) is None:
         return False
     later = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
     return next((each.opname for each in later), "") == "POP_TOP"
@@ -124,7 +125,7 @@ def distance_to_for(frame: FrameType | None) -> int | None:
     Return None if the user's code gets the item in another way, as with `next`.
     """
     distance = 0
-    while (frame := _users_frame(frame)) is not None:
+    while (frame := users_frame(frame)) is not None:
         code = frame.f_code
         if not (code.co_flags & inspect.CO_GENERATOR or code.co_name == "__next__"):
             return distance if _operation_at(code, frame.f_lasti) == "FOR_ITER" else None

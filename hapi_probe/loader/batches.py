@@ -10,6 +10,7 @@ from typing import Any
 from hapi_probe.bridge import tensors
 from hapi_probe.common.text import translatable, translated
 from hapi_probe.loader.recent import RecentBatches, made_from
+from hapi_probe.loader.waiting import FetchedBatch, WaitingBatches
 from hapi_probe.record import Note
 from hapi_probe.step import Call, LoadedBatch, RecorderProtocol, Step, StepListener
 
@@ -28,6 +29,8 @@ class BatchTracker(StepListener):
 
     A call belongs to a batch if its input holds one of the batch's tensors, or values computed from
     them. Comparing values takes time, so it is done only where something is stored or explained.
+
+    A loop that marks nothing passes each batch to `remember`, and looks it up in `waiting`.
     """
 
     def __init__(self, recorder: RecorderProtocol, may_change: bool) -> None:
@@ -36,16 +39,20 @@ class BatchTracker(StepListener):
         self._arrived: collections.deque[LoadedBatch] = collections.deque(
             maxlen=self._recent.maxlen
         )
+        self.waiting: WaitingBatches[Any] = WaitingBatches()
         self._hears_early = False
         self._reads_ahead: set[str] = set()  # the modes whose pass has fetched more than it used
 
-    def remember(self, batch: LoadedBatch) -> None:
-        """Record `batch` before it can be changed. `on_batch` follows later, or not at all."""
+    def remember(self, fetched: FetchedBatch) -> None:
+        """Record a batch before it can be changed. `on_batch` follows later, or not at all."""
         self._hears_early = True
-        self._recent.append(batch)
+        self._recent.append(fetched.batch)
+        self.waiting.add(fetched)
 
     def on_batch(self, step: Step | None, batch: LoadedBatch) -> None:
-        if not self._hears_early:
+        if self._hears_early:
+            self.waiting.take(batch)
+        else:
             self._recent.append(batch)
         self._arrived.append(batch)
         if step is not None and not step.inputs:

@@ -22,6 +22,7 @@ from hapi_probe.errors import (
     warn,
 )
 from hapi_probe.loader.batches import BatchTracker
+from hapi_probe.loader.waiting import FetchedBatch, WaitingBatches
 from hapi_probe.loader.watched import WatchedLoader
 from hapi_probe.record import NON_FINITE, FinishedStep, Lack, Note
 from hapi_probe.rerun.nonfinite.detector import NonFiniteDetector
@@ -41,7 +42,7 @@ from hapi_probe.session.recorder import Recorder, WriterWaker
 from hapi_probe.session.segments import TrainedFinder
 from hapi_probe.session.steps import Steps
 from hapi_probe.session.suspects import Suspects
-from hapi_probe.step import Call, Capture, Clock, LoadedBatch, Step, StepListener, TrainingSetup
+from hapi_probe.step import Call, Capture, Clock, Step, StepListener, TrainingSetup
 from hapi_probe.trace.checkpoints.listener import CheckpointSteps
 from hapi_probe.trace.given_inputs import InputSteps
 from hapi_probe.trace.listener import Tracing
@@ -193,10 +194,11 @@ class Session:
         shared = [*self._loop, self._tracker, self.guard, *self._profiling, *self._last_listeners]
         self._events.retire([listener for listener in own if listener not in shared])
 
-    def remember(self, batch: LoadedBatch) -> None:
-        """Note a batch that has just been fetched, and that may or may not feed a step."""
+    def remember(self, fetched: FetchedBatch) -> WaitingBatches[Any]:
+        """Note a batch that has just been fetched. Return all those that have fed no step yet."""
         with self.clock:
-            self._tracker.remember(batch)
+            self._tracker.remember(fetched)
+        return self._tracker.waiting
 
     def on_call(self, step: Step, call: Call) -> None:
         """Add a call of the network that the loop has detected to `step`."""
@@ -270,6 +272,7 @@ class Session:
             self._events.close,
             lambda: self.recorder.checkpoints.close(self, failed),
             self.passes.close,
+            self._tracker.waiting.clear,
             lambda: missing.extend(self._note_missing(failed)),
             lambda: self.recorder.close(self, failed),
             lambda: shutdown.unregister(self),

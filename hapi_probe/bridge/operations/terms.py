@@ -6,7 +6,7 @@ import functools
 import math
 import numbers
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
@@ -27,17 +27,20 @@ SCALINGS = frozenset(("scale", "mul", "rmul", "truediv"))
 _COPIES = frozenset(
     (*lineage.RESHAPES, "cast", "clone", "detach", "contiguous", "assign", "copy_to", "to_tensor")
 )
+# For each binary loss, the score above which a sample is predicted to be of class 1.
+BINARY_LOSSES = {"bce_loss": 0.5, "sigmoid_cross_entropy_with_logits": 0.0}
 # These compare a prediction with a label.
-_COMPARISONS = frozenset(
-    ("sub", "subtract", "huber_loss", "bce_loss", "sigmoid_cross_entropy_with_logits")
-)
-ARGMAX, _EQUALITIES, _PRODUCTS = "argmax", ("eq", "equal"), ("mul", "rmul", "multiply")
+_COMPARISONS = frozenset(("sub", "subtract", "huber_loss", *BINARY_LOSSES))
+ARGMAX, _EQUALITIES, PRODUCTS = "argmax", ("eq", "equal"), ("mul", "rmul", "multiply")
+THRESHOLD, _THRESHOLDS = "threshold", ("gt", "ge", "greater_than", "greater_equal", "round")
 _OF_ANY_TENSOR = REDUCTIONS | {"mean_all", ARGMAX}  # recorded even if no output leads to them
 _OF_NUMBERS = REDUCTIONS | {"getitem"}  # they leave a number as it is
 _ALWAYS = {
     "getitem",
+    "sigmoid",
     CROSS_ENTROPY,
     LIKELIHOOD,
+    *_THRESHOLDS,
     *_OF_ANY_TENSOR,
     *_EQUALITIES,
     *ADDITIONS,
@@ -87,7 +90,7 @@ class Term:
     blocks: int | None = None  # where the batch is in `value`, as in `Lineage`
     scored: LossArguments | None = None
     mask: Any = None  # the tensor that a classification loss was multiplied by
-    compared: tuple[Any, ...] | None = None  # a prediction and a label, each one value per sample
+    compared: tuple[Any, ...] | None = None  # predictions and labels, by sample or by pixel
 
     @property
     def own_operands(self) -> list[Term]:
@@ -116,10 +119,12 @@ class TermTracer:
         self._lineage = lineage.Lineage()
         self._names: frozenset[str] | None = None
         self._outputs: list[paddle.Tensor] = []  # kept only while every operation is watched
+        self._on_loss: Callable[[Any, Any], None] | None = None
         self._is_busy = False
 
     def follow(self, outputs: Iterable[tuple[Any, Any]], rows: int, names: Any) -> None:
         """Follow these `(name, tensor)` outputs through the operations in `names` (None: all)."""
+        self.pause()
         if rows != self.rows:
             self._lineage.begin([], rows)
             for term in self.terms:  # their rows are those of another batch
@@ -132,15 +137,29 @@ class TermTracer:
                 self._lineage.add(tensor)
             self._outputs += [tensor] if names is None else []
             is_number = not tensor.ndim or (tensor.shape == [1] and rows > 1)
-            self._add(tensor, Term(OUTPUT, name, is_number=is_number))
+            inside = self.term_of(tensor) if is_number else None  # a loss that `forward` computed
+            self._add(tensor, Term(OUTPUT, name, (inside,) if inside else (), is_number=is_number))
         self._watcher.start()
+
+    def await_loss(self, on_loss: Callable[[Any, Any], None]) -> None:
+        """Call `on_loss(scores, labels)` before each classification loss, until `pause`.
+
+        It may `follow` the scores, so that the loss becomes a term.
+        """
+        self._on_loss = on_loss
+        self._watcher.start()
+
+    def add_rows(self, tensor: Any) -> None:
+        """Note that `tensor` holds the samples one after another, on its first axis."""
+        self._lineage.add(tensor)
 
     def pause(self) -> None:
         self._watcher.stop()
+        self._on_loss = None
 
     def forget(self) -> None:
         """Stop watching, and release every tensor."""
-        self._watcher.stop()
+        self.pause()
         for term in self.terms:
             term.value = term.scored = term.mask = term.compared = None
         self.terms, self._of_tensors, self._outputs, self.rows = [], {}, [], 0
@@ -151,13 +170,16 @@ class TermTracer:
         return known[1] if known is not None and known[0]() is tensor else None
 
     def _install(self, watcher: Watcher) -> None:
-        for owner, attribute, name in _operations(self._names):
+        for owner, attribute, name in _losses() if self._on_loss else _operations(self._names):
             watcher.wrap(owner, attribute, functools.partial(self._around, name))
 
     def _around(self, name: str, operation: Any, /, *args: Any, **named: Any) -> Any:
         if self._is_busy or len(self.terms) > _MOST_TERMS:
             return operation(*args, **named)
         given = lineage.tensor_arguments(args, named)
+        if self._on_loss is not None:
+            with best_effort(f"watching {name}", self._on_fault, expected=OUTSIDE_ERRORS):
+                self._on_loss(*given[:2])
         operands = tuple(map(self.term_of, given))
         if not (any(operands) or name in _OF_ANY_TENSOR):
             return operation(*args, **named)
@@ -190,6 +212,8 @@ class TermTracer:
             return
         if name == ARGMAX or name in _EQUALITIES:
             return self._note_prediction(name, given, operands, results[0])
+        if name in _THRESHOLDS and _is_score(first) and self._is_binary(given[0]):
+            self.terms.append(Term(THRESHOLD, has_output=False, value=tensors.snapshot(results[0])))
         if name in ADDITIONS and self._outputs:
             operands = tuple(map(self._unless_hidden, operands, given))
         own = [each for each in operands if each is not None and each.has_output]
@@ -218,9 +242,10 @@ class TermTracer:
                 )
             elif name in _COMPARISONS and len(own) == 1 and len(given) > 1:
                 pair = given[:2] if operands[0] is own[0] else given[1::-1]
-                if set(map(tensors.count_of, pair)) == {self.rows}:
+                counts = set(map(tensors.count_of, pair))
+                if counts == {self.rows} or (name in BINARY_LOSSES and self._is_binary(pair[0])):
                     term.compared = tuple(map(tensors.snapshot, pair))
-            elif name in _PRODUCTS and len(own) == 1 and own[0].scored and len(given) == 2:
+            elif name in PRODUCTS and len(own) == 1 and own[0].scored and len(given) == 2:
                 other = given[operands[0] is own[0]]
                 if (
                     tensors.count_of(other)
@@ -242,14 +267,21 @@ class TermTracer:
             self.terms.append(term)
             self._of_tensors[id(result)] = weakref.ref(result), term
             return
-        picks = [n for n, each in enumerate(operands) if each is not None and each.name == ARGMAX]
+        names = [each and each.name for each in operands]
+        picks = [n for n, its_name in enumerate(names) if its_name in (ARGMAX, *_THRESHOLDS)]
         if len(picks) > 1 and not self.has_unseen_output:  # one of them may be of one-hot labels
             picks = [n for n in picks if operands[n].own_operands]  # type: ignore[union-attr]
         if len(picks) == 1 and len(given) == 2 and set(map(tensors.count_of, given)) == {self.rows}:
             pair = given if picks == [0] else given[::-1]
-            self.terms.append(
-                Term(name, has_output=False, compared=tuple(map(tensors.snapshot, pair)))
-            )
+            way = ARGMAX if names[picks[0]] == ARGMAX else THRESHOLD
+            compared = tuple(map(tensors.snapshot, pair))
+            self.terms.append(Term(name, way, has_output=False, compared=compared))
+
+    def _is_binary(self, scores: Any) -> bool:
+        """Return True if `scores` has one value for each sample, or for each pixel of an image."""
+        is_image = scores.ndim > 2 and scores.shape[0] == self.rows
+        by_pixel = is_image and (scores.ndim == 3 or scores.shape[1] == 1)
+        return by_pixel or tensors.count_of(scores) == self.rows
 
     def _unless_hidden(self, term: Term | None, tensor: Any) -> Term | None:
         """Return `term`, or an "unseen" term if `tensor` came from an output by an unwatched way.
@@ -285,6 +317,13 @@ class TermTracer:
         term.value, term.blocks = tensor.detach(), self._lineage.blocks_of(tensor)
 
 
+def _is_score(term: Term | None) -> bool:
+    """Return True for an output, a part of one or its sigmoid, and not for a loss."""
+    while term is not None and term.name in ("sigmoid", "getitem"):
+        term = term.operands[0]
+    return term is not None and term.name == OUTPUT and not term.is_number
+
+
 @functools.lru_cache(16)
 def _operations(names: frozenset[str] | None) -> list[tuple[Any, str, str]]:
     every = ((owner, attribute, attribute.strip("_")) for owner, attribute in lineage.operations())
@@ -292,6 +331,12 @@ def _operations(names: frozenset[str] | None) -> list[tuple[Any, str, str]]:
         return list(every)
     wanted = names | _ALWAYS
     return [each for each in every if each[2] in wanted and each[0] is not paddle._legacy_C_ops]
+
+
+@functools.cache
+def _losses() -> list[tuple[Any, str, str]]:
+    names = frozenset((CROSS_ENTROPY, LIKELIHOOD, *BINARY_LOSSES))
+    return [each for each in _operations(names) if each[2] in names]
 
 
 def _settings(value: Any, rows: int) -> Any:

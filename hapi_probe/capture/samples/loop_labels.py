@@ -10,10 +10,18 @@ import numpy as np
 import paddle
 
 from hapi_probe.bridge import tensors
-from hapi_probe.bridge.operations.terms import ADDITIONS, ARGMAX, OUTPUT, Term
+from hapi_probe.bridge.operations.terms import (
+    ADDITIONS,
+    ARGMAX,
+    BINARY_LOSSES,
+    OUTPUT,
+    PRODUCTS,
+    THRESHOLD,
+    Term,
+)
 from hapi_probe.capture.samples.hapi_samples import highest
 from hapi_probe.loader.recent import arrays_of
-from hapi_probe.step import LoadedBatch
+from hapi_probe.step import Call, LoadedBatch
 
 _UNUSED_LABEL = -100  # Paddle's default `ignore_index`
 _SELECTIONS = ("getitem", "gather", "index_select", "masked_select", "where")
@@ -27,6 +35,7 @@ class Answers(NamedTuple):
     labels: np.ndarray
     predictions: np.ndarray
     counts: np.ndarray | None = None  # a mask of the labels that count; None if all do
+    is_binary: bool = False  # each prediction is whether a score is above a threshold
 
     def hits(self) -> tuple[int, int]:
         """Return how many of the labels that count were predicted, and how many count."""
@@ -42,19 +51,23 @@ def answers_in(
     terms: Sequence[Term],
     of_metrics: Sequence[Answers],
     as_in_training: Callable[[], Answers | None],
-    is_called_twice: bool,
+    calls: Sequence[Call],
 ) -> Answers | None:
     """Return a step's labels and predictions, or None if the script's operations contradict them.
 
     The first choice is what the script gave to a metric or compared itself. The second is the
     arguments of its one classification loss. The last is `as_in_training()`, which reads them where
-    training did. If the step calls one network several times (`is_called_twice`), those two are
-    used only if they agree with an `argmax` of the script's.
+    training did. If the step calls one network several times, those two are used only if they agree
+    with an `argmax` of the script's.
     """
     scored = [term for term in terms if term.scored is not None and term.has_output]
     of_loss = _of_loss(scored[0], terms) if len(scored) == 1 else None
-    compared = [term.compared for term in terms if term.compared and not term.has_output]
-    if explicit := [*of_metrics, *(Answers(_flat(label), _flat(made)) for made, label in compared)]:
+    compared = (
+        Answers(_flat(term.compared[1]), _flat(term.compared[0]), None, term.settings == THRESHOLD)
+        for term in terms
+        if term.compared and not term.has_output
+    )
+    if explicit := [*of_metrics, *compared]:
         if not all(explicit[0].agrees_with(other) for other in explicit):
             return None
         # The loss's version also knows which labels are ignored.
@@ -63,9 +76,11 @@ def answers_in(
     # A margin or a prior may be added for the loss alone, or for the predictions alone.
     before = (each for term in scored for each in term.below() if each.name != "getitem")
     is_adjusted = any(map(_adjusts, before if scored else terms))
-    found = of_loss if len(scored) == 1 else as_in_training()
+    found = of_loss if len(scored) == 1 else _of_binary_loss(terms) or as_in_training()
     if found is None:
         return None
+    if found.is_binary:
+        return _with_own_threshold(found, terms, calls[-1].size, is_sure=len(calls) == 1)
     # Each `argmax` of the script's must give the predictions, or else turn one-hot labels into ids.
     own = [_flat(each) for each in picked if tensors.count_of(each) == len(found.labels)]
     agree = [np.array_equal(each, found.predictions) for each in own]
@@ -74,7 +89,45 @@ def answers_in(
         for each, fits in zip(own, agree, strict=True)
     ):
         return None
+    is_called_twice = sum(call.layer is calls[-1].layer for call in calls) > 1
     return found if any(agree) or not (is_adjusted or is_called_twice) else None
+
+
+def _with_own_threshold(
+    found: Answers, terms: Sequence[Term], rows: int, is_sure: bool
+) -> Answers | None:
+    """Return a binary classifier's answers, with the predictions of the script's own threshold.
+
+    Without one, a binary loss of pixels or among several calls may not be a classifier's.
+    """
+    picked = (term.value for term in terms if term.name == THRESHOLD)
+    own = [_flat(each) for each in picked if tensors.count_of(each) == len(found.labels)]
+    if not own:
+        return found if is_sure and len(found.labels) == rows else None
+    is_one = all(np.array_equal(own[0], each) for each in own) and np.isin(own[0], (0, 1)).all()
+    return found._replace(predictions=own[0]) if is_one else None
+
+
+def _binary_loss(terms: Sequence[Term]) -> Term | None:
+    losses = [term for term in terms if term.name in BINARY_LOSSES and term.has_output]
+    return losses[0] if len(losses) == 1 and losses[0].compared else None
+
+
+def _of_binary_loss(terms: Sequence[Term]) -> Answers | None:
+    if (loss := _binary_loss(terms)) is None or loss.compared is None:
+        return None
+    if any(later.name in (*_SELECTIONS, *PRODUCTS) and loss in later.operands for later in terms):
+        return None  # some of its labels may not count
+    scores, labels = loss.compared
+    return _binary(scores, labels, BINARY_LOSSES[loss.name])
+
+
+def _binary(scores: Any, labels: Any, threshold: float) -> Answers | None:
+    """Return the answers of one score for each label, or None unless each label is 0 or 1."""
+    scores, labels = _flat(scores), _flat(labels)
+    if len(scores) != len(labels) or not np.isin(labels, (0, 1)).all():
+        return None
+    return Answers(labels, np.where(np.isnan(scores), np.nan, scores > threshold), None, True)
 
 
 def _adjusts(term: Term) -> bool:
@@ -127,6 +180,7 @@ class LabelPlace(NamedTuple):
     axis: int
     classes: int
     ignored: int = _UNUSED_LABEL
+    threshold: float | None = None  # of a binary classifier, whose output is one score
 
     @classmethod
     def of(
@@ -135,7 +189,7 @@ class LabelPlace(NamedTuple):
         """Find the field and the output that a training step's loss used, by comparing values."""
         fields = dict(_fields(batch))
         if not (scored := [term for term in terms if term.scored is not None and term.has_output]):
-            return cls._of_softmax(terms, outputs, fields)
+            return cls._of_binary(terms, fields) or cls._of_softmax(terms, outputs, fields)
         first, *others = (_of_loss(term, terms) for term in scored)
         if first is None or not all(
             each and np.array_equal(each.labels, first.labels) for each in others
@@ -150,11 +204,7 @@ class LabelPlace(NamedTuple):
                 ignored = hidden[0]
             elif hidden or batch is None or size != batch.size:
                 return None
-        equal = [
-            name
-            for name, field in fields.items()
-            if tensors.count_of(field) == size and np.array_equal(_flat(field), first.labels)
-        ]
+        equal = _fields_with(first.labels, fields)
         scoring = (
             (key, axis)
             for key, output in outputs.items()
@@ -167,6 +217,18 @@ class LabelPlace(NamedTuple):
         return cls(
             equal[0], tuple(fields), None if others else found[0], found[1], classes, ignored
         )
+
+    @classmethod
+    def _of_binary(cls, terms: Sequence[Term], fields: dict[str, Any]) -> LabelPlace | None:
+        """Find the place for a binary loss of an output, or of an output's sigmoid."""
+        if (loss := _binary_loss(terms)) is None or (found := _of_binary_loss(terms)) is None:
+            return None
+        scores, threshold = loss.own_operands[0], BINARY_LOSSES[loss.name]
+        if scores.name == "sigmoid" and threshold:
+            scores, threshold = scores.own_operands[0], 0.0
+        if scores.name != OUTPUT or len(equal := _fields_with(found.labels, fields)) != 1:
+            return None
+        return cls(equal[0], tuple(fields), scores.settings, -1, 1, threshold=threshold)
 
     @classmethod
     def _of_softmax(
@@ -190,6 +252,9 @@ class LabelPlace(NamedTuple):
         if self.field not in fields or (is_by_position and tuple(fields) != self.fields):
             return None
         labels = _flat(fields[self.field])
+        if self.threshold is not None:
+            scores = outputs.get(self.output)
+            return None if scores is None else _binary(scores, labels, self.threshold)
         given = [outputs[self.output]] if self.output in outputs else outputs.values()
         fitting = [
             each for each in given if _has_classes(each, self.axis, self.classes, len(labels))
@@ -200,6 +265,16 @@ class LabelPlace(NamedTuple):
         if counted.size and not 0 <= counted.min() <= counted.max() < self.classes:
             return None
         return Answers(labels, classes_of(fitting[0], self.axis), counts)
+
+
+def _fields_with(labels: np.ndarray, fields: dict[str, Any]) -> list[str]:
+    return [name for name, field in fields.items() if holds_values(field, labels)]
+
+
+def holds_values(one: Any, other: Any) -> bool:
+    """Return True if two tensors or arrays have the same values in the same order."""
+    is_as_long = tensors.count_of(one) == tensors.count_of(other)
+    return is_as_long and np.array_equal(_flat(one), _flat(other))
 
 
 def _has_classes(output: Any, axis: int, classes: int, size: int) -> bool:

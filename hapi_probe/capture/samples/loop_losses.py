@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,13 @@ import paddle
 
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.operations.terms import ADDITIONS, Term, TermTracer
-from hapi_probe.capture.samples.loop_labels import Answers, LabelPlace, answers_in, is_reordered
+from hapi_probe.capture.samples.loop_labels import (
+    Answers,
+    LabelPlace,
+    answers_in,
+    holds_values,
+    is_reordered,
+)
 from hapi_probe.capture.samples.loss_formula import (
     Formula,
     StepLoss,
@@ -26,6 +33,7 @@ from hapi_probe.step import Call, RecorderProtocol, Step
 
 _FEW_CALLS, _MOST_CALLS = 4, 256
 _MOST_RETRIES = 8
+_INNER_SCORES = ("", "the scores of a loss inside forward")  # a key like those of the outputs
 _NOT_PROVEN = translatable(
     "Some evaluation steps have no loss: they were not seen to compute, just once, the one that "
     "training minimises. To store another, use `with probe.step('eval') as step` and "
@@ -59,8 +67,10 @@ class LoopLosses:
         # `_has_changed` means that the last training step did not compute the learned formula.
         self._learns = self._has_changed = False
         self._retries = 0
+        # The outputs of the latest evaluation steps, held weakly.
+        self._recent: collections.deque[weakref.ref[Any]] = collections.deque(maxlen=2)
 
-    def on_forward(self, step: Step) -> None:
+    def on_forward(self, step: Step, call: Call) -> None:
         self._tracer.pause()
         if len(step.calls) == 1 and step.keeps_samples:
             count = self._watched[step.mode] = self._watched[step.mode] + 1
@@ -69,19 +79,41 @@ class LoopLosses:
             is_unknown = not self._learned.has_trained and count == 1
             is_due |= self._has_changed and self._retries <= _MOST_RETRIES
             self._learns = is_due if step.mode == "train" else is_unknown
+        if step.keeps_samples and _is_followed(step, call) and len(step.calls) <= _FEW_CALLS:
+            _, *others = tensors.arrays_in([*call.args, *call.kwargs.values()]) or [None]
+            if others:
+                self._tracer.await_loss(functools.partial(self._on_inner_loss, call.size, others))
+
+    def _on_inner_loss(self, rows: int, given: list[Any], scores: Any, labels: Any) -> None:
+        """Follow the scores of a loss inside `forward`, if its labels were `given` to that call."""
+        if any(tensors.first_length(one) == rows and holds_values(one, labels) for one in given):
+            self._outputs[_INNER_SCORES] = scores.detach()
+            self._tracer.follow([(_INNER_SCORES, scores)], rows, self._names)
+            self._tracer.add_rows(scores)  # they are in the order of the labels
+
+    @property
+    def _names(self) -> frozenset[str] | None:
+        return None if self._learns else self._learned.operations
+
+    @property
+    def _collects(self) -> bool:
+        """Whether the script keeps its outputs, as it does for one loss of a whole pass."""
+        outputs = {id(each) for reference in self._recent if (each := reference()) is not None}
+        return len(outputs) == self._recent.maxlen
 
     def on_return(self, step: Step, call: Call, output: Any) -> None:
         if len(step.calls) > _MOST_CALLS:
             return self.stop()
         found, formula = {}, self._learned.formula
-        if call.has_gradient or step.mode != "train":
+        if _is_followed(step, call):
             parts = tensors.parts(output, leaf=lambda item: isinstance(item, paddle.Tensor))
             found = {(type(call.layer).__name__, name): tensor for name, tensor in parts}
         self._outputs |= {key: tensor.detach() for key, tensor in found.items()}
+        if found and step.mode != "train" and len(step.calls) == 1:
+            self._recent.append(weakref.ref(next(iter(found.values()))))
         is_used = formula is not None and not formula.outputs.isdisjoint(found)
         if self._learns or is_used or len(step.calls) <= _FEW_CALLS:  # else it is a cell in a loop
-            names = None if self._learns else self._learned.operations
-            self._tracer.follow(found.items(), call.size, names)
+            self._tracer.follow(found.items(), call.size, self._names)
 
     def on_before_backward(self, losses: Sequence[paddle.Tensor]) -> None:
         self._tracer.pause()
@@ -119,6 +151,8 @@ class LoopLosses:
         terms, rows, learned = self._tracer.terms, self._tracer.rows, self._learned
         if self._learns:
             self._learn(step)
+        as_in_training = functools.partial(self._as_in_training, step)
+        answers = answers_in(terms, self._of_metric, as_in_training, step.calls)
         found = None if learned.formula is None or not rows else learned.formula.find(terms, rows)
         if step.mode == "train":
             if not any(self._roots) and (unused := found or cross_entropy_alone(terms, rows)):
@@ -128,11 +162,8 @@ class LoopLosses:
         elif "loss" not in step.metrics:
             if (found := found or cross_entropy_alone(terms, rows)) is not None:
                 step.metrics["loss"] = tensors.number_of(found.loss)
-            elif not self._learns and any(map(_may_be_a_loss, terms)):
+            elif not self._learns and (self._collects or any(map(_may_be_a_loss, terms))):
                 self._recorder.emit(Note(translated(_NOT_PROVEN)))
-        last = [call for call in step.calls if call.layer is step.calls[-1].layer]
-        as_in_training = functools.partial(self._as_in_training, step)
-        answers = answers_in(terms, self._of_metric, as_in_training, is_called_twice=len(last) > 1)
         if answers is not None and "acc" not in step.metrics:
             hits, counted = step.hits = answers.hits()
             step.metrics |= {"acc": hits / counted} if counted else {}
@@ -170,14 +201,20 @@ class LoopLosses:
 def _of_samples(found: StepLoss | None, answers: Answers | None, rows: int) -> dict[str, Any]:
     """Return those of "loss", "label" and "prediction" that are one number for each sample."""
     own = {} if found is None or found.of_samples is None else {"loss": found.of_samples}
+    below = found.term.below() if own and found else ()
+    compared = [t.compared for t in below if t.compared and tensors.count_of(t.compared[0]) == rows]
     if answers is not None and len(answers.labels) == rows:
-        return own | {"label": answers.labels, "prediction": answers.predictions}
-    compared = (
-        [term.compared for term in found.term.below() if term.compared] if own and found else []
-    )
+        own |= {"label": answers.labels, "prediction": answers.predictions}
+        if not answers.is_binary:  # or else the score is the prediction, as under `fit`
+            return own
     if len(compared) == 1:
         own["prediction"], own["label"] = map(tensors.as_numbers, compared[0])
     return own
+
+
+def _is_followed(step: Step, call: Call) -> bool:
+    """Return False for a call that only makes a training step's targets."""
+    return call.has_gradient or step.mode != "train"
 
 
 def _may_be_a_loss(term: Term) -> bool:

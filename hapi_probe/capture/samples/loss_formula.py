@@ -147,6 +147,8 @@ def _is_same(one: Term, other: Term, same: Callable[[Term, Term, int], bool], de
     """Return True if two terms apply the same operations. `same` compares their operands."""
     if one.name != other.name or depth > _DEEPEST:
         return False
+    if one.name == OUTPUT:  # whatever was seen of the way to it
+        return bool(one.settings == other.settings)
     # A running total looks like a penalty, so adding a number matches only on the same line.
     adds = one.is_number and one.name in ADDITIONS and len(one.own_operands) < 2
     is_one_line = one.site is not None and one.site == other.site
@@ -202,6 +204,8 @@ def _sample_losses(term: Term, rows: int, depth: int = 0) -> Any:
     own = term.own_operands
     if not own or depth > _DEEPEST:
         return None
+    if term.name == OUTPUT:
+        return _sample_losses(own[0], rows, depth + 1)
     if term.name in REDUCTIONS:
         return _by_sample(own[0], rows, is_sum=term.name == "sum")
     is_quotient = term.name in ("truediv", "divide") and term.operands[:1] == tuple(own)

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hapi_probe.bridge import training
-from hapi_probe.bridge.outer_calls import OuterCall
+import paddle
+
+from hapi_probe.bridge import graph, live, training
+from hapi_probe.bridge.operations import lineage
+from hapi_probe.bridge.outer_calls import OuterCall, running_site
+from hapi_probe.bridge.watcher import Watcher
+from hapi_probe.common.lines import users_frame
+from hapi_probe.loops.automatic import script_loops
 from hapi_probe.loops.automatic.boundaries import Arrival, StepOwner
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.lazy_session import LazySession
@@ -14,9 +22,17 @@ from hapi_probe.loops.automatic.loaders import Loaders
 from hapi_probe.loops.automatic.networks import BareTensors
 from hapi_probe.step import Call
 
+# The operations with which a model of plain tensors may begin.
+_FIRST_OPERATIONS = frozenset(("matmul", "linear", "linear_v2", "conv2d", "embedding"))
+_MOST_SEARCHES = 4
+
 
 class BareTensorSteps:
-    """Begins a step at the backward pass of an optimizer's loss, until a network is called."""
+    """Finds steps without a network, until the script calls one.
+
+    A training step begins at its backward pass. An evaluation begins where a batch meets the first
+    of the weights under `no_grad`, and that product stands for the network's output.
+    """
 
     def __init__(
         self,
@@ -28,31 +44,82 @@ class BareTensorSteps:
     ) -> None:
         self._owner, self._lazy_session, self._loaders = owner, lazy_session, loaders
         self._failures, self._is_active = failures, is_active
-        self.network: BareTensors | None = None  # set at the first such step
+        self._watcher = Watcher(self._install, lasting=True)
+        self._network: BareTensors | None = None  # set at the first training step
+        self._first: weakref.ref[Any] | None = None  # the weight that a batch meets first
+        self._searches = 0
 
     def open(self) -> None:
         training.preparers.append(self._before_event)
 
     def stop(self) -> None:
         training.preparers[:] = [each for each in training.preparers if each != self._before_event]
+        self._watcher.stop()
+
+    def forget(self) -> None:
+        self._watcher.stop()
+        self._network, self._first, self._searches = None, None, 0
 
     def on_first_call(self) -> None:
         """Stop, and end any step of bare tensors, now that the script has called a network."""
         self.stop()
-        if self.network is not None:
+        if self._network is not None:
             self._owner.end_step()
             self._owner.groups.recent = []
 
     def _before_event(self, event: str, losses: Sequence[Any]) -> None:
         running = self._owner.open_step
-        is_due = running is None or (running.counts.backward and not running.outcome.fetched)
+        is_due = running is None or not (running.counts.backward and running.outcome.fetched)
         if not (losses and is_due and self._lazy_session.is_own_thread() and self._is_active()):
             return
         with self._failures, self._lazy_session.guarded("following a backward pass"):
-            if self.network is None and not self._owner.groups.has_optimizer_for(losses):
+            if (network := self._network or self._find_network(losses)) is None:
                 return
             self._owner.end_step()
-            self.network = network = self.network or BareTensors()
             outer = OuterCall(network, Call(network, (), {}), ())
             if begun := self._owner.begin_step(arrival := Arrival.of(outer, self._loaders), None):
                 begun.called(arrival)
+
+    def _find_network(self, losses: Sequence[Any]) -> BareTensors | None:
+        """Return a placeholder for the weights of `losses`, if an optimizer or a loop has them."""
+        has_optimizer = self._owner.groups.has_optimizer_for(losses)
+        if not has_optimizer:
+            stack = script_loops.running_stack()
+            own = [place for place in stack if place[0].co_filename == stack[0][0].co_filename]
+            if self._searches >= _MOST_SEARCHES or script_loops.innermost_loop(own) is None:
+                return None
+        self._searches += 1
+        near = live.trainable_near(sys._getframe())
+        weights = [each for each in near if graph.comes_from(losses, [each])]
+        if weights or has_optimizer:
+            self._network = BareTensors(weights)
+            self._watcher.start()
+        return self._network
+
+    def _install(self, watcher: Watcher) -> None:
+        for owner, attribute in lineage.operations():
+            if attribute.strip("_") in _FIRST_OPERATIONS:
+                watcher.wrap(owner, attribute, self._operate)
+
+    def _operate(self, operation: Any, /, *args: Any, **named: Any) -> Any:
+        if paddle.is_grad_enabled() and self._first is not None:
+            return operation(*args, **named)
+        call = None
+        with self._failures, self._lazy_session.guarded("following plain tensors"):
+            call = self._begin_call(lineage.tensor_arguments(args, named))
+        output = operation(*args, **named)
+        if call is not None:
+            self._owner.on_return(call, output)
+        return output
+
+    def _begin_call(self, given: Sequence[Any]) -> Call | None:
+        """Report a call of the model, if an operation's second tensor is its first weight."""
+        if (network := self._network) is None or len(given) < 2 or not self._is_active():
+            return None
+        if self._first is None and given[0].stop_gradient:
+            self._first = next((each for each in network.weights if each() is given[1]), None)
+        if self._first is None or self._first() is not given[1] or paddle.is_grad_enabled():
+            return None
+        call, site = Call(network, (given[0],), {}), running_site(users_frame(sys._getframe()))
+        self._owner.add_call(OuterCall(network, call, site or ()))
+        return call

@@ -18,11 +18,12 @@ from hapi_probe.bridge import tensors, training
 from hapi_probe.bridge.memory import GraphMark
 from hapi_probe.bridge.outer_calls import OuterCall, Site
 from hapi_probe.loops.automatic.acting import is_acting
-from hapi_probe.loops.automatic.script_loops import collects_outputs
+from hapi_probe.loops.automatic.epochs import is_once_an_epoch
 from hapi_probe.loops.automatic.evidence import ModeEvidence
 from hapi_probe.loops.automatic.loaders import Fetched, LoaderPass, Loaders, Origin
 from hapi_probe.loops.automatic.metrics import Objectives
-from hapi_probe.loops.automatic.networks import Group, Groups
+from hapi_probe.loops.automatic.networks import BareTensors, Group, Groups
+from hapi_probe.loops.automatic.script_loops import collects_outputs
 from hapi_probe.step import Call
 
 _CALLS_COMPARED = 8
@@ -41,6 +42,7 @@ class Arrival:
     asks_input_gradient: bool
     fetched: Fetched | None  # the waiting batch that holds one of the input tensors
     origin: Origin
+    place: tuple[int, Site]  # the network's id, and where it is called
 
     @classmethod
     def of(cls, outer: OuterCall, loaders: Loaders) -> Arrival:
@@ -59,6 +61,7 @@ class Arrival:
             True in leaves,
             loaders.holding(inputs),
             Origin(id(outer.network), training, has_gradient, True in leaves, outer.site),
+            (id(outer.network), outer.site),
         )
 
     def known_mode(self, loaders: Loaders) -> str | None:
@@ -130,7 +133,7 @@ class OpenStep:
         self._is_closure = False  # it runs inside an update, which may have other such steps
         self._differentiates = False  # a call in train mode asked for its input's gradient
         self._updated: set[int] = set()
-        self._sites: dict[Site, _Counts] = {}
+        self._sites: dict[tuple[int, Site], _Counts] = {}  # by the network's id, and the line
         self._networks: dict[int, Layer] = {}
         self._manners: dict[int, _Manner] = {}
 
@@ -138,7 +141,7 @@ class OpenStep:
         if not self._sites and self.outcome.fetched is None and len(arrival.inputs) == 1:
             given = arrival.inputs[0]
             self.may_be_unbatched = given.ndim == 1 and "float" in tensors.dtype_name(given)
-        self._sites[arrival.outer.site] = self.counts
+        self._sites[arrival.place] = self.counts
         manner = _Manner(arrival.training, arrival.has_gradient, arrival.rows, self.counts)
         self._manners[id(arrival.outer.network)] = manner
         self.has_graph |= arrival.has_gradient
@@ -170,6 +173,7 @@ class OpenStep:
     def updated(self, optimizer: object) -> None:
         self.counts = _Counts(self.counts.backward, self.counts.updates + 1)
         self._updated.add(id(optimizer))
+        self.group.updates += 1
         if optimizer in self.group.optimizers and not self._is_closure:
             number = self.group.roles[id(optimizer)]
             self._minimised_by += [number] * (len(self.losses) - len(self._minimised_by))
@@ -220,6 +224,10 @@ class OpenStep:
         return self._awaits_backward and self.step.mode == "train" and not self.is_passed_by
 
     @property
+    def is_bare_with_optimizer(self) -> bool:
+        return bool(self.group.optimizers) and isinstance(self.group.network, BareTensors)
+
+    @property
     def first_network(self) -> Layer:
         return next(iter(self._networks.values()))
 
@@ -254,7 +262,7 @@ class OpenStep:
         is_switched = earlier.training and not arrival.training
         if is_switched and (source is None or arrival.rows != earlier.rows):
             return True
-        if arrival.has_gradient or not earlier.has_gradient or loaders.has_waiting():
+        if arrival.has_gradient or not earlier.has_gradient or loaders.waiting.has_running_pass():
             return False
         return not self.shares_inputs(arrival) if is_switched else self._has_new_rows(arrival)
 
@@ -288,7 +296,7 @@ class OpenStep:
             if self._has_guessed_labels_for(arrival, earlier):
                 return False
             if not self.is_midway or source.is_exhausted:
-                return not (arrival.in_a_graph and arrival.outer.site not in self._sites)
+                return not (arrival.in_a_graph and arrival.place not in self._sites)
             if arrival.fetched is not None:  # two loaders may feed one loss
                 other = arrival.fetched.source
                 return other.feed is source.feed or (self._is_new(other) and earlier is not None)
@@ -297,7 +305,7 @@ class OpenStep:
             return True
         if self._updated and not has_loader and training.is_inside_update():
             return True  # the first call of another optimizer's closure
-        if (then := self._sites.get(arrival.outer.site)) is not None:
+        if (then := self._sites.get(arrival.place)) is not None:
             return self._is_next_batch(arrival, then, has_loader, loaders)
         if arrival.in_a_graph:
             return False
@@ -336,12 +344,12 @@ class OpenStep:
         """
         if self.counts.updates > then.updates:
             return True
-        is_first = arrival.outer.site == self.outcome.origin.site
+        is_first = arrival.place == (self.outcome.origin.network, self.outcome.origin.site)
         had_backward = self.counts.backward > then.backward
         if arrival.in_a_graph and not had_backward and self.shares_inputs(arrival):
             return False  # a recurrent cell, given its state
         if has_loader:
-            return is_first and loaders.is_waiting(self.outcome.source)
+            return is_first and bool(loaders.waiting.of(self.outcome.source))
         if had_backward or not is_first:
             return had_backward
         return not (self.is_midway and self.holders and collects_outputs())
@@ -352,12 +360,11 @@ class OpenStep:
             return bool(self.counts.backward) or not has_loader
         stops_gradients = earlier.has_gradient and not arrival.has_gradient
         is_alone = len(self._networks) == 1  # a GAN makes its fakes without gradients
-        return (
-            stops_gradients
-            and is_alone
-            and bool(self.counts.backward)
-            and not self.shares_inputs(arrival)
-        )
+        if not (stops_gradients and is_alone and self.counts.backward):
+            return False
+        # A graph network has one step an epoch, and validates on the tensor that it trains on.
+        is_whole_epoch = bool(self._updated and self.outcome.counters) and is_once_an_epoch()
+        return is_whole_epoch or not self.shares_inputs(arrival)
 
     def _has_other_data(self, arrival: Arrival, earlier: _Manner | None) -> bool:
         """Return True if `arrival` seems to be given a different batch from this step's.
@@ -420,6 +427,10 @@ class StepOwner(Protocol):
     objectives: Objectives
 
     def begin_step(self, arrival: Arrival, fetched: Fetched | None) -> OpenStep | None: ...
+
+    def add_call(self, outer: OuterCall) -> None: ...
+
+    def on_return(self, call: Call, output: Any) -> None: ...
 
     def end_step(self) -> None: ...
 

@@ -30,7 +30,7 @@ class LoopCapture(DynamicCapture):
 
     def on_forward(self, step: Step, call: Call) -> None:
         super().on_forward(step, call)
-        self.losses.on_forward(step)
+        self.losses.on_forward(step, call)
 
     def on_before_backward(self, step: Step | None, losses: Sequence[paddle.Tensor]) -> None:
         self.losses.on_before_backward(losses)

@@ -87,7 +87,8 @@ class DynamicSteps:
         self._captures.clear()
         self.events.by_hand.watched = None
         self._metrics.close()
-        self.groups.recent, self._last, self._bare.network = [], ((), None), None
+        self._bare.forget()
+        self.groups.recent, self._last = [], ((), None)
 
     # The methods that `OuterCalls` and `Loaders` call.
 
@@ -127,7 +128,7 @@ class DynamicSteps:
             if not self.saw_a_call:
                 self.saw_a_call = True
                 self._bare.on_first_call()
-            self._called(outer)
+            self.add_call(outer)
 
     def on_return(self, call: Call, output: Any) -> None:
         if (running := self.open_step) is None or call not in running.step.calls[-1:]:
@@ -248,7 +249,7 @@ class DynamicSteps:
 
     # Steps.
 
-    def _called(self, outer: OuterCall) -> None:
+    def add_call(self, outer: OuterCall) -> None:
         """Add a call to the running step, or end or interrupt that step and begin another."""
         self._explain_swallowed_error()
         self.events.notice_update_by_hand()
@@ -259,6 +260,8 @@ class DynamicSteps:
         running, fetched, begun = self.open_step, arrival.fetched, None
         if running and not self._aside and running.is_interrupted_by(arrival, self._loaders):
             self._set_aside(running)
+        elif running is not None and self._is_second_model(running, arrival):
+            return self._add_unseen(outer.network)
         elif running is not None and running.ends_before(arrival, self._loaders):
             if fetched is None and running.outcome.fetched and running.shares_inputs(arrival):
                 fetched = running.outcome.fetched  # the same batch, once more
@@ -269,8 +272,7 @@ class DynamicSteps:
             fetched, begun = fetched or running.outcome.fetched, running.outcome
             self._discard(running)
         elif running is not None and outer.network not in running.group:
-            self._captures.on_unseen_call()
-            return self.groups.join(outer.network)
+            return self._add_unseen(outer.network)
         if (running := self.open_step or self.begin_step(arrival, fetched)) is None:
             return
         if begun is not None:  # the step did begin with the teacher's call
@@ -282,6 +284,18 @@ class DynamicSteps:
             self.events.expect_training(running)
         running.called(arrival)
         self._lazy_session.session.on_call(running.step, outer.call)
+
+    def _add_unseen(self, network: Layer) -> None:
+        """Let a call be a part of the running step, and record its `network` from the next one."""
+        self._captures.on_unseen_call()
+        self.groups.join(network)
+
+    def _is_second_model(self, running: OpenStep, arrival: Arrival) -> bool:
+        """Return True if a network outside the step's group is about to train on its batch."""
+        network = arrival.outer.network
+        if not (running.counts.updates and arrival.looks_like_training) or network in running.group:
+            return False
+        return self.groups.takes_turns(network) and running.shares_inputs(arrival)
 
     def _began_with_a_teacher(self, running: OpenStep, arrival: Arrival) -> bool:
         """Return True if `arrival` shows that `running` is no evaluation of a network's copy.
@@ -312,9 +326,8 @@ class DynamicSteps:
         feed = loaders.unfed if fetched is None else fetched.source.feed
         known = feed.modes.get(arrival.origin)
         mode = known or arrival.likely_mode(group, fetched, self._pending.has_trained)
-        loaders.claim(fetched)
         if fetched is not None:
-            loaders.set_mode(fetched, mode)
+            fetched.batch.mode = mode
             # A loader that is new after other steps, and does not shuffle, may only validate.
             is_doubtful = self._last[0] and mode == "train" and not fetched.source.shuffles
             if known or not (is_doubtful or arrival.is_ambiguous(group)):
@@ -327,14 +340,13 @@ class DynamicSteps:
         return self.open_step
 
     def _add_batch(self, running: OpenStep, fetched: Fetched) -> None:
-        self._loaders.claim(fetched)
-        self._loaders.set_mode(fetched, running.step.mode)
+        fetched.batch.mode, self._loaders.fresh = running.step.mode, None
         self._loaders.confirm(fetched, running.step.mode)
         self._lazy_session.found([fetched.source.feed.description])
+        self._lazy_session.session.steps.hand_over(fetched.batch)
         if running.outcome.fetched is None:
             running.outcome.fetched = fetched
             running.outcome.epoch = self._loaders.epoch_of(fetched.source)
-        self._lazy_session.session.steps.hand_over(fetched.batch)
 
     def _optimizer_made(self) -> None:
         self.groups.has_new_optimizer, self.objectives = True, metrics.Objectives()

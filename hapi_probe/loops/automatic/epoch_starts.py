@@ -66,9 +66,9 @@ class EpochStarts:
 
     def end_exhausted(self, but: LoaderPass | None) -> None:
         """End the epochs whose passes have fed their last step, `but` that of a step that waits."""
-        is_waiting = self._loaders.is_waiting
+        waiting = self._loaders.waiting
         for mode, leader in list(self._leaders.items()):
-            if leader and leader.is_exhausted and leader is not but and not is_waiting(leader):
+            if leader and leader.is_exhausted and leader is not but and not waiting.of(leader):
                 del self._leaders[mode]
                 self._lazy_session.session.passes.end(mode)
 
@@ -79,7 +79,7 @@ class EpochStarts:
         """
         if source is None or source.is_end_sent or not source.is_exhausted:
             return
-        if not self._loaders.is_waiting(source):
+        if not self._loaders.waiting.of(source):
             source.is_end_sent = True
             if self._leaders.get(mode) is source:
                 self._epochs[mode].is_end_sent = True

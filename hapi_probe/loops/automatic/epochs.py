@@ -21,6 +21,7 @@ import paddle
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.common.lines import is_users, stored_names, variables_of
 from hapi_probe.loops.automatic.loaders import Feed, LoaderPass
+from hapi_probe.loops.automatic.script_loops import innermost_loop, running_stack
 
 _EPOCH = re.compile(r"(?!.*(step|iter|batch|size|len|per_))(.*epoch.*|epo?|pass_(id|num))", re.I)
 _PRODUCTS = ("*", "/", "//", "BINARY_MULTIPLY", "BINARY_TRUE_DIVIDE", "BINARY_FLOOR_DIVIDE")
@@ -31,27 +32,33 @@ Reader = Callable[[], Iterator[Any]]
 def running_epochs() -> list[int]:
     """Return the counter of each loop over epochs that the calling code is inside."""
     found: list[Any] = []
+    short: list[Any] = []  # `e` may also count the episodes of an epoch
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if (names := _counters(frame.f_code, frame.f_lasti)) and is_users(frame):
-            found += (
-                each
-                for each in map(variables_of(frame).get, names)
-                if isinstance(each, numbers.Integral)
-            )
+            variables = variables_of(frame)
+            for name, is_sure, _ in names:
+                if isinstance(value := variables.get(name), numbers.Integral):
+                    (found if is_sure else short).append(value)
         frame = frame.f_back
-    return found
+    return found or short
+
+
+def is_once_an_epoch() -> bool:
+    """Return True if the innermost loop around the calling code is one over epochs."""
+    if (loop := innermost_loop(running_stack())) is None:
+        return False
+    return any(offset in loop.offsets for *_, offset in _counters(loop.code, loop.offsets[-1]))
 
 
 @functools.lru_cache(maxsize=1024)
-def _counters(code: CodeType, offset: int) -> list[str]:
-    """Return the variables of the `for` loops over epochs that surround this instruction."""
-    if not any(
-        map(
-            _EPOCH.fullmatch,
-            (*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars),
-        )
-    ):
+def _counters(code: CodeType, offset: int) -> list[tuple[str, bool, int]]:
+    """Return the variables of the `for` loops over epochs that surround this instruction.
+
+    Each comes with whether its name, or that of its range, leaves no doubt, and its offset.
+    """
+    known = (*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    if not ("e" in known or any(map(_EPOCH.fullmatch, known))):
         return []
     names, all_of_it = [], list(dis.get_instructions(code))
     for place, loop in enumerate(all_of_it):
@@ -61,7 +68,9 @@ def _counters(code: CodeType, offset: int) -> list[str]:
             if _EPOCH.fullmatch(str(counter)) or (
                 counter not in others and _ranges_over_epochs(all_of_it[:place])
             ):
-                names.append(counter)
+                names.append((counter, True, loop.offset))
+            elif counter == "e":
+                names.append((counter, False, loop.offset))
     return names
 
 

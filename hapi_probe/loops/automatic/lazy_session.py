@@ -139,12 +139,15 @@ class LazySession:
         if self._is_incidental:
             return
         self.session.waits = self.misspelt is not None and self.steps < _MOST_EARLY_STEPS
-        if False in self._found.values():
-            self._print_found()
         if self.steps == _MOST_EARLY_STEPS and self.misspelt is not None:
             warn(RecordingWarning(sentence("So far, {problem}", problem=self.misspelt)))
             if self.recorder.is_waiting:
                 self.recorder.take_folder(together=False)
+
+    def after_storing(self) -> None:
+        """Print what is new, now that the console has said where the run goes."""
+        if not self._is_incidental and False in self._found.values():
+            self._print_found()
 
     def _print_found(self) -> None:
         """Print what has been found since the last "found ..." line."""

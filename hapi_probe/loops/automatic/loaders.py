@@ -1,4 +1,4 @@
-"""Watch every DataLoader of a script: its passes, and the batches that have not fed a step yet."""
+"""Watch every DataLoader of a script, and pass its batches to the session."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ from hapi_probe.common.lines import distance_to_for
 from hapi_probe.common.text import sentence, translatable, translated
 from hapi_probe.errors import DataError
 from hapi_probe.loader import every
-from hapi_probe.loader.recent import arrays_of, let_go
+from hapi_probe.loader.recent import let_go
 from hapi_probe.loader.source import Source, WeakSource
+from hapi_probe.loader.waiting import MOST_WAITING, WaitingBatches
 from hapi_probe.loader.watched import WatchedLoader
 from hapi_probe.loops.automatic import lazy_session
 from hapi_probe.loops.automatic.failures import Failures
@@ -29,7 +30,6 @@ from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.record import Note
 from hapi_probe.step import LoadedBatch
 
-_MOST_WAITING = 256
 # An abandoned iterator keeps prefetching, which uses random numbers. Keep this many alive so that
 # seeds match a run without the Probe.
 _MOST_DROPPED = 4
@@ -108,7 +108,7 @@ class FetchListener(Protocol):
 
 
 class Loaders:
-    """Watches each pass that begins, and matches its batches to the steps."""
+    """Watches each pass that begins, and chooses the pass that is a step's epoch."""
 
     listener: FetchListener
 
@@ -119,10 +119,9 @@ class Loaders:
         self.unfed = Feed()  # of the steps that no loader feeds
         self.passes = 0
         self._feeds: dict[int, Feed] = {}
-        self._arriving: collections.deque[Fetched] = collections.deque(maxlen=_MOST_WAITING)
-        self._waiting: collections.deque[Fetched] = collections.deque(maxlen=_MOST_WAITING)
-        self._held: list[Fetched] = []  # the batches that are still held, and not only weakly
-        self._latest: LoaderPass | None = None  # if it has given a batch since a step began
+        self._arriving: collections.deque[Fetched] = collections.deque(maxlen=MOST_WAITING)
+        self.waiting: WaitingBatches[Fetched] = WaitingBatches()  # the session's, once it has any
+        self.fresh: LoaderPass | None = None  # the pass that has given a batch since a step began
         self._looped: dict[LoaderPass, tuple[int, ...]] = {}  # fetched from since the last step
         self._earlier: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
         self._running: weakref.WeakSet[WatchedLoader] = weakref.WeakSet()
@@ -144,75 +143,44 @@ class Loaders:
 
     def forget(self) -> None:
         self._arriving.clear()
-        self._waiting.clear()
-        self._latest, self._held = None, []
+        self.waiting.clear()
+        self.fresh = None
 
     def holding(self, given: Sequence[Any]) -> Fetched | None:
         """Return the waiting batch that holds one of the `given` tensors, if there is one."""
         if self._arriving:
             self._take_arrivals()
-        ids = set(map(id, given))
-        for waiting in self._waiting:
-            if not ids.isdisjoint(map(id, arrays_of(waiting.batch))):
-                return waiting
-        return None
-
-    @property
-    def fresh(self) -> LoaderPass | None:
-        """The pass that has given a batch since the last step began."""
-        return self._latest
+        return self.waiting.holding(given)
 
     def feed_of(self, fetched: Fetched | None) -> Feed:
         """Return the feed of a call whose input is in `fetched`, or else in no waiting batch."""
-        source = self._latest if fetched is None else fetched.source
+        source = self.fresh if fetched is None else fetched.source
         return self.unfed if source is None else source.feed
 
     def epoch_of(self, source: LoaderPass | None) -> LoaderPass | None:
-        """Return the pass that is the epoch of a training step on a claimed batch of `source`.
+        """Return the pass that is the epoch of a training step on a batch of `source`.
 
         Of several loaders, that is the one which a `for` statement goes through, and of those the
         longest, since the others may be cycled. One that `next(iter(loader))` begins is no epoch.
+        Call this once for each step, after its batch was handed over.
         """
-        looped, self._looped = self._looped, {}
+        looped, self._looped, self.fresh = self._looped, {}, None
         if source is None or (len(looped) == 1 and source in looped):
             return source
         if running := [one for one in looped if not (one.is_over or one.feed.split == "eval")]:
             return max(running, key=looped.__getitem__)
         if source.is_dropped and source.length != 1 and not source.steps:
-            source.is_one_draw = not self.is_waiting(source)
+            source.is_one_draw = not self.waiting.of(source)
         return None if source.is_one_draw else source
-
-    def has_waiting(self) -> bool:
-        """Return True if the script holds a batch of a running pass that has fed no step."""
-        return any(not w.source.is_over and arrays_of(w.batch) for w in self._waiting)
-
-    def is_waiting(self, source: LoaderPass | None) -> bool:
-        """Return True if the script still holds a batch of `source` that has fed no step."""
-        return any(w.source is source and arrays_of(w.batch) for w in self._waiting)
 
     def next_in_line(self, rows: int | None, going_on: LoaderPass | None) -> Fetched | None:
         """Return the waiting batch from which the script probably computed a call's inputs.
 
         This guess only decides the epoch. Sample indices have to be proved separately.
         """
-        source = self._latest or going_on
-        own = [w for w in self._waiting if w.source is source and arrays_of(w.batch)]
+        source = self.fresh or going_on
+        own = self.waiting.of(source)
         return next((w for w in own if w.batch.size == rows), own[0] if own else None)
-
-    def claim(self, fetched: Fetched | None) -> None:
-        """Remove `fetched` from the waiting batches, along with those the script has released."""
-        self._latest = None
-        if fetched is not None:
-            kept = [w for w in self._waiting if w.batch is not fetched.batch and arrays_of(w.batch)]
-            self._waiting.clear()
-            self._waiting.extend(kept)
-
-    def set_mode(self, fetched: Fetched, mode: str) -> None:
-        """Set the mode of `fetched`, and of the waiting batches of the same pass."""
-        fetched.batch.mode = mode
-        for waiting in self._waiting:
-            if waiting.source is fetched.source:
-                waiting.batch.mode = mode
 
     def confirm(self, fetched: Fetched, mode: str) -> None:
         """Note that `fetched` feeds a step of `mode`, and check data that is new in that split."""
@@ -308,7 +276,7 @@ class Loaders:
             value = fetch(iterator)
             if self._lazy_session.is_own_thread():
                 self._lazy_session.session.clock.data += time.perf_counter() - started
-            for waiting in [w for w in self._waiting if w.source is source][:-1]:
+            for waiting in self.waiting.of(source)[:-1]:
                 let_go(waiting.batch)
             size = tensors.first_length(value) or 0
             self._arrived(lambda: source, LoadedBatch(value, size, source.stand_in, source.split))
@@ -323,19 +291,12 @@ class Loaders:
                 self._take_arrivals()
 
     def _take_arrivals(self) -> None:
-        """Move newly fetched batches to the waiting ones, and release those of ended passes."""
+        """Pass the newly fetched batches to the session, in the thread that runs the steps."""
         while self._arriving:
             fetched = self._arriving.popleft()
             fetched.batch.mode = fetched.source.split
-            self._lazy_session.session.remember(fetched.batch)
-            self._waiting.append(fetched)
-            held, self._held = self._held, [fetched]
-            for earlier in held:
-                if earlier.source is not fetched.source and earlier.source.is_over:
-                    let_go(earlier.batch)  # no next batch of its own pass will do that
-                elif earlier.batch.value is not None:
-                    self._held.append(earlier)
-            self._latest = fetched.source
+            self.waiting = self._lazy_session.session.remember(fetched)
+            self.fresh = fetched.source
 
 
 class _PassIterator:

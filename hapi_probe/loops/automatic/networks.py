@@ -23,6 +23,10 @@ _MOST_SEARCHES, _MOST_MEMBERS = 16, 16
 class BareTensors(Layer):
     """A placeholder for the network of a script that trains plain tensors and calls no layer."""
 
+    def __init__(self, weights: Sequence[Any]) -> None:
+        super().__init__()
+        self.weights = list(map(weakref.ref, weights))  # those that were found, of its first loss
+
 
 class Group:
     """The networks that run in the same steps, and the optimizers of their weights."""
@@ -33,6 +37,7 @@ class Group:
         self.optimizers: list[Optimizer] = []
         # For each optimizer's id, a number that is the same for its like in another group.
         self.roles: dict[int, int] = {}
+        self.updates = 0
         self.owners = _owners(members)
         self._weights = {id(member): live.weights_in(member) for member in members}
         self._holders: dict[int, set[int]] = {}
@@ -139,6 +144,15 @@ class Groups:
         """Return True if a live optimizer holds a weight of `network`."""
         return bool(live.weights_in(network) & held_by(self._optimizers.alive()))
 
+    def takes_turns(self, network: Layer) -> bool:
+        """Return True if `network` is trained beside the latest group's, and not after them.
+
+        It then comes with an old optimizer, before any of those has had a second update.
+        """
+        group = self.recent[0] if self.recent and not self.has_new_optimizer else None
+        is_early = group is not None and 0 < group.updates <= len(group.optimizers)
+        return is_early and self.is_trained(network)
+
     def stands_in(self, network: Layer, group: Group) -> bool:
         """Return True if the untrained `network` may have a trained one's place in `group`."""
         if group.holders(network) or self._searches > _MOST_SEARCHES:
@@ -213,7 +227,7 @@ class Groups:
             members = self._trained_beside(network)
         if not any(network is member for member in members):
             alike = [n for n, member in enumerate(members) if _are_alike(network, member)]
-            if alike or len(members) >= _MOST_MEMBERS:
+            if (alike and not self.takes_turns(network)) or len(members) >= _MOST_MEMBERS:
                 members[alike[0] if alike else -1] = network
             else:
                 members.append(network)

@@ -147,7 +147,10 @@ class PendingSteps:
         """
         for one in parts:
             one.has_gradients, one.graph = True, None
-        parts, steps = parts if _are_one_batch(parts) else parts[-1:], self._lazy_session.session.steps
+        parts, steps = (
+            parts if _are_one_batch(parts) else parts[-1:],
+            self._lazy_session.session.steps,
+        )
         for one in parts[:-1]:
             steps.count_as(one.step, None)
         for one in parts[:-1] if is_running else parts[1:]:
@@ -229,6 +232,7 @@ class PendingSteps:
         if outcome.earlier:
             joining.join(outcome.earlier, step)
         session.steps.settle(step, mode, outcome.seconds)
+        self._lazy_session.after_storing()
         its_pass = session.passes.running[mode]
         if its_pass.metrics:
             its_pass.metrics = dict.fromkeys(its_pass.metrics)  # they lack this step

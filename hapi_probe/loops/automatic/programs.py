@@ -124,10 +124,9 @@ class ProgramSteps:
         program.runs += 1
         if program.runs > 1 and mode == "train" and lazy_session.misspelt is not None:
             raise lazy_session.misspelt  # by now every program of the training loop has run
-        loaders.claim(fetched)
         self._source = None if fetched is None else fetched.source
         if fetched is not None:
-            loaders.set_mode(fetched, mode)
+            fetched.batch.mode = mode
             loaders.confirm(fetched, mode)
         lazy_session.follow(program.setup, program.capture)
         if purpose.prunes(call) and self._lazy_session.recorder.options.layers != []:

@@ -62,6 +62,8 @@ def _loop_around(code: CodeType, offset: int) -> Loop | None:
         return None
     last = ends[start := max(ends)]
     offsets = range(start, last.offset + 1)
-    names = (one.argval for one in instructions if one.offset in offsets and one.opcode in dis.hasname)
+    names = (
+        one.argval for one in instructions if one.offset in offsets and one.opcode in dis.hasname
+    )
     is_comprehension = code.co_name == "<genexpr>" or last.opname in _COLLECTS
     return Loop(code, offsets, is_comprehension and _LEAVES_THE_GRAPH.isdisjoint(names))

@@ -63,7 +63,7 @@ class TrainingEvents(StepListener):
             self._join_reached()
         if (running := self._owner.open_step) is not None:
             running.last_event = time.perf_counter()
-            if not running.holders:
+            if not (running.holders or running.is_bare_with_optimizer):
                 self.by_hand.watch(running.group.network)
 
     def _join_reached(self) -> None:
@@ -111,7 +111,8 @@ class TrainingEvents(StepListener):
         if step.mode != "train":
             self._lazy_session.session.steps.expect_training(step)
             if fetched is not None:
-                self._loaders.set_mode(fetched, "train")
+                for one in (fetched, *self._loaders.waiting.of(fetched.source)):
+                    one.batch.mode = "train"
 
     def _trains(self, running: OpenStep, optimizer: Optimizer | None) -> None:
         """Mark `running` as a training step, and add `optimizer` to its group if it is new."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,26 +16,37 @@ import numpy as np
 import paddle
 
 from hapi_probe.bridge import gradients, layers, tensors
+from hapi_probe.loops.automatic.networks import BareTensors
 
 
 class WatchedWeight:
     """Keeps a copy of one small weight that has a gradient, to detect when it changes."""
 
     def __init__(self) -> None:
-        self.watched: tuple[paddle.Tensor, np.ndarray] | None = None
+        self.watched: tuple[Callable[[], Any], Any] | None = None  # held weakly, with its values
 
     def watch(self, network: paddle.nn.Layer) -> None:
         """Choose a weight after a backward pass, unless one is being watched."""
-        weights = layers.named_parameters(network).values() if self.watched is None else ()
-        if moving := [weight for weight in weights if gradients.gradient_of(weight) is not None]:
+        if self.watched is not None:
+            return
+        if isinstance(network, BareTensors):
+            weights = [reference() for reference in network.weights]
+        else:
+            weights = list(layers.named_parameters(network).values())
+        if any(weight is None for weight in weights):
+            self.watched = (lambda: None), None
+        elif moving := [weight for weight in weights if gradients.gradient_of(weight) is not None]:
             smallest = min(reversed(moving), key=lambda weight: math.prod(weight.shape))
-            self.watched = smallest, tensors.to_numpy(smallest)
+            self.watched = weakref.ref(smallest), tensors.to_numpy(smallest)
 
     def has_moved(self) -> bool:
+        """Return True if the weight has changed, or was replaced as by `w = w - rate * w.grad`."""
         if self.watched is None:
             return False
-        weight, before = self.watched
-        return not np.array_equal(tensors.to_numpy(weight), before, equal_nan=True)
+        weight, before = self.watched[0](), self.watched[1]
+        return weight is None or not np.array_equal(
+            tensors.to_numpy(weight), before, equal_nan=True
+        )
 
 
 class LateUpdate:
