@@ -27,8 +27,7 @@ SCALINGS = frozenset(("scale", "mul", "rmul", "truediv"))
 _COPIES = frozenset(
     (*lineage.RESHAPES, "cast", "clone", "detach", "contiguous", "assign", "copy_to", "to_tensor")
 )
-# For each binary loss, the score above which a sample is predicted to be of class 1.
-BINARY_LOSSES = {"bce_loss": 0.5, "sigmoid_cross_entropy_with_logits": 0.0}
+BINARY_LOSSES = ("bce_loss", "sigmoid_cross_entropy_with_logits")
 # These compare a prediction with a label.
 _COMPARISONS = frozenset(("sub", "subtract", "huber_loss", *BINARY_LOSSES))
 ARGMAX, _EQUALITIES, PRODUCTS = "argmax", ("eq", "equal"), ("mul", "rmul", "multiply")

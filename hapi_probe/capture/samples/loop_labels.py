@@ -35,7 +35,7 @@ class Answers(NamedTuple):
     labels: np.ndarray
     predictions: np.ndarray
     counts: np.ndarray | None = None  # a mask of the labels that count; None if all do
-    is_binary: bool = False  # each prediction is whether a score is above a threshold
+    is_binary: bool = False  # each prediction comes from one score, by a threshold
 
     def hits(self) -> tuple[int, int]:
         """Return how many of the labels that count were predicted, and how many count."""
@@ -80,7 +80,7 @@ def answers_in(
     if found is None:
         return None
     if found.is_binary:
-        return _with_own_threshold(found, terms, calls[-1].size, is_sure=len(calls) == 1)
+        return _with_own_threshold(found, terms)
     # Each `argmax` of the script's must give the predictions, or else turn one-hot labels into ids.
     own = [_flat(each) for each in picked if tensors.count_of(each) == len(found.labels)]
     agree = [np.array_equal(each, found.predictions) for each in own]
@@ -93,19 +93,16 @@ def answers_in(
     return found if any(agree) or not (is_adjusted or is_called_twice) else None
 
 
-def _with_own_threshold(
-    found: Answers, terms: Sequence[Term], rows: int, is_sure: bool
-) -> Answers | None:
-    """Return a binary classifier's answers, with the predictions of the script's own threshold.
+def _with_own_threshold(found: Answers, terms: Sequence[Term]) -> Answers:
+    """Replace a binary classifier's scores with the classes that the script's threshold gives.
 
-    Without one, a binary loss of pixels or among several calls may not be a classifier's.
+    Without exactly one, no label counts: the script may choose any threshold in NumPy.
     """
     picked = (term.value for term in terms if term.name == THRESHOLD)
     own = [_flat(each) for each in picked if tensors.count_of(each) == len(found.labels)]
-    if not own:
-        return found if is_sure and len(found.labels) == rows else None
-    is_one = all(np.array_equal(own[0], each) for each in own) and np.isin(own[0], (0, 1)).all()
-    return found._replace(predictions=own[0]) if is_one else None
+    if own and all(np.array_equal(own[0], each) for each in own) and np.isin(own[0], (0, 1)).all():
+        return found._replace(predictions=own[0])
+    return found._replace(counts=np.zeros(len(found.labels), bool))
 
 
 def _binary_loss(terms: Sequence[Term]) -> Term | None:
@@ -118,16 +115,15 @@ def _of_binary_loss(terms: Sequence[Term]) -> Answers | None:
         return None
     if any(later.name in (*_SELECTIONS, *PRODUCTS) and loss in later.operands for later in terms):
         return None  # some of its labels may not count
-    scores, labels = loss.compared
-    return _binary(scores, labels, BINARY_LOSSES[loss.name])
+    return _binary(*loss.compared)
 
 
-def _binary(scores: Any, labels: Any, threshold: float) -> Answers | None:
+def _binary(scores: Any, labels: Any) -> Answers | None:
     """Return the answers of one score for each label, or None unless each label is 0 or 1."""
     scores, labels = _flat(scores), _flat(labels)
     if len(scores) != len(labels) or not np.isin(labels, (0, 1)).all():
         return None
-    return Answers(labels, np.where(np.isnan(scores), np.nan, scores > threshold), None, True)
+    return Answers(labels, scores, np.ones(len(labels), bool), True)
 
 
 def _adjusts(term: Term) -> bool:
@@ -178,9 +174,8 @@ class LabelPlace(NamedTuple):
     fields: tuple[str, ...]  # the names of all fields of the batch
     output: Any  # None if training scored several
     axis: int
-    classes: int
+    classes: int  # 1 for a binary classifier, whose output is one score
     ignored: int = _UNUSED_LABEL
-    threshold: float | None = None  # of a binary classifier, whose output is one score
 
     @classmethod
     def of(
@@ -223,12 +218,11 @@ class LabelPlace(NamedTuple):
         """Find the place for a binary loss of an output, or of an output's sigmoid."""
         if (loss := _binary_loss(terms)) is None or (found := _of_binary_loss(terms)) is None:
             return None
-        scores, threshold = loss.own_operands[0], BINARY_LOSSES[loss.name]
-        if scores.name == "sigmoid" and threshold:
-            scores, threshold = scores.own_operands[0], 0.0
+        if (scores := loss.own_operands[0]).name == "sigmoid":
+            scores = scores.own_operands[0]
         if scores.name != OUTPUT or len(equal := _fields_with(found.labels, fields)) != 1:
             return None
-        return cls(equal[0], tuple(fields), scores.settings, -1, 1, threshold=threshold)
+        return cls(equal[0], tuple(fields), scores.settings, -1, 1)
 
     @classmethod
     def _of_softmax(
@@ -252,9 +246,9 @@ class LabelPlace(NamedTuple):
         if self.field not in fields or (is_by_position and tuple(fields) != self.fields):
             return None
         labels = _flat(fields[self.field])
-        if self.threshold is not None:
+        if self.classes == 1:
             scores = outputs.get(self.output)
-            return None if scores is None else _binary(scores, labels, self.threshold)
+            return None if scores is None else _binary(scores, labels)
         given = [outputs[self.output]] if self.output in outputs else outputs.values()
         fitting = [
             each for each in given if _has_classes(each, self.axis, self.classes, len(labels))

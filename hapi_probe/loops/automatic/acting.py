@@ -5,6 +5,7 @@ from __future__ import annotations
 from hapi_probe.loops.automatic import script_loops
 from hapi_probe.loops.automatic.evidence import ModeEvidence
 from hapi_probe.loops.automatic.loaders import Origin
+from hapi_probe.record import is_learning_rate
 
 _MOST_ORIGINS = 256
 
@@ -17,13 +18,14 @@ def is_acting(rows: int | None, trained_rows: int | None) -> bool:
 class Acting:
     """Tells whether a step without a loader acts: on few rows, with no figure, in training's loop.
 
-    A validation of one sample at a time has a loop of its own.
+    A validation of one sample at a time has a loop of its own, and one of a few rows is rare.
     """
 
     def __init__(self) -> None:
         self._stacks: dict[Origin, script_loops.Stack] = {}
         self._trained: script_loops.Stack = []  # where the latest training step began
         self._trained_rows = 0
+        self._updates = 0  # training steps since the latest step of another mode
 
     def begins(self, origin: Origin) -> None:
         """Note where the script is, as a step begins without a loader."""
@@ -35,8 +37,11 @@ class Acting:
         stack, step = self._stacks.get(outcome.origin, []), outcome.step
         if mode == "train":
             self._trained, self._trained_rows = stack, step.batch_size
+            self._updates += 1
             return False
-        if step.metrics or not is_acting(step.batch_size, self._trained_rows):
+        is_rare, self._updates = self._updates > 1 and step.batch_size > 1, 0
+        has_figure = not all(map(is_learning_rate, step.metrics))
+        if is_rare or has_figure or not is_acting(step.batch_size, self._trained_rows):
             return False
         loop = script_loops.innermost_loop(stack)
         return loop is not None and loop.surrounds(self._trained)

@@ -17,6 +17,7 @@ from paddle.nn import Layer
 from hapi_probe.bridge import tensors, training
 from hapi_probe.bridge.memory import GraphMark
 from hapi_probe.bridge.outer_calls import OuterCall, Site
+from hapi_probe.loader.recent import arrays_of
 from hapi_probe.loops.automatic.acting import is_acting
 from hapi_probe.loops.automatic.epochs import is_once_an_epoch
 from hapi_probe.loops.automatic.evidence import ModeEvidence
@@ -244,6 +245,13 @@ class OpenStep:
             *(x for c in recent for x in (*c.args, *c.kwargs.values(), c.output)),
         ]
         return not set(map(id, arrival.inputs)).isdisjoint(map(id, tensors.arrays_in(held)))
+
+    def batch_repeated_by(self, arrival: Arrival) -> Fetched | None:
+        """Return this step's batch if `arrival` is given it once more, and not a GAN's noise."""
+        if (fetched := self.outcome.fetched) is None or not self.shares_inputs(arrival):
+            return None
+        is_own = not set(map(id, arrival.inputs)).isdisjoint(map(id, arrays_of(fetched.batch)))
+        return fetched if is_own or arrival.outer.network is self.first_network else None
 
     def is_interrupted_by(self, arrival: Arrival, loaders: Loaders) -> bool:
         """Return True if `arrival` begins an evaluation before this step's backward pass."""

@@ -263,8 +263,7 @@ class DynamicSteps:
         elif running is not None and self._is_second_model(running, arrival):
             return self._add_unseen(outer.network)
         elif running is not None and running.ends_before(arrival, self._loaders):
-            if fetched is None and running.outcome.fetched and running.shares_inputs(arrival):
-                fetched = running.outcome.fetched  # the same batch, once more
+            fetched = fetched or running.batch_repeated_by(arrival)
             self.end_step()
         elif running is not None and self._began_with_a_teacher(running, arrival):
             for member in running.group.members:
