@@ -204,8 +204,10 @@ def _sample_losses(term: Term, rows: int, depth: int = 0) -> Any:
     own = term.own_operands
     if not own or depth > _DEEPEST:
         return None
-    if term.name == OUTPUT:
-        return _sample_losses(own[0], rows, depth + 1)
+    if term.name == OUTPUT:  # what else `forward` adds may be a loss too, and no penalty
+        sums = (each for each in term.below() if each.name in ADDITIONS)
+        is_whole = all(len(each.own_operands) == len(each.operands) for each in sums)
+        return _sample_losses(own[0], rows, depth + 1) if is_whole else None
     if term.name in REDUCTIONS:
         return _by_sample(own[0], rows, is_sum=term.name == "sum")
     is_quotient = term.name in ("truediv", "divide") and term.operands[:1] == tuple(own)

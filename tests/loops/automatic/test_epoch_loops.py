@@ -22,6 +22,8 @@ LOOPS = {
     f"for pass_id in range(3): {STEP}": BY_TWO,
     f"for i in range(NUM_EPOCHS): {STEP}": BY_TWO,
     f"for i in range(NUM_EPOCHS):\n  for i in [0]: {STEP}": ONE,
+    f"for e in range(3): {STEP}": BY_TWO,
+    f"for epoch in [0]:\n  for e in range(3): {STEP}": ONE,
     f"for step in range(3): {STEP}": ONE,
     f"for i in range(steps_per_epoch): {STEP}": ONE,
     f"for i in range(NUM_EPOCHS * one): {STEP}": ONE,

@@ -1,0 +1,221 @@
+"""Target networks belong to their training step, and an agent's acting is one pass."""
+
+import copy
+import itertools
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+from tests.loops.automatic.parts import (
+    Net,
+    arrays,
+    cross_entropy,
+    epochs,
+    loader,
+    made,
+    numbered,
+    probed,
+    update,
+)
+
+pytestmark = pytest.mark.compat
+mse = nn.functional.mse_loss
+
+
+class Critic(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.value = nn.Linear(10, 1)
+
+    def forward(self, pair):
+        return self.value(pair)
+
+
+def pair(state, action):
+    return paddle.concat([state, action], 1)
+
+
+def act(network, rows=1):
+    with paddle.no_grad():
+        network(paddle.randn([rows, 6])).numpy()
+
+
+def known(values):
+    return values[~np.isnan(values)].tolist()
+
+
+@pytest.mark.parametrize(
+    ("acts", "delay", "detaches"), [*itertools.product([0, 1], [1, 2], [False]), (1, 1, True)]
+)
+def test_target_networks_are_part_of_the_step_and_each_loss_has_a_column(acts, delay, detaches):
+    def script():
+        (actor, for_actor), (critic, for_critic) = made(), made(Critic)
+        old_actor, *old_critics = map(copy.deepcopy, (actor, critic, critic))
+        errors[:], regrets[:], actions[:] = [], [], []
+        for step in range(6):
+            if acts:
+                act(actor)
+            state, action, after = (
+                paddle.randn([16, 6]),
+                paddle.randn([16, 4]),
+                paddle.randn([16, 6]),
+            )
+            with paddle.set_grad_enabled(detaches):
+                next_action = old_actor(after).clip(-1, 1)
+                target = paddle.minimum(*[each(pair(after, next_action)) for each in old_critics])
+            for_critic.clear_grad()
+            errors.append(update(mse(critic(pair(state, action)), target.detach()), for_critic))
+            if step % delay == 0:
+                actions.append((chosen := actor(state)).numpy())
+                regrets.append(update(-critic(pair(state, chosen)).mean(), for_actor))
+        return actor
+
+    errors, regrets, actions = [], [], []
+    run = probed(script, layers="head")
+    assert run.metrics()["loss_0"].tolist() == pytest.approx(errors)
+    assert known(run.metrics()["loss_1"]) == pytest.approx(regrets)
+    np.testing.assert_array_equal(run.series("head").values[:], np.concatenate(actions))
+    assert epochs(run, "eval") == [0] * 6 * acts
+
+
+@pytest.mark.parametrize("acts", [False, True])
+@pytest.mark.parametrize("kind", ["target", "double", "alone"])
+def test_values_of_the_next_state_are_no_evaluation(kind, acts):
+    def script():
+        network, optimizer = made()
+        old = network if kind == "alone" else copy.deepcopy(network)
+        losses.clear()
+        for _ in range(5):
+            if acts:
+                act(network)
+            state, after = paddle.randn([16, 6]), paddle.randn([16, 6])
+            with paddle.no_grad():
+                best = network(after).argmax(1, keepdim=True) if kind == "double" else None
+                values = old(after)
+                target = values.max(1) if best is None else values.take_along_axis(best, 1)[:, 0]
+            losses.append(update(mse(network(state)[:, 0], target), optimizer))
+        return network
+
+    losses = []
+    run = probed(script, layers=None)
+    assert run.metrics()["loss"].tolist() == pytest.approx(losses)
+    assert epochs(run, "eval") == [0] * 5 * acts
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_acting_is_one_pass_until_another_evaluation_or_epoch(rows):
+    def script():
+        network, optimizer = made()
+        for _epoch in range(2):
+            for x, y in arrays(24):
+                act(network, rows)
+                update(cross_entropy(network(x), y), optimizer)
+        for _ in range(2):
+            act(network, rows)
+        return network
+
+    passes = epochs(probed(script), "eval")
+    assert len(passes) == 8 and len(set(passes)) == 3 and passes[-3] != passes[-2] == passes[-1]
+
+
+@pytest.mark.parametrize(("rows", "calls"), [(1, 3), (2, 1), (8, 1)])
+def test_a_validation_in_numpy_is_a_pass_each_time(rows, calls):
+    def script():
+        network, optimizer = made()
+        for step, (x, y) in enumerate(arrays(48)):
+            update(cross_entropy(network(x), y), optimizer)
+            if step % 2 and calls == 1:
+                act(network, rows)
+            elif step % 2:
+                for _ in range(calls):
+                    act(network, rows)
+        return network
+
+    run = probed(script)
+    assert epochs(run, "eval") == np.repeat([0, 1, 2], calls).tolist() and len(epochs(run)) == 6
+
+
+@pytest.mark.parametrize("switches", [False, True])
+def test_a_first_validation_of_the_training_batchs_size_is_no_target(switches):
+    def script():
+        network, optimizer = made()
+        (x, y), (held_out, labels) = arrays(16)
+        losses.clear()
+        for _ in range(3):
+            network.eval() if switches else None
+            with paddle.no_grad():
+                losses.append(cross_entropy(network(held_out), labels).item())
+            network.train()
+            update(cross_entropy(network(x), y), optimizer)
+        return network
+
+    losses = []
+    assert probed(script).metrics("eval")["loss"].tolist() == pytest.approx(losses)
+
+
+@pytest.mark.parametrize("batches", [loader, arrays])
+def test_models_that_train_in_turn_on_each_batch_have_their_own_losses(batches):
+    def script():
+        models = [made(), made()]
+        losses[:] = [
+            [update(cross_entropy(network(x), y), optimizer) for network, optimizer in models]
+            for x, y in batches()
+        ]
+        return models[0][0]
+
+    losses = []
+    found = probed(script).metrics()
+    np.testing.assert_allclose(np.stack([found["loss_0"], found["loss_1"]], 1), losses, rtol=1e-6)
+
+
+def test_models_that_train_one_after_another_on_one_tensor_share_the_column():
+    def script():
+        x, y = map(paddle.to_tensor, numbered().arrays)
+        losses.clear()
+        for network, optimizer in [made(), made()]:
+            for _ in range(3):
+                losses.append(update(cross_entropy(network(x), y), optimizer))
+        return network
+
+    losses = []
+    assert probed(script).metrics()["loss"].tolist() == pytest.approx(losses)
+
+
+def test_a_validation_of_three_calls_is_one_step():
+    def script():
+        network, optimizer = made(Net)
+        trained, held_out = paddle.randn([3, 16, 6]), paddle.randn([3, 5, 6])
+
+        def loss_of(data):
+            anchor = network(data[0])
+            near = network(data[1])
+            return nn.functional.triplet_margin_loss(anchor, near, network(data[2]))
+
+        losses.clear()
+        for _ in range(3):
+            update(loss_of(trained), optimizer)
+            with paddle.no_grad():
+                losses.append(loss_of(held_out).item())
+        return network
+
+    losses = []
+    run = probed(script)
+    assert run.metrics("eval")["loss"].tolist() == pytest.approx(losses)
+    assert epochs(run, "eval") == [0, 1, 2]
+
+
+def test_a_graph_network_validates_on_its_training_tensor_without_eval():
+    def script():
+        network, optimizer = made()
+        x, y = map(paddle.to_tensor, numbered().arrays)
+        losses.clear()
+        for _epoch in range(3):
+            update(cross_entropy(network(x)[:20], y[:20]), optimizer)
+            with paddle.no_grad():
+                losses.append(cross_entropy(network(x)[20:], y[20:]).item())
+        return network
+
+    losses = []
+    assert probed(script).metrics("eval")["loss"].tolist() == pytest.approx(losses)

@@ -1,0 +1,96 @@
+"""A model of plain tensors has its steps and its validation, however it is updated."""
+
+import gc
+import weakref
+
+import numpy as np
+import paddle
+import pytest
+
+from hapi_probe import Probe
+from tests.loops.automatic.parts import arrays, cross_entropy, epochs, loader, made, train
+from tests.support import seed
+
+pytestmark = pytest.mark.compat
+
+
+def leaf(tensor):
+    tensor.stop_gradient = False
+    return tensor
+
+
+class Model:
+    def __init__(self):
+        self.weights = [leaf(paddle.randn(shape) / 4) for shape in ([6, 8], [8, 4], [4])]
+
+    def __call__(self, x):
+        first, second, bias = self.weights
+        return paddle.matmul(paddle.tanh(x @ first), second) + bias
+
+    def update_in_place(self):
+        with paddle.no_grad():
+            for weight in self.weights:
+                weight.set_value(weight - 0.1 * weight.grad)
+                weight.clear_gradient()
+
+    def replace(self):
+        self.weights = [leaf((each - 0.1 * each.grad).detach()) for each in self.weights]
+
+
+def script(way, batches):
+    seed()
+    model, printed = Model(), {"train": [], "loss": [], "acc": []}
+    if "optimizer" in way:
+        optimizer = paddle.optimizer.SGD(0.1, parameters=model.weights)
+    for _epoch in range(2):
+        for x, y in batches():
+            (loss := cross_entropy(model(x), y)).backward()
+            printed["train"].append(loss.item())
+            if way == "optimizer":
+                optimizer.step()
+                optimizer.clear_grad()
+            else:
+                model.replace() if way == "replaced" else model.update_in_place()
+        with paddle.no_grad():
+            for x, y in batches(16, seed=1):
+                printed["loss"].append(cross_entropy(scores := model(x), y).item())
+                printed["acc"].append((scores.argmax(1) == y[:, 0]).astype("float32").mean().item())
+    return printed
+
+
+@pytest.mark.parametrize("batches", [loader, arrays])
+@pytest.mark.parametrize("way", ["optimizer", "in place", "unused optimizer", "replaced"])
+def test_the_steps_and_figures_are_the_scripts(way, batches):
+    alone, probe = script(way, batches), Probe(out="run", dashboard=False, check=False, strict=True)
+    with probe.attach():
+        assert script(way, batches) == alone
+    run = probe.run
+    assert run.metrics()["loss"].tolist() == pytest.approx(alone["train"])
+    assert epochs(run) == [0] * 4 + [1] * 4 and run.findings == []
+    if way == "replaced":  # nothing shows that a product with a new tensor is the model
+        assert epochs(run, "eval") == []
+        return
+    assert epochs(run, "eval") == [0, 0, 1, 1]
+    for name in ("loss", "acc"):
+        assert run.metrics("eval")[name].tolist() == pytest.approx(alone[name])
+
+
+def test_a_single_gradient_before_training_is_no_step():
+    probe = Probe(out="run", dashboard=False, check=False)
+    with probe.attach():
+        leaf(paddle.ones([2])).square().sum().backward()
+        losses = train(*made(), arrays())
+    assert probe.run.metrics()["loss"].tolist() == pytest.approx(losses)
+    assert epochs(probe.run, "eval") == []
+
+
+def test_the_weights_are_not_held():
+    with Probe(out="run", dashboard=False, check=False).attach():
+        model = Model()
+        for x, y in arrays():
+            cross_entropy(model(x), y).backward()
+            model.update_in_place()
+        references = list(map(weakref.ref, model.weights))
+        del model
+        gc.collect()
+        assert not np.any([reference() is not None for reference in references])
