@@ -29,14 +29,17 @@ def parameters_of(optimizer: Optimizer) -> list[paddle.Tensor]:
     return listed
 
 
-def learning_rates(optimizers: Sequence[Optimizer]) -> dict[str, float]:
-    """Return the learning rates by name: `lr` for the first optimizer, then `lr_1` and so on."""
+def learning_rates(optimizers: Sequence[Optimizer], only: Any = None) -> dict[str, float]:
+    """Return the learning rates by name: `lr` for the first optimizer, then `lr_1` and so on.
+
+    With `only`, return just that optimizer's.
+    """
     rates = {}
     for number, optimizer in enumerate(optimizers):
         rate = getattr(optimizer, "_learning_rate", None)
         if isinstance(rate, paddle.optimizer.lr.LRScheduler):
             rate = rate()
-        if isinstance(rate, float | int):
+        if isinstance(rate, float | int) and (only is None or only is optimizer):
             rates[f"lr_{number}" if number else "lr"] = float(rate)
     return rates
 

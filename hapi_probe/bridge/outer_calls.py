@@ -301,10 +301,8 @@ def running_site(frame: FrameType | None = None) -> Site | None:
         if (role := (_roles.get(key) or _note_role(frame))[0]) is None:
             return None
         if role and len(places) < _SITE_DEPTH:
-            place = key, frame.f_lasti
-            if places:  # Python moves a caller's offset as it optimises the code
-                place = key, _positions.get(place) or _note_position(frame)
-            places.append(place)
+            # Not the offset, which Python moves as it optimises the code.
+            places.append((key, _positions.get((key, frame.f_lasti)) or _note_position(frame)))
         frame = frame.f_back
     return tuple(places)
 

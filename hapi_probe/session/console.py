@@ -51,14 +51,18 @@ class Console:
 
     def __init__(self, recorder: Recorder, schedule: Schedule, plan: Plan) -> None:
         self._recorder, self._schedule, self._plan = recorder, schedule, plan
+        self.found = ""  # what the automatic loop has found, to begin the first line with
         self._first_epochs: dict[str, int] = {}
         self._slowest: dict[str, tuple[str, float]] = {}
 
     def step_ended(self, record: FinishedStep, chosen: Sequence[str]) -> None:
         if record.mode not in self._first_epochs:
             # Only now are the tensors' sizes known.
-            if not self._first_epochs and self._is_new(record.mode):
-                text.say(self._opening(record, chosen))
+            is_first = not self._first_epochs and self._is_new(record.mode)
+            parts = self.found, self._opening(record, chosen) if is_first else ""
+            if line := "; ".join(filter(None, parts)):
+                text.say(line)
+            self.found = ""
             self._first_epochs[record.mode] = record.epoch
 
     def pass_ended(self, ended: Pass, slowest: tuple[str, float] | None) -> None:

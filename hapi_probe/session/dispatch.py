@@ -11,6 +11,7 @@ import paddle
 
 from hapi_probe.bridge import tensors, training
 from hapi_probe.bridge.calls import NetworkCalls
+from hapi_probe.bridge.gradients import learning_rates
 from hapi_probe.common.interrupts import finish_all
 from hapi_probe.errors import OUTSIDE_ERRORS, ProbeError, best_effort
 from hapi_probe.step import (
@@ -151,6 +152,9 @@ class Dispatcher:
         if handlers := self._handlers[event]:
             with self._clock:
                 self._call_each(handlers, (self.step, *args))
+        if event == "on_before_update" and self.step is not None and self.step.mode == "train":
+            # A loop may set the learning rate between its forward pass and its update.
+            self.step.metrics.update(learning_rates(self.setup.optimizers, args[0]))
 
     def loss_scaled(self, scaler: paddle.amp.GradScaler, loss: paddle.Tensor) -> None:
         if self.step is not None:

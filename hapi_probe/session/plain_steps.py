@@ -11,6 +11,7 @@ from typing import Any
 import paddle
 
 from hapi_probe.bridge import tensors, training
+from hapi_probe.bridge.gradients import learning_rates
 from hapi_probe.loader.batches import BatchTracker
 from hapi_probe.loader.source import weak_reference
 from hapi_probe.rerun.nonfinite.detector import NonFiniteDetector
@@ -130,6 +131,8 @@ class PlainSteps:
             self._call_timed(getattr(self._loop, event), self.step, *args)
         if event == "on_before_update":
             self._updates.append(weak_reference(args[0]))
+            if (setup := self._events.setup).model is None:  # as the `Dispatcher` does
+                self.step.metrics.update(learning_rates(setup.optimizers, args[0]))
             if self._detector is not None:
                 self._call_timed(self._detector.on_before_update, self.step, args[0])
 

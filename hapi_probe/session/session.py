@@ -204,6 +204,17 @@ class Session:
         """Add a call of the network that the loop has detected to `step`."""
         self._events.on_call(step, call)
 
+    def put_in_opening(self, words: str) -> bool:
+        """Have the console's first line begin with `words`. Return False unless that comes next."""
+        if self._console is None or self.passes.last_mode or self._waits_for_names:
+            return False
+        self._console.found = words
+        return True
+
+    @property
+    def _waits_for_names(self) -> bool:
+        return self.waits or self.capture.has_unknown_names
+
     def resubscribe(self) -> None:
         """Also watch the optimizer classes that were defined after the session opened."""
         self._events.subscribe()
@@ -319,7 +330,7 @@ class Session:
     def _step_finished(self, step: Step, record: FinishedStep) -> None:
         """Send a step's `record` on to the recorder, and take the folder if the wait is over."""
         recorder = self.recorder
-        if recorder.is_waiting and not (self.waits or self.capture.has_unknown_names):
+        if recorder.is_waiting and not self._waits_for_names:
             recorder.take_folder(together=step.recorded)
         if self._console is not None and not recorder.is_waiting:
             self._console.step_ended(record, self.capture.chosen)

@@ -6,6 +6,7 @@ import collections
 import sys
 import time
 from collections.abc import Callable, Hashable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 from hapi_probe.bridge import watcher
@@ -38,6 +39,7 @@ class Guess(NamedTuple):
     is_sure: bool  # the mode is certain; if not, record the step if either mode would
     site: Hashable = None  # the lines through which the script has called its network
     pass_length: int | None = None  # as in `Step`; None if no DataLoader feeds it
+    caller: FrameType | None = None  # of `forward`, which may be running already
 
 
 class Steps:
@@ -115,9 +117,7 @@ class Steps:
             every = options.every if self._is_validation(step) else options.eval_every
             step.first_of_pass = not guess.place or callable(every)
             step.data = (
-                self._data_of_line("eval", site=guess.site)
-                if batch is None
-                else self._data[batch.mode]
+                self._data_of_line("eval", guess=guess) if batch is None else self._data[batch.mode]
             )
         if mode == "train":
             step.metrics = learning_rates(setup.optimizers)
@@ -244,10 +244,11 @@ class Steps:
             clock.data = time.perf_counter() - clock.lap_start - clock.probe
 
     def _data_of_line(
-        self, mode: str, inputs: Sequence[Any] = (), site: Hashable = None
+        self, mode: str, inputs: Sequence[Any] = (), guess: Guess | None = None
     ) -> Identity | None:
         """Identify data that has no loader by the user's line of code. All training data is one."""
-        line = None if mode == "train" else line_of(sys._getframe())
+        site, caller = (None, None) if guess is None else (guess.site, guess.caller)
+        line = None if mode == "train" else line_of(caller or sys._getframe())
         datasets = self._recorder.datasets
         if site is not None and line is not None:
             return datasets.of_caller(line, site, self.next_training_number())

@@ -163,9 +163,9 @@ def test_a_script_trains_as_without_it():
     probed, alone = run("--layers", "seen", "--every", "1", "train.py"), python("train.py")
     assert probed.returncode == alone.returncode == 3, probed.stderr
     assert alone.stdout == probed.stdout and "level': 0" in alone.stdout
-    first, second, *_ = (line for line in probed.stderr.splitlines() if "hapi-probe: " in line)
+    first, *_ = (line for line in probed.stderr.splitlines() if "hapi-probe: " in line)
     (folder,) = Path("runs").iterdir()
-    assert folder.name in first and "found the network Net" in second
+    assert folder.name in first and "hapi-probe: found the network Net" in first
     assert epochs(open_run(folder)) == [0] * 4
     assert_true_indices(open_run(folder))
 

@@ -139,6 +139,11 @@ def test_the_advice_on_logits_repairs_the_run():
     assert right.codes == [] and hits[1] > hits[0]
 
 
+class Linear(nn.Linear):
+    def forward(self, x):
+        return F.softmax(super().forward(x))
+
+
 def masked(p, y):
     return (with_logits(p, y, reduction="none") * (y < 2).astype("float32")).mean()
 
@@ -152,6 +157,7 @@ def masked(p, y):
         "log of softmax": (dense(3, nn.Softmax()), lambda p, y: F.nll_loss(p.log(), y), CLASS),
         "divergence": (dense(3, nn.LogSoftmax()), divergence, CLASS),
         "probabilities": (dense(3, nn.Softmax()), no_softmax, CLASS),
+        "own Linear": (dense(3, Linear(3, 3)), no_softmax, CLASS),
         "smoothed": (dense(3), nn.CrossEntropyLoss(label_smoothing=0.1), CLASS),
         "noisy targets": (dense(1, nn.Sigmoid()), nn.MSELoss(), column(BIT + X[:, 0] / 10)),
         "rescaled": (dense(1, nn.Tanh()), lambda p, y: F.mse_loss(9 * p, y), column(VALUE)),

@@ -180,3 +180,19 @@ def test_an_evaluation_before_training_has_its_loss_as_later_ones_do():
         executor.run(parts.test, {"x": x, "y": y})
         same += executor.run(parts.main, {"x": x, "y": y}, [parts.loss])
     assert probe.run.metrics("eval")["loss"].tolist() == pytest.approx(np.ravel(same))
+
+
+def test_an_agents_acting_between_updates_is_one_pass():
+    executor, probe = static.Executor(), Probe(out="run", dashboard=False)
+    main, startup = static.Program(), static.Program()
+    with paddle.utils.unique_name.guard(), static.program_guard(main, startup):
+        values = nn.Linear(6, 2)(static.data("x", [None, 6]))
+        acting = main.clone()
+        paddle.optimizer.SGD(0.01).minimize(values.square().mean())
+    x, _ = numbered(8).arrays
+    with static.scope_guard(static.Scope()), probe.attach():
+        executor.run(startup)
+        for _ in range(4):
+            executor.run(acting, {"x": x[:1]})
+            executor.run(main, {"x": x})
+    assert epochs(probe.run, "eval") == [0] * 4 and len(epochs(probe.run)) == 4

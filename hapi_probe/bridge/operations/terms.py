@@ -28,6 +28,7 @@ _COPIES = frozenset(
     (*lineage.RESHAPES, "cast", "clone", "detach", "contiguous", "assign", "copy_to", "to_tensor")
 )
 BINARY_LOSSES = ("bce_loss", "sigmoid_cross_entropy_with_logits")
+_LOSSES = frozenset((CROSS_ENTROPY, LIKELIHOOD, *BINARY_LOSSES))
 # These compare a prediction with a label.
 _COMPARISONS = frozenset(("sub", "subtract", "huber_loss", *BINARY_LOSSES))
 ARGMAX, _EQUALITIES, PRODUCTS = "argmax", ("eq", "equal"), ("mul", "rmul", "multiply")
@@ -113,17 +114,19 @@ class TermTracer:
         self.rows = 0
         self.has_square_output = False  # the batch may be on an output's first or second axis
         self.has_unseen_output = False  # another network has run, whose outputs are not followed
+        self.has_left = False  # a tensor was turned into an array since the latest `follow`
         self._on_fault, self._watcher = on_fault, Watcher(self._install)
         self._of_tensors: dict[int, tuple[weakref.ref[Any], Term]] = {}
         self._lineage = lineage.Lineage()
         self._names: frozenset[str] | None = None
         self._outputs: list[paddle.Tensor] = []  # kept only while every operation is watched
         self._on_loss: Callable[[Any, Any], None] | None = None
-        self._is_busy = False
+        self._has_inner_scores = self._is_busy = False
 
     def follow(self, outputs: Iterable[tuple[Any, Any]], rows: int, names: Any) -> None:
         """Follow these `(name, tensor)` outputs through the operations in `names` (None: all)."""
-        self.pause()
+        self._watcher.stop()
+        self._has_inner_scores, self.has_left = self._on_loss is not None, False
         if rows != self.rows:
             self._lineage.begin([], rows)
             for term in self.terms:  # their rows are those of another batch
@@ -145,7 +148,7 @@ class TermTracer:
 
         It may `follow` the scores, so that the loss becomes a term.
         """
-        self._on_loss = on_loss
+        self._on_loss, self._has_inner_scores = on_loss, False
         self._watcher.start()
 
     def add_rows(self, tensor: Any) -> None:
@@ -162,21 +165,28 @@ class TermTracer:
         for term in self.terms:
             term.value = term.scored = term.mask = term.compared = None
         self.terms, self._of_tensors, self._outputs, self.rows = [], {}, [], 0
-        self.has_square_output = self.has_unseen_output = False
+        self.has_square_output = self.has_unseen_output = self.has_left = False
 
     def term_of(self, tensor: Any) -> Term | None:
         known = self._of_tensors.get(id(tensor))
         return known[1] if known is not None and known[0]() is tensor else None
 
     def _install(self, watcher: Watcher) -> None:
-        for owner, attribute, name in _losses() if self._on_loss else _operations(self._names):
+        is_waiting = self._on_loss is not None and not self._has_inner_scores
+        for owner, attribute, name in _losses() if is_waiting else _operations(self._names):
             watcher.wrap(owner, attribute, functools.partial(self._around, name))
+        if self._on_loss is None:
+            watcher.wrap(paddle.Tensor, "numpy", self._to_numpy)
+
+    def _to_numpy(self, convert: Any, /, *args: Any, **named: Any) -> Any:
+        self.has_left |= not self._is_busy
+        return convert(*args, **named)
 
     def _around(self, name: str, operation: Any, /, *args: Any, **named: Any) -> Any:
         if self._is_busy or len(self.terms) > _MOST_TERMS:
             return operation(*args, **named)
         given = lineage.tensor_arguments(args, named)
-        if self._on_loss is not None:
+        if self._on_loss is not None and name in _LOSSES:
             with best_effort(f"watching {name}", self._on_fault, expected=OUTSIDE_ERRORS):
                 self._on_loss(*given[:2])
         operands = tuple(map(self.term_of, given))
@@ -270,9 +280,11 @@ class TermTracer:
         picks = [n for n, its_name in enumerate(names) if its_name in (ARGMAX, *_THRESHOLDS)]
         if len(picks) > 1 and not self.has_unseen_output:  # one of them may be of one-hot labels
             picks = [n for n in picks if operands[n].own_operands]  # type: ignore[union-attr]
-        if len(picks) == 1 and len(given) == 2 and set(map(tensors.count_of, given)) == {self.rows}:
-            pair = given if picks == [0] else given[::-1]
-            way = ARGMAX if names[picks[0]] == ARGMAX else THRESHOLD
+        if len(picks) != 1 or len(given) != 2 or len(set(map(tensors.count_of, given))) != 1:
+            return
+        pair = given if picks == [0] else given[::-1]
+        way = ARGMAX if names[picks[0]] == ARGMAX else THRESHOLD
+        if self._is_binary(pair[0]) if way == THRESHOLD else tensors.count_of(pair[0]) == self.rows:
             compared = tuple(map(tensors.snapshot, pair))
             self.terms.append(Term(name, way, has_output=False, compared=compared))
 
@@ -334,8 +346,7 @@ def _operations(names: frozenset[str] | None) -> list[tuple[Any, str, str]]:
 
 @functools.cache
 def _losses() -> list[tuple[Any, str, str]]:
-    names = frozenset((CROSS_ENTROPY, LIKELIHOOD, *BINARY_LOSSES))
-    return [each for each in _operations(names) if each[2] in names]
+    return [each for each in _operations(_LOSSES) if each[2] in _LOSSES]
 
 
 def _settings(value: Any, rows: int) -> Any:

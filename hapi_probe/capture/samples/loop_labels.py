@@ -62,12 +62,16 @@ def answers_in(
     """
     scored = [term for term in terms if term.scored is not None and term.has_output]
     of_loss = _of_loss(scored[0], terms) if len(scored) == 1 else None
-    compared = (
+    of_binary = _of_binary_loss(terms)
+    compared = [
         Answers(_flat(term.compared[1]), _flat(term.compared[0]), None, term.settings == THRESHOLD)
         for term in terms
         if term.compared and not term.has_output
-    )
-    if explicit := [*of_metrics, *compared]:
+    ]
+    explicit = [*of_metrics, *(each for each in compared if not each.is_binary)]
+    if not (explicit or scored):  # or else the threshold is of a second head
+        explicit = [each for each in compared if _are_binary_labels(each.labels, of_binary)]
+    if explicit:
         if not all(explicit[0].agrees_with(other) for other in explicit):
             return None
         # The loss's version also knows which labels are ignored.
@@ -76,7 +80,7 @@ def answers_in(
     # A margin or a prior may be added for the loss alone, or for the predictions alone.
     before = (each for term in scored for each in term.below() if each.name != "getitem")
     is_adjusted = any(map(_adjusts, before if scored else terms))
-    found = of_loss if len(scored) == 1 else _of_binary_loss(terms) or as_in_training()
+    found = of_loss if len(scored) == 1 else of_binary or as_in_training()
     if found is None:
         return None
     if found.is_binary:
@@ -103,6 +107,12 @@ def _with_own_threshold(found: Answers, terms: Sequence[Term]) -> Answers:
     if own and all(np.array_equal(own[0], each) for each in own) and np.isin(own[0], (0, 1)).all():
         return found._replace(predictions=own[0])
     return found._replace(counts=np.zeros(len(found.labels), bool))
+
+
+def _are_binary_labels(labels: np.ndarray, of_loss: Answers | None) -> bool:
+    if of_loss is None:
+        return bool(np.isin(labels, (0, 1)).all())
+    return np.array_equal(labels, of_loss.labels)
 
 
 def _binary_loss(terms: Sequence[Term]) -> Term | None:

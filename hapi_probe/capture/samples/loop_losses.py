@@ -63,6 +63,7 @@ class LoopLosses:
         self._outputs: dict[Any, paddle.Tensor] = {}  # by their network's class, and their part
         self._roots: list[Term | None] = []  # what backward was called on
         self._of_metric: list[Answers] = []
+        self._inner: list[paddle.Tensor] = []  # the scores of each loss inside `forward`
         self._watched: collections.Counter[str] = collections.Counter()  # steps, by mode
         # `_has_changed` means that the last training step did not compute the learned formula.
         self._learns = self._has_changed = False
@@ -86,8 +87,8 @@ class LoopLosses:
 
     def _on_inner_loss(self, rows: int, given: list[Any], scores: Any, labels: Any) -> None:
         """Follow the scores of a loss inside `forward`, if its labels were `given` to that call."""
+        self._inner.append(scores.detach())
         if any(tensors.first_length(one) == rows and holds_values(one, labels) for one in given):
-            self._outputs[_INNER_SCORES] = scores.detach()
             self._tracer.follow([(_INNER_SCORES, scores)], rows, self._names)
             self._tracer.add_rows(scores)  # they are in the order of the labels
 
@@ -102,6 +103,7 @@ class LoopLosses:
         return len(outputs) == self._recent.maxlen
 
     def on_return(self, step: Step, call: Call, output: Any) -> None:
+        self._tracer.pause()
         if len(step.calls) > _MOST_CALLS:
             return self.stop()
         found, formula = {}, self._learned.formula
@@ -128,14 +130,19 @@ class LoopLosses:
         if self._outputs:
             self._of_metric.append(answers)
 
-    def has_figure(self) -> bool:
-        """Return True if the running step has computed a number, or compared with its labels."""
-        terms = self._tracer.terms
-        return bool(self._of_metric) or any(t.is_number or t.scored or t.compared for t in terms)
+    def has_figure(self, or_numpy: bool) -> bool:
+        """Return True if the running step has computed a number, or compared with its labels.
+
+        With `or_numpy`, it is enough that the script has turned a tensor into an array.
+        """
+        if self._of_metric or (or_numpy and self._tracer.has_left):
+            return True
+        return any(term.is_number or term.scored or term.compared for term in self._tracer.terms)
 
     def stop(self) -> None:
         self._tracer.forget()
         self._outputs, self._roots, self._of_metric, self._learns = {}, [], [], False
+        self._inner = []
 
     def on_step_end(self, step: Step) -> None:
         try:
@@ -152,7 +159,7 @@ class LoopLosses:
         if self._learns:
             self._learn(step)
         as_in_training = functools.partial(self._as_in_training, step)
-        answers = answers_in(terms, self._of_metric, as_in_training, step.calls)
+        answers = answers_in(self._terms_of_outputs(), self._of_metric, as_in_training, step.calls)
         found = None if learned.formula is None or not rows else learned.formula.find(terms, rows)
         if step.mode == "train":
             if not any(self._roots) and (unused := found or cross_entropy_alone(terms, rows)):
@@ -177,13 +184,28 @@ class LoopLosses:
             if own and (labels is None or not is_reordered(np.ravel(labels), step.calls[0].batch)):
                 step.per_sample[batches.pop()] = own
 
+    def _terms_of_outputs(self) -> list[Term]:
+        """Return the terms, without a loss inside `forward` unless it alone scores an output.
+
+        A margin may have been added to its scores, or they may be those of an auxiliary head.
+        """
+        terms, inner = self._tracer.terms, self._inner
+        if not inner or (
+            len(inner) == 1
+            and any(tensors.share_memory(inner[0], one) for one in self._outputs.values())
+        ):
+            return terms
+        return [t for t in terms if not any(o.settings == _INNER_SCORES for o in t.own_operands)]
+
     def _learn(self, step: Step) -> None:
         learned, terms, rows = self._learned, self._tracer.terms, self._tracer.rows
         if step.mode != "train":
             roots = [paddles_loss(terms)]
         elif roots := self._roots:
             learned.has_trained = True
-            learned.labels = LabelPlace.of(terms, self._outputs, step.calls[0].batch)
+            learned.labels = LabelPlace.of(
+                self._terms_of_outputs(), self._outputs, step.calls[0].batch
+            )
         else:
             return
         known = [root for root in roots if root is not None and root.has_output]

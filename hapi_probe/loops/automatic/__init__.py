@@ -2,7 +2,8 @@
 
 - `loop.py` connects the parts, and `lazy_session.py` opens the session at the first step.
 - `dynamic.py`, `programs.py` and `serving.py` find the steps of networks, programs and predictors.
-- `boundaries.py` decides where a dynamic step ends. `script_loops.py` reads the script's loops.
+- `boundaries.py` decides where a dynamic step ends, from the calls that `arrivals.py` describes.
+- `script_loops.py` finds the loop around a call.
 - `bare_tensors.py` has the steps that call no layer.
 - `training_events.py` gives each backward pass and update to its steps, which makes them training.
 - `pending.py` holds each ended step, with its `evidence.py`, until its mode and epoch are known.

@@ -10,22 +10,15 @@ from hapi_probe.record import is_learning_rate
 _MOST_ORIGINS = 256
 
 
-def is_acting(rows: int | None, trained_rows: int | None) -> bool:
-    """Return True if a call has far fewer rows than are trained on, as when an agent acts."""
-    return 0 < 3 * (rows or 0) < (trained_rows or 0)
-
-
 class Acting:
-    """Tells whether a step without a loader acts: on few rows, with no figure, in training's loop.
+    """Tells whether a step without a loader acts: on one sample, with no figure, beside training.
 
-    A validation of one sample at a time has a loop of its own, and one of a few rows is rare.
+    A validation of one sample at a time has a loop of its own.
     """
 
     def __init__(self) -> None:
         self._stacks: dict[Origin, script_loops.Stack] = {}
         self._trained: script_loops.Stack = []  # where the latest training step began
-        self._trained_rows = 0
-        self._updates = 0  # training steps since the latest step of another mode
 
     def begins(self, origin: Origin) -> None:
         """Note where the script is, as a step begins without a loader."""
@@ -36,12 +29,9 @@ class Acting:
         """Return True if this step acts. Pass each step that is stored, in order."""
         stack, step = self._stacks.get(outcome.origin, []), outcome.step
         if mode == "train":
-            self._trained, self._trained_rows = stack, step.batch_size
-            self._updates += 1
+            self._trained = stack
             return False
-        is_rare, self._updates = self._updates > 1 and step.batch_size > 1, 0
-        has_figure = not all(map(is_learning_rate, step.metrics))
-        if is_rare or has_figure or not is_acting(step.batch_size, self._trained_rows):
+        if step.batch_size != 1 or not all(map(is_learning_rate, step.metrics)):
             return False
         loop = script_loops.innermost_loop(stack)
         return loop is not None and loop.surrounds(self._trained)

@@ -15,16 +15,20 @@ from hapi_probe.bridge.outer_calls import OuterCall, running_site
 from hapi_probe.bridge.watcher import Watcher
 from hapi_probe.common.lines import users_frame
 from hapi_probe.loops.automatic import script_loops
-from hapi_probe.loops.automatic.boundaries import Arrival, StepOwner
+from hapi_probe.loops.automatic.arrivals import Arrival
+from hapi_probe.loops.automatic.boundaries import StepOwner
+from hapi_probe.loops.automatic.epochs import is_once_an_epoch
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.loops.automatic.loaders import Loaders
 from hapi_probe.loops.automatic.networks import BareTensors
+from hapi_probe.loops.automatic.pending import PendingSteps
 from hapi_probe.step import Call
 
 # The operations with which a model of plain tensors may begin.
 _FIRST_OPERATIONS = frozenset(("matmul", "linear", "linear_v2", "conv2d", "embedding"))
 _MOST_SEARCHES = 4
+_MOST_DEMONSTRATIONS = 4  # of a gradient, each with new tensors
 
 
 class BareTensorSteps:
@@ -40,14 +44,16 @@ class BareTensorSteps:
         lazy_session: LazySession,
         loaders: Loaders,
         failures: Failures,
+        pending: PendingSteps,
         is_active: Callable[[], bool],
     ) -> None:
         self._owner, self._lazy_session, self._loaders = owner, lazy_session, loaders
-        self._failures, self._is_active = failures, is_active
+        self._failures, self._pending, self._is_active = failures, pending, is_active
         self._watcher = Watcher(self._install, lasting=True)
         self._network: BareTensors | None = None  # set at the first training step
         self._first: weakref.ref[Any] | None = None  # the weight that a batch meets first
-        self._searches = 0
+        self._trained: weakref.ref[Any] | None = None  # the latest batch to meet it for a gradient
+        self._searches = self._steps = 0
 
     def open(self) -> None:
         training.preparers.append(self._before_event)
@@ -58,13 +64,15 @@ class BareTensorSteps:
 
     def forget(self) -> None:
         self._watcher.stop()
-        self._network, self._first, self._searches = None, None, 0
+        self._network = self._first = self._trained = None
+        self._searches = self._steps = 0
 
     def on_first_call(self) -> None:
         """Stop, and end any step of bare tensors, now that the script has called a network."""
         self.stop()
         if self._network is not None:
             self._owner.end_step()
+            self._pending.drop_undecided()  # those only demonstrated a gradient
             self._owner.groups.recent = []
 
     def _before_event(self, event: str, losses: Sequence[Any]) -> None:
@@ -76,6 +84,10 @@ class BareTensorSteps:
             if (network := self._network or self._find_network(losses)) is None:
                 return
             self._owner.end_step()
+            self._steps += 1
+            is_replaced = any(weight() is None for weight in network.weights)
+            if is_replaced and self._steps > _MOST_DEMONSTRATIONS:  # `w = w - rate * w.grad`
+                self._pending.updated(None)
             outer = OuterCall(network, Call(network, (), {}), ())
             if begun := self._owner.begin_step(arrival := Arrival.of(outer, self._loaders), None):
                 begun.called(arrival)
@@ -102,8 +114,6 @@ class BareTensorSteps:
                 watcher.wrap(owner, attribute, self._operate)
 
     def _operate(self, operation: Any, /, *args: Any, **named: Any) -> Any:
-        if paddle.is_grad_enabled() and self._first is not None:
-            return operation(*args, **named)
         call = None
         with self._failures, self._lazy_session.guarded("following plain tensors"):
             call = self._begin_call(lineage.tensor_arguments(args, named))
@@ -118,8 +128,21 @@ class BareTensorSteps:
             return None
         if self._first is None and given[0].stop_gradient:
             self._first = next((each for each in network.weights if each() is given[1]), None)
-        if self._first is None or self._first() is not given[1] or paddle.is_grad_enabled():
+        if self._first is None or self._first() is not given[1]:
+            return None
+        if paddle.is_grad_enabled():
+            self._trained = weakref.ref(given[0])
+        if paddle.is_grad_enabled() or self._is_just_trained(given[0]):
             return None
         call, site = Call(network, (given[0],), {}), running_site(users_frame(sys._getframe()))
         self._owner.add_call(OuterCall(network, call, site or ()))
         return call
+
+    def _is_just_trained(self, batch: Any) -> bool:
+        """Return True if `batch` may be that of the running training step, once more."""
+        running = self._owner.open_step
+        if running is None or not running.outcome.ran_backward or self._loaders.fresh:
+            return False
+        if (fetched := running.outcome.fetched) is not None:
+            return bool(batch.shape[:1] == [fetched.batch.size])
+        return not is_once_an_epoch() and (self._trained is None or self._trained() is batch)

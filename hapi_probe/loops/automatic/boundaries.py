@@ -8,87 +8,24 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import paddle
 from paddle.nn import Layer
 
 from hapi_probe.bridge import tensors, training
 from hapi_probe.bridge.memory import GraphMark
 from hapi_probe.bridge.outer_calls import OuterCall, Site
 from hapi_probe.loader.recent import arrays_of
-from hapi_probe.loops.automatic.acting import is_acting
+from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.epochs import is_once_an_epoch
 from hapi_probe.loops.automatic.evidence import ModeEvidence
-from hapi_probe.loops.automatic.loaders import Fetched, LoaderPass, Loaders, Origin
+from hapi_probe.loops.automatic.loaders import Fetched, LoaderPass, Loaders
 from hapi_probe.loops.automatic.metrics import Objectives
 from hapi_probe.loops.automatic.networks import BareTensors, Group, Groups
 from hapi_probe.loops.automatic.script_loops import collects_outputs
 from hapi_probe.step import Call
 
 _CALLS_COMPARED = 8
-
-
-@dataclass(slots=True)
-class Arrival:
-    """A call of a network that is about to run, with what is known of its mode and inputs."""
-
-    outer: OuterCall
-    inputs: list[Any]
-    rows: int | None
-    training: bool  # the network's mode
-    has_gradient: bool
-    in_a_graph: bool  # an input was computed, with gradients, from something else
-    asks_input_gradient: bool
-    fetched: Fetched | None  # the waiting batch that holds one of the input tensors
-    origin: Origin
-    place: tuple[int, Site]  # the network's id, and where it is called
-
-    @classmethod
-    def of(cls, outer: OuterCall, loaders: Loaders) -> Arrival:
-        inputs = tensors.arrays_in([*outer.call.args, *outer.call.kwargs.values()])
-        leaves = {one.is_leaf for one in inputs if not getattr(one, "stop_gradient", True)}
-        # A container of networks is often left in its first mode.
-        training = (outer.network if outer.call.partial else outer.call.layer).training  # type: ignore[union-attr]
-        has_gradient = paddle.is_grad_enabled()
-        return cls(
-            outer,
-            inputs,
-            tensors.first_length(inputs),
-            training,
-            has_gradient,
-            False in leaves,
-            True in leaves,
-            loaders.holding(inputs),
-            Origin(id(outer.network), training, has_gradient, True in leaves, outer.site),
-            (id(outer.network), outer.site),
-        )
-
-    def known_mode(self, loaders: Loaders) -> str | None:
-        """Return the mode of the latest step that began with a call like this one, if any did."""
-        return loaders.feed_of(self.fetched).modes.get(self.origin)
-
-    @property
-    def looks_like_training(self) -> bool:
-        return self.training and self.has_gradient and not self.asks_input_gradient
-
-    def likely_mode(self, group: Group, fetched: Fetched | None, has_trained: bool) -> str:
-        """Guess the mode of a step that begins with this call, when no earlier step shows it.
-
-        Only the listeners use the guess. `PendingSteps` decides the mode that is stored.
-        """
-        if self.looks_like_training:
-            return "train"
-        is_trainable = self.has_gradient and group.holders(self.outer.network)
-        is_first = is_trainable and not has_trained and not self.asks_input_gradient
-        return "train" if is_first and fetched is not None and fetched.source.shuffles else "eval"
-
-    def is_ambiguous(self, group: Group) -> bool:
-        """Return True if the guess of `likely_mode` may well be wrong for this call."""
-        if self.has_gradient:
-            return bool(group.optimizers) and not self.looks_like_training
-        return any(each.training and group.holders(each) for each in group.members)
 
 
 class _Counts(NamedTuple):
@@ -115,7 +52,7 @@ class OpenStep:
         outcome: ModeEvidence,
         group: Group,
         objectives: Objectives,
-        has_figure: Callable[[], bool],
+        has_figure: Callable[[bool], bool],
     ) -> None:
         self.outcome, self.group, self.step = outcome, group, outcome.step
         self._objectives, self._has_figure = objectives, has_figure
@@ -134,7 +71,7 @@ class OpenStep:
         self._is_closure = False  # it runs inside an update, which may have other such steps
         self._differentiates = False  # a call in train mode asked for its input's gradient
         self._updated: set[int] = set()
-        self._sites: dict[tuple[int, Site], _Counts] = {}  # by the network's id, and the line
+        self._sites: dict[Site, _Counts] = {}
         self._networks: dict[int, Layer] = {}
         self._manners: dict[int, _Manner] = {}
 
@@ -142,7 +79,7 @@ class OpenStep:
         if not self._sites and self.outcome.fetched is None and len(arrival.inputs) == 1:
             given = arrival.inputs[0]
             self.may_be_unbatched = given.ndim == 1 and "float" in tensors.dtype_name(given)
-        self._sites[arrival.place] = self.counts
+        self._sites[arrival.outer.site] = self.counts
         manner = _Manner(arrival.training, arrival.has_gradient, arrival.rows, self.counts)
         self._manners[id(arrival.outer.network)] = manner
         self.has_graph |= arrival.has_gradient
@@ -185,7 +122,8 @@ class OpenStep:
         """Return the losses whose gradients were not discarded, by column name."""
         first = self.cleared_losses if self.cleared_losses < len(self.losses) else 0
         terms, by = self.losses[first:], self._minimised_by[first:]
-        return self._objectives.columns(terms, by, self.outcome.epoch)
+        is_partial = bool(by) and len(self._updated) < len(self.group.optimizers)
+        return self._objectives.columns(terms, by, self.outcome.epoch, is_partial)
 
     def let_go_of_outputs(self) -> None:
         """Replace `outputs` with a `GraphMark`, which shows if a backward pass reaches them."""
@@ -260,7 +198,8 @@ class OpenStep:
             return False
         if self._known_mode == "train" and arrival.known_mode(loaders) == "eval":
             return True
-        if self.goes_on_with(arrival):
+        has_acted = self.outcome.fetched is None and earlier.rows == 1 != arrival.rows
+        if self.goes_on_with(arrival) or (has_acted and loaders.fresh is None):
             return False
         other = loaders.fresh if arrival.fetched is None else arrival.fetched.source
         source = self.outcome.source
@@ -304,7 +243,7 @@ class OpenStep:
             if self._has_guessed_labels_for(arrival, earlier):
                 return False
             if not self.is_midway or source.is_exhausted:
-                return not (arrival.in_a_graph and arrival.place not in self._sites)
+                return not (arrival.in_a_graph and arrival.outer.site not in self._sites)
             if arrival.fetched is not None:  # two loaders may feed one loss
                 other = arrival.fetched.source
                 return other.feed is source.feed or (self._is_new(other) and earlier is not None)
@@ -313,7 +252,7 @@ class OpenStep:
             return True
         if self._updated and not has_loader and training.is_inside_update():
             return True  # the first call of another optimizer's closure
-        if (then := self._sites.get(arrival.place)) is not None:
+        if (then := self._sites.get(arrival.outer.site)) is not None:
             return self._is_next_batch(arrival, then, has_loader, loaders)
         if arrival.in_a_graph:
             return False
@@ -350,9 +289,11 @@ class OpenStep:
 
         `then` is what `counts` was at that line's previous call.
         """
-        if self.counts.updates > then.updates:
-            return True
-        is_first = arrival.place == (self.outcome.origin.network, self.outcome.origin.site)
+        if self.counts.updates > then.updates:  # unless the next of several models has the batch
+            network = arrival.outer.network
+            is_next_model = network in self.group and id(network) not in self._networks
+            return not (is_next_model and self.shares_inputs(arrival))
+        is_first = arrival.outer.site == self.outcome.origin.site
         had_backward = self.counts.backward > then.backward
         if arrival.in_a_graph and not had_backward and self.shares_inputs(arrival):
             return False  # a recurrent cell, given its state
@@ -388,6 +329,9 @@ class OpenStep:
         if is_one_loss and (self._differentiates or arrival.asks_input_gradient):
             return False  # a physics-informed loss has a call for each set of points
         if self.step.mode != "train":
+            is_like_before = self.has_graph and len(self._sites) < self.outcome.usual_lines
+            if is_like_before and self._known_mode == "eval" and self.shares_inputs(arrival):
+                return False  # as an agent's `value(x)` and `policy(x)`, with gradients left on
             return arrival.outer.call.layer is self.step.calls[0].layer or arrival.has_gradient
         is_alone = len(self._networks) == 1
         has_moved_on = is_alone and self.counts.backward > earlier.counts.backward
@@ -397,11 +341,11 @@ class OpenStep:
         """Return True if `arrival`, of a network that this step has not called, is none of its."""
         if self._known_mode == "eval":
             return arrival.has_gradient or len(self._sites) >= self.outcome.usual_lines
-        if self._updated and not arrival.has_gradient and is_acting(arrival.rows, rows):
+        if self._updated and not arrival.has_gradient and _is_acting(arrival.rows, rows):
             return True
         if arrival.outer.network not in self.group:
             return not self._awaits_backward
-        return arrival.has_gradient and not self.has_graph and is_acting(rows, arrival.rows)
+        return arrival.has_gradient and not self.has_graph and _is_acting(rows, arrival.rows)
 
     def _needs(self, arrival: Arrival, rows: int | None, earlier: _Manner | None) -> bool:
         """Return True if this step, which ran without gradients, has yet to use its outputs.
@@ -410,13 +354,14 @@ class OpenStep:
         loss. Targets are computed on as many `rows` as are trained on, by a network that is in
         train mode or is never trained.
         """
-        if self._known_mode != "train" and (self.step.metrics or self._has_figure()):
+        is_trained = all(map(self.group.holders, self._networks.values()))
+        if self._known_mode != "train" and (self.step.metrics or self._has_figure(is_trained)):
             return False
         if not arrival.has_gradient and len(self._sites) < self.outcome.usual_lines:
             return True
         if self._known_mode == "eval" or rows == 1 or rows != arrival.rows:
             return False
-        if not all(map(self.group.holders, self._networks.values())):
+        if not is_trained:
             return arrival.looks_like_training or earlier is None
         if earlier is None:
             return not (arrival.has_gradient or self.group.holders(arrival.outer.network))
@@ -443,3 +388,8 @@ class StepOwner(Protocol):
     def end_step(self) -> None: ...
 
     def end_call(self) -> None: ...
+
+
+def _is_acting(rows: int | None, trained_rows: int | None) -> bool:
+    """Return True if a call has far fewer rows than are trained on, as when an agent acts."""
+    return 0 < 3 * (rows or 0) < (trained_rows or 0)

@@ -17,8 +17,9 @@ from hapi_probe.bridge.patch import Patches
 from hapi_probe.errors import DataError, ProbeError
 from hapi_probe.loader.every import in_reader_thread
 from hapi_probe.loops.automatic import metrics
+from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.bare_tensors import BareTensorSteps
-from hapi_probe.loops.automatic.boundaries import Arrival, OpenStep
+from hapi_probe.loops.automatic.boundaries import OpenStep
 from hapi_probe.loops.automatic.capture import Captures
 from hapi_probe.loops.automatic.dropped import Dropped
 from hapi_probe.loops.automatic.failures import Failures
@@ -30,7 +31,7 @@ from hapi_probe.loops.automatic.pending import PendingSteps
 from hapi_probe.loops.automatic.training_events import TrainingEvents
 from hapi_probe.step import Call
 
-_OUTPUTS_FOLLOWED = 16
+_OUTPUTS_FOLLOWED, _FIRST_OUTPUTS = 16, 2
 
 
 class DynamicSteps:
@@ -54,7 +55,7 @@ class DynamicSteps:
         self._last: tuple[Any, Fetched | None] = ((), None)  # the latest step's site and batch
         self._captures = Captures(lazy_session)
         self.objectives = metrics.Objectives()
-        self._bare = BareTensorSteps(self, lazy_session, loaders, failures, is_active)
+        self._bare = BareTensorSteps(self, lazy_session, loaders, failures, pending, is_active)
         self._metrics = OwnMetrics(lazy_session, pending, is_active, self._captures.on_metric)
         self.events = TrainingEvents(self, lazy_session, loaders, pending, self._metrics.watch)
         self._calls: OuterCalls | None = None
@@ -135,8 +136,10 @@ class DynamicSteps:
             return
         step, is_tensor = running.step, type(output) is paddle.Tensor
         call.output = output if (keeps_outputs := step.keeps_outputs) else None
+        # Without a loader, a call that the loss leaves out may follow the one that it uses.
+        first = () if running.outcome.fetched else running.outputs[:_FIRST_OUTPUTS]
         if is_tensor and call.has_gradient:
-            running.outputs = [output]
+            running.outputs = [*first, output]
         if running.may_be_unbatched:
             running.count_rows(call, output)
         if keeps_outputs or not is_tensor:
@@ -145,10 +148,9 @@ class DynamicSteps:
                     step.metrics.update(metrics.of_output(output, call.size))
                 if step.keeps_samples:
                     self._captures.on_return(step, call, output)
-                if call.has_gradient:
-                    running.outputs = [each for _, each in tensors.parts(output)][
-                        :_OUTPUTS_FOLLOWED
-                    ]
+                if call.has_gradient and not is_tensor:
+                    parts = [each for _, each in tensors.parts(output)][:_OUTPUTS_FOLLOWED]
+                    running.outputs = [*first, *parts]
         running.last_event = time.perf_counter()
 
     def on_error(self, error: BaseException) -> None:
@@ -251,7 +253,8 @@ class DynamicSteps:
 
     def add_call(self, outer: OuterCall) -> None:
         """Add a call to the running step, or end or interrupt that step and begin another."""
-        self._explain_swallowed_error()
+        if self.open_step is not None:
+            self._explain_swallowed_error()
         self.events.notice_update_by_hand()
         arrival = Arrival.of(outer, self._loaders)
         goes_on = self._aside is not None and self._aside[0].goes_on_with(arrival)
@@ -333,7 +336,11 @@ class DynamicSteps:
                 loaders.confirm(fetched, mode)
         interrupted = None if self._aside is None else self._aside[0].group
         lazy_session.follow(*self._captures.of(group, self.groups.recent, interrupted))
-        outcome = self._pending.begin(mode, fetched, arrival.origin, known is not None)
+        frame = outer.call.frame
+        caller = frame.f_back if frame is not None and frame.f_code.co_name == "forward" else None
+        outcome = self._pending.begin(
+            mode, fetched, arrival.origin, known is not None, caller=caller
+        )
         self.open_step = OpenStep(outcome, group, self.objectives, self._captures.has_figure)
         self._last = outer.site, fetched
         return self.open_step

@@ -23,8 +23,9 @@ class EpochStarts:
         self._leaders: dict[str, LoaderPass | None] = {}  # the pass that is each mode's epoch
         self._epochs: dict[str, Pass] = {}
         self._counters: Sequence[int] = ()  # of the latest training step that had any
-        # The training epoch of the latest evaluation without a loader, and whether it acted.
-        self._unfed: tuple[Pass | None, bool] = None, False
+        # Of the latest evaluation without a loader: its counters, and whether it acted; None if
+        # nothing had trained, since an agent's warm-up cannot be told from an evaluation.
+        self._unfed: tuple[Sequence[int], bool | None] = (), None
 
     def enter(self, mode: str, source: LoaderPass | None, counters: Sequence[int]) -> None:
         """Begin a new epoch of `mode` if a step from `source` is the first of one."""
@@ -54,14 +55,13 @@ class EpochStarts:
             passes.running["train"].is_end_sent |= passes.running["train"].steps < _FEWEST_FOR_RULES
             passes.begin("train")
 
-    def enter_unfed_evaluation(self, acts: bool) -> None:
-        """Keep one pass for all of an agent's acting during a training epoch, and only for that."""
-        passes = self._lazy_session.session.passes
-        (earlier, acted), epoch = self._unfed, passes.running.get("train")
-        self._unfed = epoch, acts
-        if acts and (earlier is None or (acted and earlier is epoch)):
+    def enter_unfed_evaluation(self, acts: bool, counters: Sequence[int]) -> None:
+        """Keep one pass for all of an agent's acting during an epoch, and only for that."""
+        passes, (earlier, acted) = self._lazy_session.session.passes, self._unfed
+        self._unfed = counters, acts if "train" in passes.running else None
+        if acts and acted is not False and counters == earlier:
             passes.last_mode = "eval"  # as if no training step had come between
-        elif acts or acted:
+        elif acts or acted or counters != earlier:
             passes.begin("eval")
 
     def end_exhausted(self, but: LoaderPass | None) -> None:

@@ -88,14 +88,15 @@ class Readers:
     def __init__(self, is_followed: Callable[[], bool]) -> None:
         self._is_followed = is_followed
         self._latest: LoaderPass | None = None
+        self._samples = 0
 
     def open(self, patches: Patches) -> None:
         patches.wrap(paddle, "batch", self._batch)
 
-    def take(self) -> LoaderPass | None:
-        """Return the pass that has given a batch since the last step began, unless it is over."""
-        latest, self._latest = self._latest, None
-        return None if latest is None or latest.is_over else latest
+    def take(self) -> tuple[LoaderPass | None, int]:
+        """Return the running pass that gave samples since the last step began, and how many."""
+        latest, samples, self._latest, self._samples = self._latest, self._samples, None, 0
+        return (None, 0) if latest is None or latest.is_over else (latest, samples)
 
     def _batch(self, batch: Callable[..., Reader], *args: Any, **kwargs: Any) -> Reader:
         reader, feed = batch(*args, **kwargs), Feed()
@@ -105,7 +106,7 @@ class Readers:
             try:
                 for rows in reader():
                     if self._is_followed():
-                        self._latest = this_pass
+                        self._latest, self._samples = this_pass, self._samples + len(rows)
                     yield rows
             finally:
                 # Not `is_exhausted`, which ends the epoch: a buffer may still hold its batches.

@@ -35,6 +35,7 @@ class ModeEvidence:
     epoch: LoaderPass | None = None  # the pass that is its epoch, if it trains
     passes: int = 0  # how many passes over loaders began before it
     usual_lines: int = 0  # the `lines` of the latest step like it, or else of a training step
+    samples: int = 0  # how many its `reader` gave
     lines: int = 0  # from how many places it has called a network
     mode: str | None = None
     has_gradients: bool = False  # of a backward pass, neither used nor cleared so far

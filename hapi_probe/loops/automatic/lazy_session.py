@@ -139,26 +139,23 @@ class LazySession:
         if self._is_incidental:
             return
         self.session.waits = self.misspelt is not None and self.steps < _MOST_EARLY_STEPS
+        if False in self._found.values():
+            self._print_found(self.session.put_in_opening)
         if self.steps == _MOST_EARLY_STEPS and self.misspelt is not None:
             warn(RecordingWarning(sentence("So far, {problem}", problem=self.misspelt)))
             if self.recorder.is_waiting:
                 self.recorder.take_folder(together=False)
 
-    def after_storing(self) -> None:
-        """Print what is new, now that the console has said where the run goes."""
-        if not self._is_incidental and False in self._found.values():
-            self._print_found()
-
-    def _print_found(self) -> None:
-        """Print what has been found since the last "found ..." line."""
+    def _print_found(self, instead: Callable[[str], bool] = lambda line: False) -> None:
+        """Print what has been found since the last "found ..." line, unless `instead` takes it."""
         if new := [thing for thing, is_named in self._found.items() if not is_named]:
             again = len(new) < len(self._found)
             self._found = dict.fromkeys(self._found, True)
             things = "; ".join(new)
             if again:
                 self.say(sentence("also found {things}", things=things))
-            else:
-                self.say(sentence("found {things}", things=things))
+            elif not instead(printable(line := sentence("found {things}", things=things))):
+                self.say(line)
 
     def say(self, line: str) -> None:
         """Print `line` if the loop is verbose and this is rank 0."""

@@ -47,10 +47,18 @@ class Objectives:
         self._like_the_last: object = None
 
     def columns(
-        self, terms: Sequence[Any], by: Sequence[int], its_pass: LoaderPass | None
+        self,
+        terms: Sequence[Any],
+        by: Sequence[int],
+        its_pass: LoaderPass | None,
+        is_partial: bool = False,
     ) -> dict[str, Any]:
-        """Return the losses in `terms` by column name. `by` identifies each one's optimizer."""
-        if len(terms) == 1 and (by, its_pass) == self._like_the_last and not self._take_turns:
+        """Return the losses in `terms` by column name. `by` identifies each one's optimizer.
+
+        `is_partial` says that the step left out an optimizer, which later steps may use.
+        """
+        is_numbered = len(terms) > 1 or self._take_turns or is_partial
+        if terms and (by, its_pass) == self._like_the_last and not is_numbered:
             return {"loss": terms[0]}
         self._like_the_last = (by, its_pass) if len(terms) == 1 else None
         numbers, is_main = list(range(len(terms))), True
@@ -64,7 +72,7 @@ class Objectives:
             is_main = set(by) == self._first[0]
             self._take_turns |= not is_main
         found = {"loss": _sum(terms)} if terms and is_main else {}
-        if (len(terms) > 1 or self._take_turns) and len(terms) <= _MOST_TERMS:
+        if (is_numbered or self._take_turns) and len(terms) <= _MOST_TERMS:
             found |= {f"loss_{number}": term for number, term in zip(numbers, terms, strict=True)}
         return found
 

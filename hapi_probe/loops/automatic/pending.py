@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 from hapi_probe.loops.automatic.acting import Acting
@@ -54,6 +55,7 @@ class PendingSteps:
         is_sure: bool,
         inputs: Sequence[Any] = (),
         batch_size: int = 0,
+        caller: FrameType | None = None,
     ) -> ModeEvidence:
         """Begin a step of the session. `mode` is only a guess unless `is_sure` is True."""
         steps, source = self._lazy_session.session.steps, fetched and fetched.source
@@ -61,24 +63,34 @@ class PendingSteps:
             if not fetched.source.steps:
                 self._lazy_session.found([fetched.source.feed.description])
             steps.hand_over(fetched.batch)
-        reader = self._readers.take()
+        reader, samples = self._readers.take()
         epoch = self._loaders.epoch_of(source) or reader
         counters = running_epochs() if epoch is None else ()
-        if source is None and not is_sure:
+        if source is None:
             self._acting.begins(origin)
         if source is None and is_sure and mode == "train" and not (self._held or self.interrupted):
             # Enter it now, so that the previous epoch ends before this step begins.
             self._epochs.enter(mode, reader, counters)
         place = self._unfed_evaluations if source is None else source.steps["eval"]
         length = None if source is None else source.length
-        guess = Guess(fetched and fetched.batch, place, is_sure, origin.site, length)
+        guess = Guess(fetched and fetched.batch, place, is_sure, origin.site, length, caller)
         can_be_plain = is_sure and bool(origin.network)
         step = steps.begin(mode, inputs, (), batch_size, can_be_plain=can_be_plain, guess=guess)
         feed = self._loaders.unfed if source is None else source.feed
         self.latest = Stored()
         passes, lines = self._loaders.passes, feed.lines.get(origin, self._lines)
         return ModeEvidence(
-            step, fetched, feed, origin, reader, self.latest, counters, epoch, passes, lines
+            step,
+            fetched,
+            feed,
+            origin,
+            reader,
+            self.latest,
+            counters,
+            epoch,
+            passes,
+            lines,
+            samples,
         )
 
     def set_totals(
@@ -147,10 +159,8 @@ class PendingSteps:
         """
         for one in parts:
             one.has_gradients, one.graph = True, None
-        parts, steps = (
-            parts if _are_one_batch(parts) else parts[-1:],
-            self._lazy_session.session.steps,
-        )
+        steps = self._lazy_session.session.steps
+        parts = parts if _are_one_batch(parts) else parts[-1:]
         for one in parts[:-1]:
             steps.count_as(one.step, None)
         for one in parts[:-1] if is_running else parts[1:]:
@@ -188,6 +198,13 @@ class PendingSteps:
                 outcome.uncleared.discard(id(optimizer))
                 if optimizer is None or not outcome.uncleared:
                     outcome.has_gradients, outcome.graph = False, None
+
+    def drop_undecided(self) -> None:
+        """Remove the held steps that have no mode yet, as if they had never run."""
+        for outcome in [one for one in self._held if one.mode is None]:
+            self._held.remove(outcome)
+            self._bytes -= outcome.nbytes
+            self._lazy_session.session.steps.count_as(outcome.step, None)
 
     def store(self, *, everything: bool = False) -> None:
         """Store the oldest steps whose mode is decided, or `everything`. Call it between steps."""
@@ -227,12 +244,13 @@ class PendingSteps:
         if outcome.fetched is None:
             acts = self._acting.is_shown_by(outcome, mode)
             if mode != "train":
-                self._epochs.enter_unfed_evaluation(acts)
+                self._epochs.enter_unfed_evaluation(acts, outcome.counters)
         self._lazy_session.before_storing(is_incidental=mode != "train" and outcome.fetched is None)
         if outcome.earlier:
             joining.join(outcome.earlier, step)
+        if outcome.samples and step.batch_size and not step.batch_size % outcome.samples:
+            step.batch_size = outcome.samples  # its input may have been flattened into tokens
         session.steps.settle(step, mode, outcome.seconds)
-        self._lazy_session.after_storing()
         its_pass = session.passes.running[mode]
         if its_pass.metrics:
             its_pass.metrics = dict.fromkeys(its_pass.metrics)  # they lack this step

@@ -132,7 +132,7 @@ class ProgramSteps:
         if purpose.prunes(call) and self._lazy_session.recorder.options.layers != []:
             lazy_session.recorder.emit(Note(translated(_PRUNED)))
         rows = program.capture.batch_size(call)
-        outcome = self._pending.begin(mode, fetched, Origin(), True, inputs, rows)
+        outcome = self._pending.begin(mode, fetched, Origin(0, mode == "train"), True, inputs, rows)
         outcome.mode = mode
         return program, outcome
 

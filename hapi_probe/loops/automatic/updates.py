@@ -30,23 +30,18 @@ class WatchedWeight:
         if self.watched is not None:
             return
         if isinstance(network, BareTensors):
-            weights = [reference() for reference in network.weights]
+            weights = [each for reference in network.weights if (each := reference()) is not None]
         else:
             weights = list(layers.named_parameters(network).values())
-        if any(weight is None for weight in weights):
-            self.watched = (lambda: None), None
-        elif moving := [weight for weight in weights if gradients.gradient_of(weight) is not None]:
+        if moving := [weight for weight in weights if gradients.gradient_of(weight) is not None]:
             smallest = min(reversed(moving), key=lambda weight: math.prod(weight.shape))
             self.watched = weakref.ref(smallest), tensors.to_numpy(smallest)
 
     def has_moved(self) -> bool:
-        """Return True if the weight has changed, or was replaced as by `w = w - rate * w.grad`."""
-        if self.watched is None:
+        if self.watched is None or (weight := self.watched[0]()) is None:
+            self.watched = None
             return False
-        weight, before = self.watched[0](), self.watched[1]
-        return weight is None or not np.array_equal(
-            tensors.to_numpy(weight), before, equal_nan=True
-        )
+        return not np.array_equal(tensors.to_numpy(weight), self.watched[1], equal_nan=True)
 
 
 class LateUpdate:

@@ -68,7 +68,10 @@ def _wrong_scores(trace: StepTrace, loss: FunctionCall) -> tuple[str, str] | Non
     if is_picking or any(len(users[node]) > 1 for node in trail):
         return None
     layer = trace.run_behind(loss.source)
-    if layer is not None and layer.layer.kind in ("Linear", *CONVOLUTIONS):
+    # A class of the user's may have the name of Paddle's, and end in an activation.
+    last = trace.graph.kinds[trail[-1]] if trail else ""
+    is_activated = any(kind in last for kind in ("Softmax", "Sigmoid", "Log"))
+    if layer is not None and layer.layer.kind in ("Linear", *CONVOLUTIONS) and not is_activated:
         if not wants_logarithms:
             evidence = sentence(
                 "With use_softmax=False, cross_entropy expects probabilities, but it is given the "

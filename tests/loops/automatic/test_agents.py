@@ -67,7 +67,7 @@ def test_target_networks_are_part_of_the_step_and_each_loss_has_a_column(acts, d
                 target = paddle.minimum(*[each(pair(after, next_action)) for each in old_critics])
             for_critic.clear_grad()
             errors.append(update(mse(critic(pair(state, action)), target.detach()), for_critic))
-            if step % delay == 0:
+            if step % delay == delay - 1:
                 actions.append((chosen := actor(state)).numpy())
                 regrets.append(update(-critic(pair(state, chosen)).mean(), for_actor))
         return actor
@@ -104,20 +104,68 @@ def test_values_of_the_next_state_are_no_evaluation(kind, acts):
     assert epochs(run, "eval") == [0] * 5 * acts
 
 
-@pytest.mark.parametrize("rows", [1, 2])
-def test_acting_is_one_pass_until_another_evaluation_or_epoch(rows):
+def test_acting_is_one_pass_until_another_evaluation_or_epoch():
     def script():
         network, optimizer = made()
-        for _epoch in range(2):
+        for epoch in range(3):
             for x, y in arrays(24):
-                act(network, rows)
-                update(cross_entropy(network(x), y), optimizer)
+                with paddle.no_grad():
+                    network.forward(x[:1]).numpy()
+                if epoch:
+                    update(cross_entropy(network(x), y), optimizer)
         for _ in range(2):
-            act(network, rows)
+            act(network)
         return network
 
-    passes = epochs(probed(script), "eval")
-    assert len(passes) == 8 and len(set(passes)) == 3 and passes[-3] != passes[-2] == passes[-1]
+    run = probed(script)
+    assert epochs(run, "eval") == [0] * 3 + [1] * 3 + [2] * 3 + [3] * 2
+    assert run.epochs("eval")["dataset"].tolist() == [0, 0, 0, 1]
+
+
+def test_acting_with_gradients_left_on_is_no_part_of_the_update():
+    def script():
+        (actor, for_actor), (critic, for_critic) = made(), made(Critic)
+        old_critic = copy.deepcopy(critic)
+        for _ in range(4):
+            actor(paddle.randn([1, 6])).numpy()
+            state, after = paddle.randn([8, 6]), paddle.randn([8, 6])
+            with paddle.no_grad():
+                target = old_critic(pair(after, actor(after)))
+            for_critic.clear_grad()
+            update(mse(critic(pair(state, paddle.randn([8, 4]))), target), for_critic)
+            update(-critic(pair(state, actor(state))).mean(), for_actor)
+        return actor
+
+    run = probed(script, layers=None)
+    assert run.metrics()["batch_size"].tolist() == [8] * 4 and epochs(run, "eval") == [0] * 4
+
+
+def test_a_rollouts_last_call_trains_although_an_unused_one_follows():
+    def script():
+        network, optimizer = made()
+        for _ in range(2):
+            values = []
+            for _ in range(3):
+                values.append(network(paddle.randn([2, 6])))
+            last = network(paddle.randn([2, 6])).detach()
+            update((paddle.stack(values) - last).square().mean(), optimizer)
+        return network
+
+    run = probed(script, layers=None)
+    assert len(epochs(run)) == 6 and epochs(run, "eval") == []
+
+
+def test_the_learning_rate_is_the_one_that_the_update_used():
+    def script():
+        network, optimizer = made()
+        for step, (x, y) in enumerate([*arrays()] * 10):
+            loss = cross_entropy(network(x), y)
+            optimizer.set_lr(0.01 / (step + 1))
+            update(loss, optimizer)
+        return network
+
+    rates = probed(script, layers=None, every=50).metrics()["lr"]
+    assert rates.tolist() == pytest.approx(0.01 / np.arange(1, 41))
 
 
 @pytest.mark.parametrize(("rows", "calls"), [(1, 3), (2, 1), (8, 1)])
@@ -135,6 +183,30 @@ def test_a_validation_in_numpy_is_a_pass_each_time(rows, calls):
 
     run = probed(script)
     assert epochs(run, "eval") == np.repeat([0, 1, 2], calls).tolist() and len(epochs(run)) == 6
+
+
+def test_two_evaluations_in_numpy_stay_apart_where_training_makes_two_calls():
+    def script():
+        network, optimizer = made()
+        for x, _ in arrays(24):
+            first = network(x)
+            update(mse(first, network(x + 1)), optimizer)
+            act(network, 5)
+            act(network, 3)
+        return network
+
+    assert probed(script).metrics("eval")["batch_size"].tolist() == [5, 3] * 3
+
+
+def test_a_validation_in_numpy_before_each_step_is_no_target():
+    def script():
+        network, optimizer = made()
+        for x, y in arrays(24):
+            act(network, 8)
+            update(cross_entropy(network(x), y), optimizer)
+        return network
+
+    assert epochs(probed(script), "eval") == [0, 1, 2]
 
 
 @pytest.mark.parametrize("switches", [False, True])
@@ -168,6 +240,21 @@ def test_models_that_train_in_turn_on_each_batch_have_their_own_losses(batches):
     losses = []
     found = probed(script).metrics()
     np.testing.assert_allclose(np.stack([found["loss_0"], found["loss_1"]], 1), losses, rtol=1e-6)
+
+
+def test_models_that_train_in_turn_on_their_own_batches_have_their_own_columns():
+    def script():
+        models = [made(), made(), made()]
+        losses[:] = [
+            update(cross_entropy(network(x), y), optimizer)
+            for (network, optimizer), (x, y) in zip(itertools.cycle(models), arrays(72))
+        ]
+        return models[0][0]
+
+    losses = []
+    found = probed(script).metrics()
+    assert known(found["loss"]) == pytest.approx(losses[::3]) and len(found["loss"]) == 9
+    assert known(found["loss_2"]) == pytest.approx(losses[2::3])
 
 
 def test_models_that_train_one_after_another_on_one_tensor_share_the_column():

@@ -3,7 +3,6 @@
 import gc
 import weakref
 
-import numpy as np
 import paddle
 import pytest
 
@@ -75,22 +74,43 @@ def test_the_steps_and_figures_are_the_scripts(way, batches):
         assert run.metrics("eval")[name].tolist() == pytest.approx(alone[name])
 
 
-def test_a_single_gradient_before_training_is_no_step():
+def train_by_hand(batches):
+    model = Model()
+    for x, y in batches:
+        cross_entropy(model(x), y).backward()
+        model.update_in_place()
+        with paddle.no_grad():
+            model(x).argmax(1)
+    return model
+
+
+@pytest.mark.parametrize("batches", [loader, arrays])
+def test_a_second_look_at_the_training_batch_is_no_evaluation(batches):
     probe = Probe(out="run", dashboard=False, check=False)
     with probe.attach():
-        leaf(paddle.ones([2])).square().sum().backward()
+        train_by_hand(batches())
+    assert len(epochs(probe.run)) == 4 and epochs(probe.run, "eval") == []
+
+
+def show_gradients():
+    for _ in range(3):
+        weight = leaf(paddle.ones([2]))
+        weight.square().sum().backward()
+
+
+def test_gradients_that_are_shown_before_training_are_no_steps():
+    probe = Probe(out="run", dashboard=False, check=False)
+    with probe.attach():
+        show_gradients()
         losses = train(*made(), arrays())
     assert probe.run.metrics()["loss"].tolist() == pytest.approx(losses)
     assert epochs(probe.run, "eval") == []
 
 
 def test_the_weights_are_not_held():
-    with Probe(out="run", dashboard=False, check=False).attach():
-        model = Model()
-        for x, y in arrays():
-            cross_entropy(model(x), y).backward()
-            model.update_in_place()
-        references = list(map(weakref.ref, model.weights))
-        del model
+    probe = Probe(out="run", dashboard=False, check=False)
+    with probe.attach():
+        references = list(map(weakref.ref, train_by_hand(arrays()).weights))
         gc.collect()
-        assert not np.any([reference() is not None for reference in references])
+        assert [reference() for reference in references] == [None] * 3
+    assert len(epochs(probe.run)) == 4

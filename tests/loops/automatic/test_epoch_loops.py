@@ -189,3 +189,15 @@ def test_samples_that_are_drawn_after_an_epoch_are_no_part_of_the_next(batches, 
 
     run = probed(script, [])
     assert epochs(run) == [0] * 4 + [1] * 4 + [2] * 4 and epochs(run, "eval") == [0, 1, 2]
+
+
+def test_a_readers_batch_counts_its_samples_although_they_are_flattened():
+    def script():
+        network, optimizer = made()
+        reader = paddle.batch(lambda: iter(np.ones((10, 3, 6), "float32")), 4)
+        for rows in reader():
+            tokens = paddle.to_tensor(np.concatenate(rows))
+            parts.update(network(tokens).square().mean(), optimizer)
+        return network
+
+    assert probed(script).metrics()["batch_size"].tolist() == [4, 4, 2]

@@ -146,6 +146,9 @@ def test_a_loss_inside_forward_gives_each_samples_figures(pack):
     samples, own = run.samples("eval"), cross_entropy(scores, paddle.to_tensor(y), reduction="none")
     assert column(run, "loss") == pytest.approx(losses)
     np.testing.assert_allclose(samples["loss"], own.numpy().ravel(), rtol=1e-5)
+    if pack == "loss":  # nothing shows that the loss's scores are what the network predicts
+        assert "acc" not in run.metrics("eval")
+        return
     assert samples["label"].tolist() == y.ravel().tolist()
     assert samples["prediction"].tolist() == scores.numpy().argmax(1).tolist()
     assert run.epochs("eval")["acc"][0] == pytest.approx(
@@ -189,3 +192,53 @@ def test_one_loss_of_a_whole_pass_is_absent_with_a_note():
 
     run = probed(script)
     assert "loss" not in run.metrics("eval") and "have no loss" in " ".join(run.notes)
+
+
+class TwoLosses(Net):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.auxiliary = kind, nn.Linear(6, 4)
+
+    def forward(self, x, labels):
+        scores = super().forward(x)
+        if self.kind == "margin":
+            return cross_entropy(scores - F.one_hot(labels[:, 0], 4), labels), scores
+        return (
+            cross_entropy(self.auxiliary(x), labels) + cross_entropy(scores, labels)
+        ) / 2, scores
+
+
+@pytest.mark.parametrize("kind", ["margin", "auxiliary"])
+def test_other_scores_inside_forward_give_no_wrong_figure(kind):
+    def script():
+        network, optimizer = made(lambda: TwoLosses(kind))
+        if kind == "margin":
+            network.auxiliary = None
+            optimizer = paddle.optimizer.AdamW(0.01, parameters=network.parameters())
+        for x, y in loader():
+            update(network(x, y)[0], optimizer)
+        with paddle.no_grad():
+            losses[:] = [network(x, y)[0].item() for x, y in loader(16, seed=1, shuffle=False)]
+        return network
+
+    losses = []
+    run = probed(script)
+    assert column(run, "loss") == pytest.approx(losses) and "acc" not in run.metrics("eval")
+    assert run.samples("eval")["loss"].reshape(2, 8).mean(1) == pytest.approx(losses)
+
+
+def test_a_binary_head_beside_the_classes_leaves_their_accuracy():
+    def script():
+        network, optimizer = made(lambda: nn.Linear(6, 5))
+        for x, y in loader():
+            update(cross_entropy(network(x)[:, :4], y), optimizer)
+        hits.clear()
+        with paddle.no_grad():
+            for x, y in loader(16, seed=1, shuffle=False):
+                scores = network(x)
+                hits.append((scores[:, :4].argmax(1) == y[:, 0]).numpy().mean())
+                paddle.equal(scores[:, 4] > 0, y[:, 0] > 1)
+        return network
+
+    hits = []
+    assert column(probed(script, layers=None), "acc") == pytest.approx(hits)
