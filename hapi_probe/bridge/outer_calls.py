@@ -100,7 +100,7 @@ class OuterCalls:
         self._layer_patch, self._patches = Patches(), Patches()
         self._forwards: dict[type, _Forward] = {}
         self._on_stack: Call | None = None  # a running call that no wrapper of ours surrounds
-        self._awaited: set[CodeType] = set()
+        self._awaited: set[tuple[CodeType, CodeType, int]] = set()
         self._is_open, self._is_compiling = True, False
         self._patch_layers()
         around_compiled(self._patches, self._compiled)
@@ -132,16 +132,14 @@ class OuterCalls:
         """Remember a call that was found on the stack, and try to capture its return value.
 
         Only a profile function can see what a running `forward` returns. One is set once for each
-        `forward`.
+        line that calls it.
         """
-        self._on_stack, code = call, call.frame and call.frame.f_code
-        if (
-            code
-            and code.co_name == "forward"
-            and code not in self._awaited
-            and not sys.getprofile()
-        ):
-            self._awaited.add(code)
+        self._on_stack, frame = call, call.frame
+        if frame is None or frame.f_back is None or frame.f_code.co_name != "forward":
+            return
+        line = frame.f_code, frame.f_back.f_code, frame.f_back.f_lineno
+        if line not in self._awaited and not sys.getprofile():
+            self._awaited.add(line)
             sys.setprofile(self._profiled)
 
     def _profiled(self, frame: FrameType, event: str, output: Any) -> None:

@@ -157,7 +157,7 @@ def masked(p, y):
         "log of softmax": (dense(3, nn.Softmax()), lambda p, y: F.nll_loss(p.log(), y), CLASS),
         "divergence": (dense(3, nn.LogSoftmax()), divergence, CLASS),
         "probabilities": (dense(3, nn.Softmax()), no_softmax, CLASS),
-        "own Linear": (dense(3, Linear(3, 3)), no_softmax, CLASS),
+        "own Linear": (lambda: nn.Sequential(dense(8)(), Linear(8, 3)), no_softmax, CLASS),
         "smoothed": (dense(3), nn.CrossEntropyLoss(label_smoothing=0.1), CLASS),
         "noisy targets": (dense(1, nn.Sigmoid()), nn.MSELoss(), column(BIT + X[:, 0] / 10)),
         "rescaled": (dense(1, nn.Tanh()), lambda p, y: F.mse_loss(9 * p, y), column(VALUE)),

@@ -9,7 +9,8 @@
 - `pending.py` holds each ended step, with its `evidence.py`, until its mode and epoch are known.
 - `loaders.py` follows the DataLoaders, and `epochs.py` readers and epoch counters. From those,
   `epoch_starts.py` marks the epochs. `acting.py` recognises an agent's calls between updates.
-- `networks.py` groups the networks, `capture.py` records them, and `dropped.py` releases them.
+- `networks.py` and `newcomers.py` group the networks, `capture.py` records them, and `dropped.py`
+  releases them.
 - `metrics.py` and `visualdl_scalars.py` collect the losses, metrics and logged scalars.
 - `updates.py` notices the updates that the session misses.
 - `failures.py` reports the Probe's errors to a script that catches them.

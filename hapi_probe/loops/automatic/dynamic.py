@@ -16,7 +16,7 @@ from hapi_probe.bridge.outer_calls import OuterCall, OuterCalls
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.errors import DataError, ProbeError
 from hapi_probe.loader.every import in_reader_thread
-from hapi_probe.loops.automatic import metrics
+from hapi_probe.loops.automatic import metrics, newcomers
 from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.bare_tensors import BareTensorSteps
 from hapi_probe.loops.automatic.boundaries import OpenStep
@@ -263,12 +263,12 @@ class DynamicSteps:
         running, fetched, begun = self.open_step, arrival.fetched, None
         if running and not self._aside and running.is_interrupted_by(arrival, self._loaders):
             self._set_aside(running)
-        elif running is not None and self._is_second_model(running, arrival):
+        elif running is not None and newcomers.is_second_model(running, arrival, self.groups):
             return self._add_unseen(outer.network)
         elif running is not None and running.ends_before(arrival, self._loaders):
             fetched = fetched or running.batch_repeated_by(arrival)
             self.end_step()
-        elif running is not None and self._began_with_a_teacher(running, arrival):
+        elif running is not None and newcomers.follows_teacher(running, arrival, self.groups):
             for member in running.group.members:
                 self.groups.join(member)
             fetched, begun = fetched or running.outcome.fetched, running.outcome
@@ -291,28 +291,6 @@ class DynamicSteps:
         """Let a call be a part of the running step, and record its `network` from the next one."""
         self._captures.on_unseen_call()
         self.groups.join(network)
-
-    def _is_second_model(self, running: OpenStep, arrival: Arrival) -> bool:
-        """Return True if a network outside the step's group is about to train on its batch."""
-        network = arrival.outer.network
-        if not (running.counts.updates and arrival.looks_like_training) or network in running.group:
-            return False
-        return self.groups.takes_turns(network) and running.shares_inputs(arrival)
-
-    def _began_with_a_teacher(self, running: OpenStep, arrival: Arrival) -> bool:
-        """Return True if `arrival` shows that `running` is no evaluation of a network's copy.
-
-        The copy has then wrongly been given the place and the names of the trained network.
-        """
-        outcome, network = running.outcome, arrival.outer.network
-        if not (running.has_graph or network in running.group):
-            return self.groups.is_trained(network)
-        if outcome.origin in outcome.feed.modes or outcome.ran_backward or arrival.in_a_graph:
-            return False
-        if not arrival.looks_like_training or (running.has_graph and running.holders):
-            return False
-        is_trained = self.groups.is_trained(network)
-        return is_trained and self.groups.stands_in(running.first_network, running.group)
 
     def begin_step(self, arrival: Arrival, fetched: Fetched | None) -> OpenStep | None:
         """Begin a step with `arrival`. Return None if the step is not to be recorded."""

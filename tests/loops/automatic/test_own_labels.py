@@ -242,3 +242,18 @@ def test_a_binary_head_beside_the_classes_leaves_their_accuracy():
 
     hits = []
     assert column(probed(script, layers=None), "acc") == pytest.approx(hits)
+
+
+def test_the_first_validation_through_forward_has_its_loss():
+    def script():
+        network, optimizer = made()
+        for x, y in loader():
+            update(cross_entropy(network.forward(x), y), optimizer)
+        losses.clear()
+        with paddle.no_grad():
+            for x, y in loader(16, seed=1, shuffle=False):
+                losses.append(cross_entropy(network.forward(x), y).item())
+        return network
+
+    losses = []
+    assert column(probed(script), "loss") == pytest.approx(losses)
