@@ -71,6 +71,8 @@ def answers_in(
     explicit = [*of_metrics, *(each for each in compared if not each.is_binary)]
     if not (explicit or scored):  # or else the threshold is of a second head
         explicit = [each for each in compared if _are_binary_labels(each.labels, of_binary)]
+        if _is_masked(terms):  # the script's own count may leave out padding
+            explicit = [each for each in explicit if len(each.labels) == calls[-1].size]
     if explicit:
         if not all(explicit[0].agrees_with(other) for other in explicit):
             return None
@@ -121,11 +123,15 @@ def _binary_loss(terms: Sequence[Term]) -> Term | None:
 
 
 def _of_binary_loss(terms: Sequence[Term]) -> Answers | None:
-    if (loss := _binary_loss(terms)) is None or loss.compared is None:
+    if (loss := _binary_loss(terms)) is None or loss.compared is None or _is_masked(terms):
         return None
-    if any(later.name in (*_SELECTIONS, *PRODUCTS) and loss in later.operands for later in terms):
-        return None  # some of its labels may not count
     return _binary(*loss.compared)
+
+
+def _is_masked(terms: Sequence[Term]) -> bool:
+    """Return True if some of a binary loss's labels may not count."""
+    later = (term for term in terms if term.name in (*_SELECTIONS, *PRODUCTS))
+    return any(each.name in BINARY_LOSSES for term in later for each in term.own_operands)
 
 
 def _binary(scores: Any, labels: Any) -> Answers | None:

@@ -92,6 +92,15 @@ def test_a_binary_mask_has_an_accuracy_by_pixel():
     assert column(run, "acc") == accuracies(seen, 0.5)
 
 
+def test_a_masked_binary_loss_gives_no_accuracy_of_all_pixels():
+    def masked(scores, y):
+        losses = F.binary_cross_entropy_with_logits(scores, y, reduction="none")
+        return (losses * paddle.to_tensor([1.0, 1.0, 0.0])).mean()
+
+    run, _ = binary_run(masked, HITS["compared"][0], shape=(1, 2, 3))
+    assert "acc" not in run.metrics("eval") and "loss" in run.metrics("eval")
+
+
 def test_several_labels_for_each_sample_give_no_accuracy():
     run, _ = binary_run(BINARY_LOSSES["logits"], HITS["compared"][0], shape=(3,))
     assert "acc" not in run.metrics("eval") and "loss" in run.metrics("eval")
