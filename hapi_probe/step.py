@@ -183,6 +183,7 @@ class Step:
     scaler: GradScaler | None = None  # if one has scaled this step's loss
     # Floats, or one-element tensors if reading them now would wait for a device.
     metrics: dict[str, Any] = field(default_factory=dict)
+    logged: frozenset[str] = frozenset()  # the names of those that the script has given
     # The loss that a presumed training step has if it proves to be an evaluation.
     loss_if_evaluated: Any = None
     # For each batch, a value for each sample under "loss", "label" and "prediction".

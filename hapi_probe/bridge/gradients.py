@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,18 +29,26 @@ def parameters_of(optimizer: Optimizer) -> list[paddle.Tensor]:
     return listed
 
 
-def learning_rates(optimizers: Sequence[Optimizer], only: Any = None) -> dict[str, float]:
+def learning_rates(
+    optimizers: Sequence[Optimizer], only: Any = None, but: Container[str] = ()
+) -> dict[str, float]:
     """Return the learning rates by name: `lr` for the first optimizer, then `lr_1` and so on.
 
-    With `only`, return just that optimizer's.
+    With `only`, return just that optimizer's. The names in `but` are left out.
     """
     rates = {}
     for number, optimizer in enumerate(optimizers):
-        rate = getattr(optimizer, "_learning_rate", None)
+        name = f"lr_{number}" if number else "lr"
+        if name in but or not (only is None or only is optimizer):
+            continue
+        # LookAhead's own is its `alpha`, and that of LBFGS is always 1.
+        owner = getattr(optimizer, "inner_optimizer", optimizer)
+        is_lbfgs = isinstance(owner, paddle.optimizer.LBFGS)
+        rate = getattr(owner, "learning_rate" if is_lbfgs else "_learning_rate", None)
         if isinstance(rate, paddle.optimizer.lr.LRScheduler):
             rate = rate()
-        if isinstance(rate, float | int) and (only is None or only is optimizer):
-            rates[f"lr_{number}" if number else "lr"] = float(rate)
+        if isinstance(rate, float | int):
+            rates[name] = float(rate)
     return rates
 
 

@@ -83,6 +83,7 @@ class PlainStep:
         `batch_size=n` is not a metric: it overrides the size taken from the network's first input.
         """
         step = self._running()
+        step.logged = step.logged.union(values)
         with step.clock:
             for name, value in values.items():
                 if name == "batch_size":

@@ -154,7 +154,9 @@ class Dispatcher:
                 self._call_each(handlers, (self.step, *args))
         if event == "on_before_update" and self.step is not None and self.step.mode == "train":
             # A loop may set the learning rate between its forward pass and its update.
-            self.step.metrics.update(learning_rates(self.setup.optimizers, args[0]))
+            self.step.metrics.update(
+                learning_rates(self.setup.optimizers, args[0], self.step.logged)
+            )
 
     def loss_scaled(self, scaler: paddle.amp.GradScaler, loss: paddle.Tensor) -> None:
         if self.step is not None:

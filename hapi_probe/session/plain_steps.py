@@ -132,7 +132,9 @@ class PlainSteps:
         if event == "on_before_update":
             self._updates.append(weak_reference(args[0]))
             if (setup := self._events.setup).model is None:  # as the `Dispatcher` does
-                self.step.metrics.update(learning_rates(setup.optimizers, args[0]))
+                self.step.metrics.update(
+                    learning_rates(setup.optimizers, args[0], self.step.logged)
+                )
             if self._detector is not None:
                 self._call_timed(self._detector.on_before_update, self.step, args[0])
 

@@ -6,7 +6,7 @@ import functools
 import math
 import numbers
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
@@ -221,7 +221,7 @@ class TermTracer:
             return
         if name == ARGMAX or name in _EQUALITIES:
             return self._note_prediction(name, given, operands, results[0])
-        if name in _THRESHOLDS and _is_score(first) and self._is_binary(given[0]):
+        if _is_usual_threshold(name, args) and _is_score(first) and self._is_binary(given[0]):
             self.terms.append(Term(THRESHOLD, has_output=False, value=tensors.snapshot(results[0])))
         if name in ADDITIONS and self._outputs:
             operands = tuple(map(self._unless_hidden, operands, given))
@@ -326,6 +326,13 @@ class TermTracer:
 
     def _keep_value(self, term: Term, tensor: paddle.Tensor) -> None:
         term.value, term.blocks = tensor.detach(), self._lineage.blocks_of(tensor)
+
+
+def _is_usual_threshold(name: str, args: Sequence[Any]) -> bool:
+    """Return True for `> 0.5`, `> 0` or a rounding. Others may only pick confident rows."""
+    if name not in _THRESHOLDS:
+        return False
+    return name == "round" or any(isinstance(n, numbers.Real) and n in (0, 0.5) for n in args[1:2])
 
 
 def _is_score(term: Term | None) -> bool:

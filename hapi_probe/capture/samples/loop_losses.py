@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 from hapi_probe.bridge import tensors
-from hapi_probe.bridge.operations.terms import ADDITIONS, Term, TermTracer
+from hapi_probe.bridge.operations.terms import ADDITIONS, ARGMAX, Term, TermTracer
 from hapi_probe.capture.samples.loop_labels import (
     Answers,
     LabelPlace,
@@ -130,14 +130,15 @@ class LoopLosses:
         if self._outputs:
             self._of_metric.append(answers)
 
-    def has_figure(self, or_numpy: bool) -> bool:
+    def has_figure(self, or_answers: bool) -> bool:
         """Return True if the running step has computed a number, or compared with its labels.
 
-        With `or_numpy`, it is enough that the script has turned a tensor into an array.
+        With `or_answers`, an `argmax` is enough, and so is turning a tensor into an array.
         """
-        if self._of_metric or (or_numpy and self._tracer.has_left):
+        terms = self._tracer.terms
+        if or_answers and (self._tracer.has_left or any(term.name == ARGMAX for term in terms)):
             return True
-        return any(term.is_number or term.scored or term.compared for term in self._tracer.terms)
+        return bool(self._of_metric) or any(t.is_number or t.scored or t.compared for t in terms)
 
     def stop(self) -> None:
         self._tracer.forget()

@@ -25,13 +25,18 @@ class Acting:
         if origin not in self._stacks and len(self._stacks) < _MOST_ORIGINS:
             self._stacks[origin] = script_loops.running_stack()
 
-    def is_shown_by(self, outcome: ModeEvidence, mode: str) -> bool:
-        """Return True if this step acts. Pass each step that is stored, in order."""
+    def is_shown_by(self, outcome: ModeEvidence, mode: str) -> bool | None:
+        """Return True if this step acts, or None if it may be a warm-up before any training.
+
+        Pass each step that is stored, in order.
+        """
         stack, step = self._stacks.get(outcome.origin, []), outcome.step
         if mode == "train":
             self._trained = stack
             return False
         if step.batch_size != 1 or not all(map(is_learning_rate, step.metrics)):
             return False
+        if not self._trained:
+            return None
         loop = script_loops.innermost_loop(stack)
         return loop is not None and loop.surrounds(self._trained)

@@ -80,6 +80,7 @@ class OpenStep:
             given = arrival.inputs[0]
             self.may_be_unbatched = given.ndim == 1 and "float" in tensors.dtype_name(given)
         self._sites[arrival.outer.site] = self.counts
+        self.outcome.sizes.add(arrival.rows)
         manner = _Manner(arrival.training, arrival.has_gradient, arrival.rows, self.counts)
         self._manners[id(arrival.outer.network)] = manner
         self.has_graph |= arrival.has_gradient
@@ -112,6 +113,7 @@ class OpenStep:
         self.counts = _Counts(self.counts.backward, self.counts.updates + 1)
         self._updated.add(id(optimizer))
         self.group.updates += 1
+        self.group.used.add(id(optimizer))
         if optimizer in self.group.optimizers and not self._is_closure:
             number = self.group.roles[id(optimizer)]
             self._minimised_by += [number] * (len(self.losses) - len(self._minimised_by))
@@ -125,15 +127,18 @@ class OpenStep:
         is_partial = bool(by) and len(self._updated) < len(self.group.optimizers)
         return self._objectives.columns(terms, by, self.outcome.epoch, is_partial)
 
-    def let_go_of_outputs(self) -> None:
-        """Replace `outputs` with a `GraphMark`, which shows if a backward pass reaches them."""
-        outputs, self.outputs = self.outputs, ()
-        if outputs:
+    def mark_outputs(self) -> None:
+        """Put a `GraphMark` on `outputs`, which shows if a backward pass reaches them."""
+        if self.outputs:
             self.outcome.graph = GraphMark(
                 each
-                for each in outputs
+                for each in self.outputs
                 if not (getattr(each, "stop_gradient", True) or each.is_leaf)
             )
+
+    def let_go_of_outputs(self) -> None:
+        self.mark_outputs()
+        self.outputs = ()
 
     def concluded(self) -> ModeEvidence:
         """Complete and return the ended step's `ModeEvidence`, with its times and its graph."""
@@ -357,7 +362,8 @@ class OpenStep:
         is_trained = all(map(self.group.holders, self._networks.values()))
         if self._known_mode != "train" and (self.step.metrics or self._has_figure(is_trained)):
             return False
-        if not arrival.has_gradient and len(self._sites) < self.outcome.usual_lines:
+        fits = self.outcome.may_mix_sizes or rows == arrival.rows
+        if fits and not arrival.has_gradient and len(self._sites) < self.outcome.usual_lines:
             return True
         if self._known_mode == "eval" or rows == 1 or rows != arrival.rows:
             return False

@@ -88,8 +88,8 @@ class Captures:
         if self._current is not None:
             self._current.on_unseen_call()
 
-    def has_figure(self, or_numpy: bool) -> bool:
-        return self._current is not None and self._current.has_figure(or_numpy)
+    def has_figure(self, or_answers: bool) -> bool:
+        return self._current is not None and self._current.has_figure(or_answers)
 
     def on_metric(self, answers: Answers) -> None:
         if self._current is not None:

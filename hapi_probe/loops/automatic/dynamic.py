@@ -31,7 +31,7 @@ from hapi_probe.loops.automatic.pending import PendingSteps
 from hapi_probe.loops.automatic.training_events import TrainingEvents
 from hapi_probe.step import Call
 
-_OUTPUTS_FOLLOWED, _FIRST_OUTPUTS = 16, 2
+_OUTPUTS_FOLLOWED = 16
 
 
 class DynamicSteps:
@@ -136,10 +136,8 @@ class DynamicSteps:
             return
         step, is_tensor = running.step, type(output) is paddle.Tensor
         call.output = output if (keeps_outputs := step.keeps_outputs) else None
-        # Without a loader, a call that the loss leaves out may follow the one that it uses.
-        first = () if running.outcome.fetched else running.outputs[:_FIRST_OUTPUTS]
         if is_tensor and call.has_gradient:
-            running.outputs = [*first, output]
+            running.outputs = [output]
         if running.may_be_unbatched:
             running.count_rows(call, output)
         if keeps_outputs or not is_tensor:
@@ -150,7 +148,7 @@ class DynamicSteps:
                     self._captures.on_return(step, call, output)
                 if call.has_gradient and not is_tensor:
                     parts = [each for _, each in tensors.parts(output)][:_OUTPUTS_FOLLOWED]
-                    running.outputs = [*first, *parts]
+                    running.outputs = parts
         running.last_event = time.perf_counter()
 
     def on_error(self, error: BaseException) -> None:
@@ -284,6 +282,8 @@ class DynamicSteps:
         outcome = running.outcome
         if arrival.looks_like_training and outcome.origin not in outcome.feed.modes:
             self.events.expect_training(running)
+        if running.outputs and outcome.graph is None and self._pending.awaits_backward():
+            running.mark_outputs()  # the loss may use them, and leave out this call
         running.called(arrival)
         self._lazy_session.session.on_call(running.step, outer.call)
 

@@ -23,8 +23,7 @@ class EpochStarts:
         self._leaders: dict[str, LoaderPass | None] = {}  # the pass that is each mode's epoch
         self._epochs: dict[str, Pass] = {}
         self._counters: Sequence[int] = ()  # of the latest training step that had any
-        # Of the latest evaluation without a loader: its counters, and whether it acted; None if
-        # nothing had trained, since an agent's warm-up cannot be told from an evaluation.
+        # Of the latest evaluation without a loader: its counters, and whether it acted.
         self._unfed: tuple[Sequence[int], bool | None] = (), None
 
     def enter(self, mode: str, source: LoaderPass | None, counters: Sequence[int]) -> None:
@@ -55,13 +54,13 @@ class EpochStarts:
             passes.running["train"].is_end_sent |= passes.running["train"].steps < _FEWEST_FOR_RULES
             passes.begin("train")
 
-    def enter_unfed_evaluation(self, acts: bool, counters: Sequence[int]) -> None:
+    def enter_unfed_evaluation(self, acts: bool | None, counters: Sequence[int]) -> None:
         """Keep one pass for all of an agent's acting during an epoch, and only for that."""
         passes, (earlier, acted) = self._lazy_session.session.passes, self._unfed
-        self._unfed = counters, acts if "train" in passes.running else None
+        self._unfed = counters, acts
         if acts and acted is not False and counters == earlier:
             passes.last_mode = "eval"  # as if no training step had come between
-        elif acts or acted or counters != earlier:
+        elif acts or acted or (acts is None and counters != earlier):
             passes.begin("eval")
 
     def end_exhausted(self, but: LoaderPass | None) -> None:

@@ -35,8 +35,10 @@ class ModeEvidence:
     epoch: LoaderPass | None = None  # the pass that is its epoch, if it trains
     passes: int = 0  # how many passes over loaders began before it
     usual_lines: int = 0  # the `lines` of the latest step like it, or else of a training step
+    may_mix_sizes: bool = False  # the latest training step had calls of several batch sizes
     samples: int = 0  # how many its `reader` gave
     lines: int = 0  # from how many places it has called a network
+    sizes: set[int | None] = field(default_factory=set)  # the rows of its calls
     mode: str | None = None
     has_gradients: bool = False  # of a backward pass, neither used nor cleared so far
     ran_backward: bool = False
@@ -80,6 +82,7 @@ class ModeEvidence:
         self.epoch = self.epoch or later.epoch
         self.others += [later, *later.others]
         self.uncleared, self.lines = self.uncleared | later.uncleared, self.lines + later.lines
+        self.sizes |= later.sizes
         self.add_seconds(later.seconds)
 
     def trains(self) -> None:

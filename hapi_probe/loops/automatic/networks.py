@@ -38,6 +38,7 @@ class Group:
         # For each optimizer's id, a number that is the same for its like in another group.
         self.roles: dict[int, int] = {}
         self.updates = 0
+        self.used: set[int] = set()  # the ids of the optimizers that made them
         self.owners = _owners(members)
         self._weights = {id(member): live.weights_in(member) for member in members}
         self._holders: dict[int, set[int]] = {}
@@ -52,13 +53,15 @@ class Group:
     def add(self, optimizer: Optimizer, *, replacing: bool = False) -> bool:
         """Add `optimizer`, and return False if it is already known or has no weights.
 
-        With `replacing`, it takes the place of an optimizer that holds some of the same weights.
+        It takes the place of an optimizer that holds some of the same weights, if that has made no
+        update or with `replacing`.
         """
         is_known = any(optimizer is known for known in self.optimizers)
         if is_known or not (own := held_by([optimizer])):  # one without weights wraps another
             return False
         same = [n for n, known in enumerate(self.optimizers) if own & held_by([known])]
-        if replacing and same:
+        same = [n for n in same if replacing or id(self.optimizers[n]) not in self.used]
+        if same:
             self.optimizers[same[0]] = optimizer
         else:
             self.optimizers.append(optimizer)

@@ -19,7 +19,7 @@ from hapi_probe.loops.automatic.epochs import Readers, running_epochs
 from hapi_probe.loops.automatic.evidence import ModeEvidence, Stored
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.lazy_session import LazySession
-from hapi_probe.loops.automatic.loaders import Fetched, Loaders, Origin
+from hapi_probe.loops.automatic.loaders import Fetched, LoaderPass, Loaders, Origin
 from hapi_probe.session import joining
 from hapi_probe.session.steps import Guess
 from hapi_probe.step import Step
@@ -43,6 +43,8 @@ class PendingSteps:
         self._unfed_evaluations = 0
         self._interrupting: Step | None = None  # it runs, and is to come before the last held step
         self._lines = 0  # from which the latest training step called a network
+        self._mixes_sizes = False  # that step had calls of several batch sizes
+        self._reader: LoaderPass | None = None  # the latest to feed a training step
         self.has_trained = False
         self.latest = Stored()  # the running step, or the one that ran last
         self.interrupted: ModeEvidence | None = None  # the step that waits for an evaluation to end
@@ -65,12 +67,16 @@ class PendingSteps:
             steps.hand_over(fetched.batch)
         reader, samples = self._readers.take()
         epoch = self._loaders.epoch_of(source) or reader
+        if mode == "train" and reader is not None:
+            self._reader = reader
+        elif mode == "train" and epoch is None and self._reader and not self._reader.is_over:
+            epoch = self._reader  # its batch is split over several steps
         counters = running_epochs() if epoch is None else ()
         if source is None:
             self._acting.begins(origin)
         if source is None and is_sure and mode == "train" and not (self._held or self.interrupted):
             # Enter it now, so that the previous epoch ends before this step begins.
-            self._epochs.enter(mode, reader, counters)
+            self._epochs.enter(mode, epoch, counters)
         place = self._unfed_evaluations if source is None else source.steps["eval"]
         length = None if source is None else source.length
         guess = Guess(fetched and fetched.batch, place, is_sure, origin.site, length, caller)
@@ -78,20 +84,11 @@ class PendingSteps:
         step = steps.begin(mode, inputs, (), batch_size, can_be_plain=can_be_plain, guess=guess)
         feed = self._loaders.unfed if source is None else source.feed
         self.latest = Stored()
-        passes, lines = self._loaders.passes, feed.lines.get(origin, self._lines)
-        return ModeEvidence(
-            step,
-            fetched,
-            feed,
-            origin,
-            reader,
-            self.latest,
-            counters,
-            epoch,
-            passes,
-            lines,
-            samples,
-        )
+        outcome = ModeEvidence(step, fetched, feed, origin, reader, self.latest, counters, epoch)
+        outcome.passes, outcome.samples = self._loaders.passes, samples
+        outcome.usual_lines = feed.lines.get(origin, self._lines)
+        outcome.may_mix_sizes = self._mixes_sizes
+        return outcome
 
     def set_totals(
         self, first: Stored, last: Stored, counts: tuple[int, int], values: dict[str, Any]
@@ -239,6 +236,7 @@ class PendingSteps:
         outcome.feed.lines[outcome.origin] = outcome.lines
         if mode == "train":
             self.has_trained, self._lines = True, outcome.lines
+            self._mixes_sizes = len(outcome.sizes) > 1
         source = outcome.epoch if mode == "train" else outcome.source or outcome.reader
         self._epochs.enter(mode, source, outcome.counters)
         if outcome.fetched is None:
@@ -248,7 +246,7 @@ class PendingSteps:
         self._lazy_session.before_storing(is_incidental=mode != "train" and outcome.fetched is None)
         if outcome.earlier:
             joining.join(outcome.earlier, step)
-        if outcome.samples and step.batch_size and not step.batch_size % outcome.samples:
+        if 0 < outcome.samples < step.batch_size:
             step.batch_size = outcome.samples  # its input may have been flattened into tokens
         session.steps.settle(step, mode, outcome.seconds)
         its_pass = session.passes.running[mode]

@@ -80,7 +80,10 @@ class TrainingEvents(StepListener):
             running.outcome = self._pending.join([*reached, running.outcome], is_running=True)
 
     def on_before_update(self, step: Step | None, optimizer: Optimizer) -> None:
-        if (running := self._owner.open_step) is not None and running.outcome.ran_backward:
+        if (running := self._owner.open_step) is None or not running.outcome.ran_backward:
+            return
+        # A new LBFGS begins its update before its first step, while the last one is still open.
+        if not (running.counts.updates and self._owner.groups.has_new_optimizer):
             self._trains(running, optimizer)
 
     def on_after_update(self, step: Step | None, optimizer: Optimizer) -> None:

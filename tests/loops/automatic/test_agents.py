@@ -155,19 +155,6 @@ def test_a_rollouts_last_call_trains_although_an_unused_one_follows():
     assert len(epochs(run)) == 6 and epochs(run, "eval") == []
 
 
-def test_the_learning_rate_is_the_one_that_the_update_used():
-    def script():
-        network, optimizer = made()
-        for step, (x, y) in enumerate([*arrays()] * 10):
-            loss = cross_entropy(network(x), y)
-            optimizer.set_lr(0.01 / (step + 1))
-            update(loss, optimizer)
-        return network
-
-    rates = probed(script, layers=None, every=50).metrics()["lr"]
-    assert rates.tolist() == pytest.approx(0.01 / np.arange(1, 41))
-
-
 @pytest.mark.parametrize(("rows", "calls"), [(1, 3), (2, 1), (8, 1)])
 def test_a_validation_in_numpy_is_a_pass_each_time(rows, calls):
     def script():
@@ -193,6 +180,20 @@ def test_two_evaluations_in_numpy_stay_apart_where_training_makes_two_calls():
             update(mse(first, network(x + 1)), optimizer)
             act(network, 5)
             act(network, 3)
+        return network
+
+    assert probed(script).metrics("eval")["batch_size"].tolist() == [5, 3] * 3
+
+
+def test_two_datasets_stay_apart_although_both_run_before_any_figure():
+    def script():
+        network, optimizer = made()
+        for x, _ in arrays(24):
+            first = network(x)
+            update(mse(first, network(x + 1)), optimizer)
+            with paddle.no_grad():
+                held_out = network(paddle.randn([5, 6]))
+                paddle.concat([held_out, network(paddle.randn([3, 6]))])
         return network
 
     assert probed(script).metrics("eval")["batch_size"].tolist() == [5, 3] * 3

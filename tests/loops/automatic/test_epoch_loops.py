@@ -201,3 +201,30 @@ def test_a_readers_batch_counts_its_samples_although_they_are_flattened():
         return network
 
     assert probed(script).metrics()["batch_size"].tolist() == [4, 4, 2]
+
+
+def test_a_readers_batch_that_is_split_over_several_steps_begins_no_epoch():
+    def script():
+        network, optimizer = made()
+        reader = paddle.batch(lambda: iter(np.ones((8, 6), "float32")), 4)
+        for _ in range(2):
+            for rows in reader():
+                for half in paddle.to_tensor(np.stack(rows)).split(2):
+                    network(half).square().mean().backward()
+                optimizer.step()
+                optimizer.clear_grad()
+        return network
+
+    assert epochs(probed(script)) == [0] * 4 + [1] * 4
+
+
+def test_the_episodes_of_a_validation_are_one_pass():
+    def script():
+        network, optimizer = made()
+        for _epoch in range(2):
+            train(network, optimizer, arrays(16))
+            for ep in range(3):
+                evaluate(network, arrays(8, seed=ep))
+        return network
+
+    assert epochs(probed(script), "eval") == [0, 0, 0, 1, 1, 1]

@@ -36,9 +36,11 @@ HITS = {
     "compared": (lambda z, y: (F.sigmoid(z) > 0.5).astype("float32") == y, 0.5),
     "logits": (lambda z, y: paddle.equal((z >= 0).astype("int64"), y.astype("int64")), 0.5),
     "rounded": (lambda z, y: paddle.round(F.sigmoid(z)) == y, 0.5),
-    "own threshold": (lambda z, y: (F.sigmoid(z) > 0.3).numpy() == y.numpy(), 0.3),
+    "own threshold": (lambda z, y: (F.sigmoid(z) > 0.3).astype("float32") == y, 0.3),
+    "compared in numpy": (lambda z, y: (F.sigmoid(z) > 0.5).numpy() == y.numpy(), 0.5),
+    "confident rows": (lambda z, y: (F.sigmoid(z) > 0.9).sum(), None),
     "numpy": (lambda z, y: (F.sigmoid(z).numpy() > 0.3) == y.numpy(), None),
-    "hard samples": (lambda z, y: (F.sigmoid(z) - y).abs() > 0.4, None),
+    "hard samples": (lambda z, y: (F.sigmoid(z) - y).abs() > 0.5, None),
 }
 
 
