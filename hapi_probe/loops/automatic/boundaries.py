@@ -63,6 +63,7 @@ class OpenStep:
         self._minimised_by: list[int] = []  # for each loss, its optimizer's role in `group`
         self.cleared_losses = 0  # how many of the first losses were cleared before any update
         self.is_searching = False  # an update calls its closure again, with other weights
+        self.has_unseen_call = False  # of a network that joins the group from the next step on
         self.is_passed_by = False  # an update has used the gradients of earlier steps alone
         self.may_be_unbatched = False  # its first call, which is running, has one vector of floats
         self.error: Exception | None = None  # an error that the script may have caught
@@ -359,7 +360,9 @@ class OpenStep:
         loss. Targets are computed on as many `rows` as are trained on, by a network that is in
         train mode or is never trained.
         """
-        is_trained = all(map(self.group.holders, self._networks.values()))
+        is_trained = not self.has_unseen_call and all(
+            map(self.group.holders, self._networks.values())
+        )
         if self._known_mode != "train" and (self.step.metrics or self._has_figure(is_trained)):
             return False
         fits = self.outcome.may_mix_sizes or rows == arrival.rows

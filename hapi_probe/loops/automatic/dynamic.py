@@ -262,7 +262,7 @@ class DynamicSteps:
         if running and not self._aside and running.is_interrupted_by(arrival, self._loaders):
             self._set_aside(running)
         elif running is not None and newcomers.is_second_model(running, arrival, self.groups):
-            return self._add_unseen(outer.network)
+            return self._add_unseen(running, outer.network)
         elif running is not None and running.ends_before(arrival, self._loaders):
             fetched = fetched or running.batch_repeated_by(arrival)
             self.end_step()
@@ -272,7 +272,7 @@ class DynamicSteps:
             fetched, begun = fetched or running.outcome.fetched, running.outcome
             self._discard(running)
         elif running is not None and outer.network not in running.group:
-            return self._add_unseen(outer.network)
+            return self._add_unseen(running, outer.network)
         if (running := self.open_step or self.begin_step(arrival, fetched)) is None:
             return
         if begun is not None:  # the step did begin with the teacher's call
@@ -287,8 +287,9 @@ class DynamicSteps:
         running.called(arrival)
         self._lazy_session.session.on_call(running.step, outer.call)
 
-    def _add_unseen(self, network: Layer) -> None:
+    def _add_unseen(self, running: OpenStep, network: Layer) -> None:
         """Let a call be a part of the running step, and record its `network` from the next one."""
+        running.has_unseen_call = True
         self._captures.on_unseen_call()
         self.groups.join(network)
 
