@@ -4,7 +4,7 @@
 - `dynamic.py`, `programs.py` and `serving.py` find the steps of networks, programs and predictors.
 - `boundaries.py` decides where a dynamic step ends, from the calls that `arrivals.py` describes.
 - `script_loops.py` finds the loop around a call.
-- `bare_tensors.py` has the steps that call no layer.
+- `bare_tensors.py` has the steps that call no layer. `owner.py` is its view of `dynamic.py`.
 - `training_events.py` gives each backward pass and update to its steps, which makes them training.
 - `pending.py` holds each ended step, with its `evidence.py`, until its mode and epoch are known.
 - `loaders.py` follows the DataLoaders, and `epochs.py` readers and epoch counters. From those,

@@ -16,12 +16,12 @@ from hapi_probe.bridge.watcher import Watcher
 from hapi_probe.common.lines import users_frame
 from hapi_probe.loops.automatic import script_loops
 from hapi_probe.loops.automatic.arrivals import Arrival
-from hapi_probe.loops.automatic.boundaries import StepOwner
 from hapi_probe.loops.automatic.epochs import is_once_an_epoch
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.loops.automatic.loaders import Loaders
 from hapi_probe.loops.automatic.networks import BareTensors
+from hapi_probe.loops.automatic.owner import StepOwner
 from hapi_probe.loops.automatic.pending import PendingSteps
 from hapi_probe.step import Call
 

@@ -8,20 +8,20 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from paddle.nn import Layer
 
 from hapi_probe.bridge import tensors, training
 from hapi_probe.bridge.memory import GraphMark
-from hapi_probe.bridge.outer_calls import OuterCall, Site
+from hapi_probe.bridge.outer_calls import Site
 from hapi_probe.loader.recent import arrays_of
 from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.epochs import is_once_an_epoch
 from hapi_probe.loops.automatic.evidence import ModeEvidence
 from hapi_probe.loops.automatic.loaders import Fetched, LoaderPass, Loaders
 from hapi_probe.loops.automatic.metrics import Objectives
-from hapi_probe.loops.automatic.networks import BareTensors, Group, Groups
+from hapi_probe.loops.automatic.networks import BareTensors, Group
 from hapi_probe.loops.automatic.script_loops import collects_outputs
 from hapi_probe.step import Call
 
@@ -379,24 +379,6 @@ class OpenStep:
     def _has_new_rows(self, arrival: Arrival) -> bool:
         """Return True if no network's latest call in this step had the batch size of `arrival`."""
         return all(arrival.rows != each.rows for each in self._manners.values())
-
-
-class StepOwner(Protocol):
-    """The part of `DynamicSteps` that its helpers use."""
-
-    open_step: OpenStep | None
-    groups: Groups
-    objectives: Objectives
-
-    def begin_step(self, arrival: Arrival, fetched: Fetched | None) -> OpenStep | None: ...
-
-    def add_call(self, outer: OuterCall) -> None: ...
-
-    def on_return(self, call: Call, output: Any) -> None: ...
-
-    def end_step(self) -> None: ...
-
-    def end_call(self) -> None: ...
 
 
 def _is_acting(rows: int | None, trained_rows: int | None) -> bool:

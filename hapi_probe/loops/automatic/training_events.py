@@ -17,9 +17,10 @@ from paddle.optimizer import Optimizer
 
 from hapi_probe.bridge import graph, layers, live, tensors, training
 from hapi_probe.loops.automatic import lazy_session
-from hapi_probe.loops.automatic.boundaries import OpenStep, StepOwner
+from hapi_probe.loops.automatic.boundaries import OpenStep
 from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.loops.automatic.loaders import Loaders
+from hapi_probe.loops.automatic.owner import StepOwner
 from hapi_probe.loops.automatic.pending import PendingSteps
 from hapi_probe.loops.automatic.updates import WatchedWeight
 from hapi_probe.step import Step, StepListener
