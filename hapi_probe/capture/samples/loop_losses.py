@@ -33,7 +33,7 @@ from hapi_probe.step import Call, RecorderProtocol, Step
 
 _FEW_CALLS, _MOST_CALLS = 4, 256
 _MOST_RETRIES = 8
-_INNER_SCORES = ("", "the scores of a loss inside forward")  # a key like those of the outputs
+_INNER_SCORES = ("", "inner_scores")  # like an output's key, for a loss inside `forward`
 _NOT_PROVEN = translatable(
     "Some evaluation steps have no loss: they were not seen to compute, just once, the one that "
     "training minimises. To store another, use `with probe.step('eval') as step` and "
