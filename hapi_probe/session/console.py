@@ -55,6 +55,10 @@ class Console:
         self._first_epochs: dict[str, int] = {}
         self._slowest: dict[str, tuple[str, float]] = {}
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._first_epochs)
+
     def step_ended(self, record: FinishedStep, chosen: Sequence[str]) -> None:
         if record.mode not in self._first_epochs:
             # Only now are the tensors' sizes known.

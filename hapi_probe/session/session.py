@@ -206,7 +206,7 @@ class Session:
 
     def put_in_opening(self, words: str) -> bool:
         """Have the console's first line begin with `words`. Return False unless that comes next."""
-        if self._console is None or self.passes.last_mode or self._waits_for_names:
+        if self._console is None or self._console.has_begun or self._waits_for_names:
             return False
         self._console.found = words
         return True

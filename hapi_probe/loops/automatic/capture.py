@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from hapi_probe.capture.samples.loop_losses import Learned, LoopLosses
 from hapi_probe.errors import UnknownNameError
 from hapi_probe.loops.automatic import lazy_session
 from hapi_probe.loops.automatic.lazy_session import LazySession
-from hapi_probe.loops.automatic.networks import Group
+from hapi_probe.loops.automatic.networks import BareTensors, Group
 from hapi_probe.step import Call, Step, TrainingSetup
 
 
@@ -25,7 +26,10 @@ class LoopCapture(DynamicCapture):
     """
 
     def __init__(self, setup: TrainingSetup, lazy_session: LazySession, learned: Learned) -> None:
-        super().__init__(setup, lazy_session.recorder.options, lazy_session.recorder)
+        options = lazy_session.recorder.options
+        if options.layers is None and isinstance(setup.network, BareTensors):
+            options = dataclasses.replace(options, layers=[])
+        super().__init__(setup, options, lazy_session.recorder)
         self._lazy_session, self.losses = lazy_session, LoopLosses(learned, lazy_session.recorder)
 
     def on_forward(self, step: Step, call: Call) -> None:

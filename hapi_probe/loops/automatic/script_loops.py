@@ -50,6 +50,10 @@ def collects_outputs() -> bool:
 @functools.lru_cache(maxsize=1024)
 def _loop_around(code: CodeType, offset: int) -> Loop | None:
     instructions = list(dis.get_instructions(code))
+    if sys.version_info >= (3, 12):  # exception handlers come last, and jump back
+        instructions = [
+            *itertools.takewhile(lambda one: one.opname != "PUSH_EXC_INFO", instructions)
+        ]
     if any(each.offset == offset and each.opname == "UNPACK_SEQUENCE" for each in instructions):
         return Loop(code, range(offset, offset + 1), True)  # `first, second = map(network, views)`
     # By where a loop begins, the instruction before its last jump back: `continue` also jumps.
