@@ -11,9 +11,10 @@ _MOST_ORIGINS = 256
 
 
 class Acting:
-    """Tells whether a step without a loader acts: on one sample, with no figure, beside training.
+    """Decides whether a step without a loader is an agent that chooses an action.
 
-    A validation of one sample at a time has a loop of its own.
+    Such a step has one sample and no loss or metric, and its loop also holds the training step. A
+    validation of one sample at a time has a loop of its own.
     """
 
     def __init__(self) -> None:

@@ -58,7 +58,8 @@ class Feed:
     split: str | None = None  # once it has fed a step; it stays "train" if it ever trained
     # For each origin, the mode of the latest step that began so; None if it is in doubt.
     modes: dict[Origin, str | None] = field(default_factory=dict)
-    lines: dict[Origin, int] = field(default_factory=dict)  # from how many that step called
+    # For each origin, from how many lines that latest step called a network.
+    lines: dict[Origin, int] = field(default_factory=dict)
     trained: set[Origin] = field(default_factory=set)  # of the steps that fed an update
     # The origins of a step's first call and of a later one, where the two proved to be one step.
     joined: set[tuple[Origin, Origin]] = field(default_factory=set)

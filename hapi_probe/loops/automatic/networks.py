@@ -89,7 +89,8 @@ class Groups:
 
     A copy that runs in steps of its own, such as an EMA or the next fold's network, takes the place
     and the names of the network with the same shapes. Any other network joins the group, unless it
-    comes with a new optimizer, as the next trial of a search does.
+    comes with a new optimizer, as the next trial of a search does. A copy that is trained in turn
+    with the original joins the group too.
 
     A network that is not trained, and is not the first to run in its step, is recorded from its
     second step on, unless the `layers` option names it.

@@ -161,8 +161,7 @@ class PendingSteps:
         for one in parts[:-1]:
             steps.count_as(one.step, None)
         for one in parts[:-1] if is_running else parts[1:]:
-            self._held.remove(one)
-            self._bytes, one.nbytes = self._bytes - one.nbytes, 0
+            self._release(one)
         joined, *others = parts
         for one in others:
             joined.take_in(one)
@@ -199,9 +198,12 @@ class PendingSteps:
     def drop_undecided(self) -> None:
         """Remove the held steps that have no mode yet, as if they had never run."""
         for outcome in [one for one in self._held if one.mode is None]:
-            self._held.remove(outcome)
-            self._bytes -= outcome.nbytes
+            self._release(outcome)
             self._lazy_session.session.steps.count_as(outcome.step, None)
+
+    def _release(self, outcome: ModeEvidence) -> None:
+        self._held.remove(outcome)
+        self._bytes, outcome.nbytes = self._bytes - outcome.nbytes, 0
 
     def store(self, *, everything: bool = False) -> None:
         """Store the oldest steps whose mode is decided, or `everything`. Call it between steps."""

@@ -172,28 +172,25 @@ def test_a_validation_in_numpy_is_a_pass_each_time(rows, calls):
     assert epochs(run, "eval") == np.repeat([0, 1, 2], calls).tolist() and len(epochs(run)) == 6
 
 
-def test_two_evaluations_in_numpy_stay_apart_where_training_makes_two_calls():
+def each_in_numpy(network):
+    act(network, 5)
+    act(network, 3)
+
+
+def both_before_any_figure(network):
+    with paddle.no_grad():
+        held_out = network(paddle.randn([5, 6]))
+        paddle.concat([held_out, network(paddle.randn([3, 6]))])
+
+
+@pytest.mark.parametrize("evaluate", [each_in_numpy, both_before_any_figure])
+def test_two_datasets_stay_apart_where_training_makes_two_calls(evaluate):
     def script():
         network, optimizer = made()
         for x, _ in arrays(24):
             first = network(x)
             update(mse(first, network(x + 1)), optimizer)
-            act(network, 5)
-            act(network, 3)
-        return network
-
-    assert probed(script).metrics("eval")["batch_size"].tolist() == [5, 3] * 3
-
-
-def test_two_datasets_stay_apart_although_both_run_before_any_figure():
-    def script():
-        network, optimizer = made()
-        for x, _ in arrays(24):
-            first = network(x)
-            update(mse(first, network(x + 1)), optimizer)
-            with paddle.no_grad():
-                held_out = network(paddle.randn([5, 6]))
-                paddle.concat([held_out, network(paddle.randn([3, 6]))])
+            evaluate(network)
         return network
 
     assert probed(script).metrics("eval")["batch_size"].tolist() == [5, 3] * 3
