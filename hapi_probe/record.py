@@ -137,6 +137,7 @@ class Entry:
     digest: Digest | None = None
     batch_first: bool = False  # the rows of `kept`, or else of the tensor, are the samples
     first_sample: int = 0  # the row of its batch in the step's `samples`; -1 if not known
+    call: int = 0  # the `id` of the `Call` that gave it, if any did
     unit_axis: int = -1  # the axis of the layer's units or channels
     trainable: bool = False
     # For fingerprints: each row of `kept` that the writer has to compute, with its array.

@@ -108,7 +108,7 @@ class Collector:
         """
         tensor = tensors.dense(tensor)
         shape = tuple(tensor.shape)
-        entry = Entry(name, kind, shape, tensors.dtype_name(tensor), layer_class)
+        entry = Entry(name, kind, shape, tensors.dtype_name(tensor), layer_class, call=id(call))
         if len(shape) > MAX_DIMENSIONS:
             raise StoreError(
                 sentence(

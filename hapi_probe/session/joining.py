@@ -1,13 +1,15 @@
-"""Make one step of several that proved to be parts of it."""
+"""Make one step of several that proved to be parts of it, or several steps of one."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hapi_probe.common.globs import split_series
 from hapi_probe.record import FINGERPRINTS, WEIGHT_KINDS, Entry, is_learning_rate
-from hapi_probe.step import Step
+from hapi_probe.step import Call, Step
+
+_OF_STEPS = (*WEIGHT_KINDS, FINGERPRINTS)  # the kinds of entries that no call gives
 
 
 def join(earlier: Sequence[Step], last: Step) -> None:
@@ -34,7 +36,7 @@ def _entries(parts: Sequence[Step]) -> list[Entry]:
     for part in parts:
         before = dict(calls)
         for entry in part.entries:
-            if entry.kind not in (*WEIGHT_KINDS, FINGERPRINTS):
+            if entry.kind not in _OF_STEPS:
                 if not (is_whole or part is parts[0]):
                     continue  # the number of this call is not known
                 layer, call, rest = split_series(entry.name)
@@ -44,3 +46,18 @@ def _entries(parts: Sequence[Step]) -> list[Entry]:
                 entry.first_sample = entry.first_sample if part is parts[0] else -1
             found.setdefault((entry.name, entry.kind), entry)
     return list(found.values())
+
+
+def split(whole: Step, parts: Mapping[Step, Sequence[Call]]) -> None:
+    """Move the entries of some calls from a step that has ended, to the `parts` that own them."""
+    owners = {id(call): step for step, calls in parts.items() for call in calls}
+    entries, whole.entries = whole.entries, []
+    for entry in entries:
+        owners.get(entry.call, whole).entries.append(entry)
+    for step in (whole, *parts) if parts else ():
+        step.recorded = whole.recorded
+        numbers: dict[str, list[str]] = collections.defaultdict(list)  # each layer's, so far
+        own = [(one, *split_series(one.name)) for one in step.entries if one.kind not in _OF_STEPS]
+        for entry, layer, call, rest in sorted(own, key=lambda each: int(each[2][1:] or 1)):
+            numbers[layer] += [call] * (call not in numbers[layer][-1:])
+            entry.name = layer + f"#{len(numbers[layer])}" * (len(numbers[layer]) > 1) + rest

@@ -138,6 +138,19 @@ class Steps:
                 raise
         return step
 
+    def inspect(self) -> None:
+        """Send the running step's events to the listeners, if it was a plain step so far."""
+        self._plain.inspect()
+
+    def make_part(self, guess: Guess, batch_size: int) -> Step:
+        """Return an evaluation step for a call that may prove to be no part of the running step.
+
+        No listener follows it. To have it stored, pass it to `count_as`.
+        """
+        step = Step("eval", 0, False, False, self._clock, batch_size=batch_size, place=guess.place)
+        step.data = self._data_of_line("eval", guess=guess)
+        return step
+
     def expect_training(self, step: Step) -> None:
         """Count a running step that began as an evaluation as a training step from now on."""
         step.mode, step.number = "train", self.next_training_number()
@@ -195,8 +208,9 @@ class Steps:
                 self._recorder.collect_from_writer()
 
     def count_as(self, step: Step, mode: str | None) -> None:
-        """Count an unsettled step in another `mode`, or with None remove it from `unsettled`."""
-        self._counted[before := self.unsettled.pop(step)] -= 1
+        """Count a step as unsettled in this `mode`, or with None remove it from `unsettled`."""
+        if (before := self.unsettled.pop(step, None)) is not None:
+            self._counted[before] -= 1
         if before == "train" != mode:
             self._schedule.inspect_within(-1)  # the next training step gets this one's number
         if mode is not None:

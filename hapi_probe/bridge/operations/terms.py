@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import paddle
 
 from hapi_probe.bridge import graph, layers, tensors
 from hapi_probe.bridge.operations import lineage
 from hapi_probe.bridge.operations.row_moves import call_moves_rows
-from hapi_probe.bridge.watcher import Watcher
-from hapi_probe.errors import OUTSIDE_ERRORS, OnFault, best_effort
 
 OUTPUT, CROSS_ENTROPY, LIKELIHOOD = "output", "cross_entropy_with_softmax", "nll_loss"
 REDUCTIONS = frozenset(("sum", "mean"))
@@ -28,28 +26,30 @@ _COPIES = frozenset(
     (*lineage.RESHAPES, "cast", "clone", "detach", "contiguous", "assign", "copy_to", "to_tensor")
 )
 BINARY_LOSSES = ("bce_loss", "sigmoid_cross_entropy_with_logits")
-_LOSSES = frozenset((CROSS_ENTROPY, LIKELIHOOD, *BINARY_LOSSES))
+LOSSES = frozenset((CROSS_ENTROPY, LIKELIHOOD, *BINARY_LOSSES))
 # These compare a prediction with a label.
 _COMPARISONS = frozenset(("sub", "subtract", "huber_loss", *BINARY_LOSSES))
 ARGMAX, _EQUALITIES, PRODUCTS = "argmax", ("eq", "equal"), ("mul", "rmul", "multiply")
 THRESHOLD, _THRESHOLDS = "threshold", ("gt", "ge", "greater_than", "greater_equal", "round")
-_OF_ANY_TENSOR = REDUCTIONS | {"mean_all", ARGMAX}  # recorded even if no output leads to them
+OF_ANY_TENSOR = REDUCTIONS | {"mean_all", ARGMAX}  # recorded even if no output leads to them
 _OF_NUMBERS = REDUCTIONS | {"getitem"}  # they leave a number as it is
-_ALWAYS = {
+ALWAYS_NOTED = {
     "getitem",
     "sigmoid",
     CROSS_ENTROPY,
     LIKELIHOOD,
     *_THRESHOLDS,
-    *_OF_ANY_TENSOR,
+    *OF_ANY_TENSOR,
     *_EQUALITIES,
     *ADDITIONS,
     *SCALINGS,
     *_COPIES,
 }
+_METRIC = "accuracy"  # its result is a number, but no loss
 _MOST_TERMS = 2000
 _PASSED_THROUGH = ("hapi_probe.", "paddle.tensor.", "paddle.utils.", "paddle.base.", "decorator")
 _PADDLES_LOSSES = ("paddle.nn.functional.loss", "paddle.nn.layer.loss")
+_Value = TypeVar("_Value")
 
 
 class OperationLine(NamedTuple):
@@ -91,6 +91,8 @@ class Term:
     scored: LossArguments | None = None
     mask: Any = None  # the tensor that a classification loss was multiplied by
     compared: tuple[Any, ...] | None = None  # predictions and labels, by sample or by pixel
+    traces: frozenset[Trace] = frozenset()  # those whose outputs lead to it
+    order: int = field(default_factory=itertools.count().__next__)
 
     @property
     def own_operands(self) -> list[Term]:
@@ -106,102 +108,87 @@ class Term:
             seen.update(term.own_operands)
 
 
-class TermTracer:
-    """Follows outputs through the operations that a step makes outside the network's calls."""
+class TensorMap(Generic[_Value]):
+    """A mapping from tensors, which it holds weakly."""
 
-    def __init__(self, on_fault: OnFault) -> None:
+    def __init__(self) -> None:
+        self._items: dict[int, tuple[weakref.ref[Any], _Value]] = {}
+
+    def __setitem__(self, tensor: Any, value: _Value) -> None:
+        self._items[id(tensor)] = weakref.ref(tensor), value
+
+    def get(self, tensor: Any) -> _Value | None:
+        known = self._items.get(id(tensor))
+        return known[1] if known is not None and known[0]() is tensor else None
+
+    def items(self) -> list[tuple[Any, _Value]]:
+        found = ((reference(), value) for reference, value in self._items.values())
+        return [(tensor, value) for tensor, value in found if tensor is not None]
+
+    def keep(self, is_wanted: Callable[[_Value], Any]) -> None:
+        self._items = {key: item for key, item in self._items.items() if is_wanted(item[1])}
+
+
+class Trace:
+    """The terms that are computed from the outputs of one step, or of some of its calls.
+
+    A term may combine traces that have one `family`. It is then among the later one's `terms`.
+    """
+
+    def __init__(self, of_tensors: TensorMap[Term], family: Trace | None, rank: int) -> None:
+        self._of_tensors, self.family = of_tensors, family or self
+        self.rank = rank  # an operation on the tensors of several traces goes to the highest
         self.terms: list[Term] = []
+        self.roots: list[Term | None] = []  # what backward was called on
         self.rows = 0
+        self.names: frozenset[str] | None = frozenset()  # of the operations to note; None for all
+        self.is_watched_whole = False  # the other operations are watched too, to know what uses it
         self.has_square_output = False  # the batch may be on an output's first or second axis
         self.has_unseen_output = False  # another network has run, whose outputs are not followed
-        self.has_left = False  # a tensor was turned into an array since the latest `follow`
-        self._on_fault, self._watcher = on_fault, Watcher(self._install)
-        self._of_tensors: dict[int, tuple[weakref.ref[Any], Term]] = {}
-        self._lineage = lineage.Lineage()
-        self._names: frozenset[str] | None = None
-        self._outputs: list[paddle.Tensor] = []  # kept only while every operation is watched
-        self._on_loss: Callable[[Any, Any], None] | None = None
-        self._has_inner_scores = self._is_busy = False
+        self.is_in_a_loss = False  # a backward pass began at a tensor that was computed from it
+        self.is_mixed = False  # an operation has combined it with another of its family
+        self.lineage = lineage.Lineage()
+        self.outputs: list[paddle.Tensor] = []  # kept only while every operation is noted
 
-    def follow(self, outputs: Iterable[tuple[Any, Any]], rows: int, names: Any) -> None:
-        """Follow these `(name, tensor)` outputs through the operations in `names` (None: all)."""
-        self._watcher.stop()
-        self._has_inner_scores, self.has_left = self._on_loss is not None, False
+    def follow(self, outputs: Iterable[tuple[Any, Any]], rows: int) -> None:
+        """Add a term for each of these `(name, tensor)` outputs."""
         if rows != self.rows:
-            self._lineage.begin([], rows)
-            for term in self.terms:  # their rows are those of another batch
-                term.blocks = None
-        self.rows, self._names = rows, names
+            self.lineage.begin([], rows)
+            self.forget_rows()
+        self.rows = rows
         for name, tensor in outputs:
             may_be_by_time = tensor.shape[1:2] == [rows] and rows > 1 and tensor.ndim != 4
             self.has_square_output |= may_be_by_time
             if tensor.shape[:1] == [rows] and not (may_be_by_time and tensor.ndim > 2):
-                self._lineage.add(tensor)
-            self._outputs += [tensor] if names is None else []
+                self.lineage.add(tensor)
+            self.outputs += [tensor] if self.names is None else []
             is_number = not tensor.ndim or (tensor.shape == [1] and rows > 1)
             inside = self.term_of(tensor) if is_number else None  # a loss that `forward` computed
-            self._add(tensor, Term(OUTPUT, name, (inside,) if inside else (), is_number=is_number))
-        self._watcher.start()
+            term = Term(OUTPUT, name, (inside,) if inside else (), is_number=is_number)
+            self._add(tensor, term)
 
-    def await_loss(self, on_loss: Callable[[Any, Any], None]) -> None:
-        """Call `on_loss(scores, labels)` before each classification loss, until `pause`.
+    def forget_rows(self) -> None:
+        """Note that the rows of the terms so far are those of another batch."""
+        for term in self.terms:
+            term.blocks = None
 
-        It may `follow` the scores, so that the loss becomes a term.
-        """
-        self._on_loss, self._has_inner_scores = on_loss, False
-        self._watcher.start()
-
-    def add_rows(self, tensor: Any) -> None:
-        """Note that `tensor` holds the samples one after another, on its first axis."""
-        self._lineage.add(tensor)
-
-    def pause(self) -> None:
-        self._watcher.stop()
-        self._on_loss = None
-
-    def forget(self) -> None:
-        """Stop watching, and release every tensor."""
-        self.pause()
+    def clear(self) -> None:
+        """Release every tensor."""
         for term in self.terms:
             term.value = term.scored = term.mask = term.compared = None
-        self.terms, self._of_tensors, self._outputs, self.rows = [], {}, [], 0
-        self.has_square_output = self.has_unseen_output = self.has_left = False
+            term.traces = frozenset()
+        self.terms, self.roots, self.outputs = [], [], []
 
     def term_of(self, tensor: Any) -> Term | None:
-        known = self._of_tensors.get(id(tensor))
-        return known[1] if known is not None and known[0]() is tensor else None
+        """Return the term of `tensor`, unless it was computed from another family's outputs."""
+        term = self._of_tensors.get(tensor)
+        return term if term and all(one.family is self.family for one in term.traces) else None
 
-    def _install(self, watcher: Watcher) -> None:
-        is_waiting = self._on_loss is not None and not self._has_inner_scores
-        for owner, attribute, name in _losses() if is_waiting else _operations(self._names):
-            watcher.wrap(owner, attribute, functools.partial(self._around, name))
-        if self._on_loss is None:
-            watcher.wrap(paddle.Tensor, "numpy", self._to_numpy)
+    def notes(self, name: str) -> bool:
+        is_wanted = self.names is None or name in self.names or name in ALWAYS_NOTED
+        return is_wanted and name != _METRIC and len(self.terms) <= _MOST_TERMS
 
-    def _to_numpy(self, convert: Any, /, *args: Any, **named: Any) -> Any:
-        self.has_left |= not self._is_busy
-        return convert(*args, **named)
-
-    def _around(self, name: str, operation: Any, /, *args: Any, **named: Any) -> Any:
-        if self._is_busy or len(self.terms) > _MOST_TERMS:
-            return operation(*args, **named)
-        given = lineage.tensor_arguments(args, named)
-        if self._on_loss is not None and name in _LOSSES:
-            with best_effort(f"watching {name}", self._on_fault, expected=OUTSIDE_ERRORS):
-                self._on_loss(*given[:2])
-        operands = tuple(map(self.term_of, given))
-        if not (any(operands) or name in _OF_ANY_TENSOR):
-            return operation(*args, **named)
-        try:
-            self._is_busy = True
-            result = self._lineage.run(name, operation, *args, **named)
-            with best_effort(f"watching {name}", self._on_fault, expected=OUTSIDE_ERRORS):
-                self._note(name, operation, args, named, given, operands, result)
-        finally:
-            self._is_busy = False
-        return result
-
-    def _note(
+    def note(
         self,
         name: str,
         operation: Any,
@@ -217,13 +204,14 @@ class TermTracer:
         is_copy = name in _COPIES or (first is not None and first.is_number and name in _OF_NUMBERS)
         if is_copy or not results:
             if first is not None and results:
-                self._of_tensors[id(results[0])] = weakref.ref(results[0]), first
+                self._of_tensors[results[0]] = first
             return
         if name == ARGMAX or name in _EQUALITIES:
             return self._note_prediction(name, given, operands, results[0])
         if _is_usual_threshold(name, args) and _is_score(first) and self._is_binary(given[0]):
-            self.terms.append(Term(THRESHOLD, has_output=False, value=tensors.snapshot(results[0])))
-        if name in ADDITIONS and self._outputs:
+            classes = tensors.snapshot(results[0])
+            self._append(Term(THRESHOLD, has_output=False, value=classes), [first])
+        if name in ADDITIONS and self.outputs:
             operands = tuple(map(self._unless_hidden, operands, given))
         own = [each for each in operands if each is not None and each.has_output]
         is_moved = any(each.is_moved for each in own) or (
@@ -233,8 +221,8 @@ class TermTracer:
         if name == LIKELIHOOD:  # it reduces internally, so call it again for each row's loss
             settings, each = settings[0][:-1], (args[0].detach(), *args[1:-1], "none")
             losses = results[0] if args[-1] == "none" else operation(*each)[0]
-            if (blocks := self._lineage.blocks_of(args[0])) is not None:
-                self._lineage.add(losses, blocks)
+            if (blocks := self.lineage.blocks_of(args[0])) is not None:
+                self.lineage.add(losses, blocks)
             results = [losses, results[0]]
         elif name == CROSS_ENTROPY:
             results = results[1:]
@@ -273,8 +261,8 @@ class TermTracer:
         """Keep the classes that the script picks, and the labels that it compares them with."""
         if name == ARGMAX:
             term = Term(ARGMAX, (), operands[:1], has_output=False, value=tensors.snapshot(result))
-            self.terms.append(term)
-            self._of_tensors[id(result)] = weakref.ref(result), term
+            self._append(term, operands[:1])
+            self._of_tensors[result] = term
             return
         names = [each and each.name for each in operands]
         picks = [n for n, its_name in enumerate(names) if its_name in (ARGMAX, *_THRESHOLDS)]
@@ -286,7 +274,7 @@ class TermTracer:
         way = ARGMAX if names[picks[0]] == ARGMAX else THRESHOLD
         if self._is_binary(pair[0]) if way == THRESHOLD else tensors.count_of(pair[0]) == self.rows:
             compared = tuple(map(tensors.snapshot, pair))
-            self.terms.append(Term(name, way, has_output=False, compared=compared))
+            self._append(Term(name, way, has_output=False, compared=compared), operands)
 
     def _is_binary(self, scores: Any) -> bool:
         """Return True if `scores` has one value for each sample, or for each pixel of an image."""
@@ -301,9 +289,7 @@ class TermTracer:
         """
         is_followed = term is not None and term.has_output
         return (
-            Term("unseen")
-            if not is_followed and graph.comes_from([tensor], self._outputs)
-            else term
+            Term("unseen") if not is_followed and graph.comes_from([tensor], self.outputs) else term
         )
 
     def _add(self, tensor: Any, term: Term, given: Iterable[Any] = ()) -> None:
@@ -313,7 +299,7 @@ class TermTracer:
             follows_a_number = any(each and each.is_number for each in term.operands)
             term.is_number |= self.rows > 1 or term.name in REDUCTIONS or follows_a_number
             term.value = tensors.copy_of_number(tensor)
-            term.blocks = self._lineage.blocks_of(tensor)
+            term.blocks = self.lineage.blocks_of(tensor)
         elif not term.has_output:
             return
         if term.scored is not None:
@@ -321,11 +307,16 @@ class TermTracer:
         for operand, source in zip(term.operands, given, strict=False):
             if term.is_number and operand is not None and operand.value is None:
                 self._keep_value(operand, source)
+        self._append(term, term.operands)
+        self._of_tensors[tensor] = term
+
+    def _append(self, term: Term, operands: Iterable[Term | None]) -> None:
+        own = [self] if term.name == OUTPUT else []
+        term.traces = frozenset(own).union(*(each.traces for each in operands if each))
         self.terms.append(term)
-        self._of_tensors[id(tensor)] = weakref.ref(tensor), term
 
     def _keep_value(self, term: Term, tensor: paddle.Tensor) -> None:
-        term.value, term.blocks = tensor.detach(), self._lineage.blocks_of(tensor)
+        term.value, term.blocks = tensor.detach(), self.lineage.blocks_of(tensor)
 
 
 def _is_usual_threshold(name: str, args: Sequence[Any]) -> bool:
@@ -340,20 +331,6 @@ def _is_score(term: Term | None) -> bool:
     while term is not None and term.name in ("sigmoid", "getitem"):
         term = term.operands[0]
     return term is not None and term.name == OUTPUT and not term.is_number
-
-
-@functools.lru_cache(16)
-def _operations(names: frozenset[str] | None) -> list[tuple[Any, str, str]]:
-    every = ((owner, attribute, attribute.strip("_")) for owner, attribute in lineage.operations())
-    if names is None:
-        return list(every)
-    wanted = names | _ALWAYS
-    return [each for each in every if each[2] in wanted and each[0] is not paddle._legacy_C_ops]
-
-
-@functools.cache
-def _losses() -> list[tuple[Any, str, str]]:
-    return [each for each in _operations(_LOSSES) if each[2] in _LOSSES]
 
 
 def _settings(value: Any, rows: int) -> Any:

@@ -2,7 +2,9 @@
 
 - `loop.py` connects the parts, and `lazy_session.py` opens the session at the first step.
 - `dynamic.py`, `programs.py` and `serving.py` find the steps of networks, programs and predictors.
-- `boundaries.py` decides where a dynamic step ends, from the calls that `arrivals.py` describes.
+- `boundaries.py` decides where a dynamic step ends, from its `step_history.py` and the calls that
+  `arrivals.py` describes. `interruption.py` sets a training step aside for an evaluation.
+- `figure_owners.py` gives each figure to the step whose outputs it is computed from.
 - `script_loops.py` finds the loop around a call.
 - `bare_tensors.py` has the steps that call no layer. `owner.py` is its view of `dynamic.py`.
 - `training_events.py` gives each backward pass and update to its steps, which makes them training.
@@ -11,7 +13,8 @@
   `epoch_starts.py` marks the epochs. `acting.py` recognises an agent's calls between updates.
 - `networks.py` and `newcomers.py` group the networks, `capture.py` records them, and `dropped.py`
   releases them.
-- `metrics.py` and `visualdl_scalars.py` collect the losses, metrics and logged scalars.
+- `step_metrics.py`, `metrics.py` and `visualdl_scalars.py` collect the losses, the metrics and the
+  logged scalars.
 - `updates.py` notices the updates that the session misses.
 - `failures.py` reports the Probe's errors to a script that catches them.
 

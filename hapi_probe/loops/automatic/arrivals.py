@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import paddle
@@ -49,6 +50,12 @@ class Arrival:
     def known_mode(self, loaders: Loaders) -> str | None:
         """Return the mode of the latest step that began with a call like this one, if any did."""
         return loaders.feed_of(self.fetched).modes.get(self.origin)
+
+    @property
+    def caller(self) -> FrameType | None:
+        """The frame that called `forward` directly, if that is running already."""
+        frame = self.outer.call.frame
+        return frame.f_back if frame is not None and frame.f_code.co_name == "forward" else None
 
     @property
     def looks_like_training(self) -> bool:

@@ -6,196 +6,34 @@ step. In doubt it ends the step, since `TrainingEvents` joins those that prove t
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-from paddle.nn import Layer
-
-from hapi_probe.bridge import tensors, training
-from hapi_probe.bridge.memory import GraphMark
-from hapi_probe.bridge.outer_calls import Site
+from hapi_probe.bridge import training
 from hapi_probe.loader.recent import arrays_of
 from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.epochs import is_once_an_epoch
-from hapi_probe.loops.automatic.evidence import ModeEvidence
 from hapi_probe.loops.automatic.loaders import Fetched, LoaderPass, Loaders
-from hapi_probe.loops.automatic.metrics import Objectives
-from hapi_probe.loops.automatic.networks import BareTensors, Group
 from hapi_probe.loops.automatic.script_loops import collects_outputs
-from hapi_probe.step import Call
-
-_CALLS_COMPARED = 8
+from hapi_probe.loops.automatic.step_history import Counts, Manner, StepHistory
 
 
-class _Counts(NamedTuple):
-    """How many backward passes and updates a step has had."""
-
-    backward: int = 0
-    updates: int = 0
-
-
-class _Manner(NamedTuple):
-    """The mode, gradient setting and batch size of a network's latest call in a step."""
-
-    training: bool
-    has_gradient: bool
-    rows: int | None
-    counts: _Counts
-
-
-class OpenStep:
-    """The running step. It tracks what has happened, to decide whether a call belongs to it."""
-
-    def __init__(
-        self,
-        outcome: ModeEvidence,
-        group: Group,
-        objectives: Objectives,
-        has_figure: Callable[[bool], bool],
-    ) -> None:
-        self.outcome, self.group, self.step = outcome, group, outcome.step
-        self._objectives, self._has_figure = objectives, has_figure
-        self.counts = _Counts()
-        self.has_graph = False  # one of its calls had gradients on
-        self.outputs: Sequence[Any] = ()  # of its latest call, until a backward pass
-        self.losses: list[Any] = []
-        self._minimised_by: list[int] = []  # for each loss, its optimizer's role in `group`
-        self.cleared_losses = 0  # how many of the first losses were cleared before any update
-        self.is_searching = False  # an update calls its closure again, with other weights
-        self.has_unseen_call = False  # of a network that joins the group from the next step on
-        self.is_passed_by = False  # an update has used the gradients of earlier steps alone
-        self.may_be_unbatched = False  # its first call, which is running, has one vector of floats
-        self.error: Exception | None = None  # an error that the script may have caught
-        self.last_event = time.perf_counter()
-        self._awaits_backward = False
-        self._is_closure = False  # it runs inside an update, which may have other such steps
-        self._differentiates = False  # a call in train mode asked for its input's gradient
-        self._updated: set[int] = set()
-        self._sites: dict[Site, _Counts] = {}
-        self._networks: dict[int, Layer] = {}
-        self._manners: dict[int, _Manner] = {}
-
-    def called(self, arrival: Arrival) -> None:
-        if not self._sites and self.outcome.fetched is None and len(arrival.inputs) == 1:
-            given = arrival.inputs[0]
-            self.may_be_unbatched = given.ndim == 1 and "float" in tensors.dtype_name(given)
-        self._sites[arrival.outer.site] = self.counts
-        self.outcome.sizes.add(arrival.rows)
-        manner = _Manner(arrival.training, arrival.has_gradient, arrival.rows, self.counts)
-        self._manners[id(arrival.outer.network)] = manner
-        self.has_graph |= arrival.has_gradient
-        self._networks[id(arrival.outer.network)] = arrival.outer.network
-        self._awaits_backward |= arrival.has_gradient
-        self._differentiates |= arrival.training and arrival.asks_input_gradient
-
-    def count_rows(self, call: Call, output: Any) -> None:
-        """Count the call's vector as one sample, if no output has a row for each of its values."""
-        self.may_be_unbatched = False
-        shapes = [each.shape for each in tensors.arrays_in(output)]
-        if shapes and all(
-            shape[0] != call.size and 1 in (len(shape), shape[0]) for shape in shapes
-        ):
-            self.step.batch_size = 1
-
-    def ran_backward(self, losses: Sequence[Any]) -> None:
-        """Note that a backward pass from these `losses` is this step's."""
-        outcome = self.outcome
-        outcome.has_gradients = outcome.ran_backward = self.has_graph = True
-        outcome.uncleared = self.holders
-        self._is_closure |= bool(training.here.running)
-        self.losses += () if self.is_searching else losses
-        self.counts = _Counts(self.counts.backward + 1, self.counts.updates)
-        self._awaits_backward, self.outputs = False, ()
-        self.error = None  # the script has recovered from it
-        self.last_event = time.perf_counter()
-
-    def updated(self, optimizer: object) -> None:
-        self.counts = _Counts(self.counts.backward, self.counts.updates + 1)
-        self._updated.add(id(optimizer))
-        self.group.updates += 1
-        self.group.used.add(id(optimizer))
-        if optimizer in self.group.optimizers and not self._is_closure:
-            number = self.group.roles[id(optimizer)]
-            self._minimised_by += [number] * (len(self.losses) - len(self._minimised_by))
-        self._awaits_backward = False
-        self.last_event = time.perf_counter()
-
-    def loss_columns(self) -> dict[str, Any]:
-        """Return the losses whose gradients were not discarded, by column name."""
-        first = self.cleared_losses if self.cleared_losses < len(self.losses) else 0
-        terms, by = self.losses[first:], self._minimised_by[first:]
-        is_partial = bool(by) and len(self._updated) < len(self.group.optimizers)
-        return self._objectives.columns(terms, by, self.outcome.epoch, is_partial)
-
-    def mark_outputs(self) -> None:
-        """Put a `GraphMark` on `outputs`, which shows if a backward pass reaches them."""
-        if self.outputs:
-            self.outcome.graph = GraphMark(
-                each
-                for each in self.outputs
-                if not (getattr(each, "stop_gradient", True) or each.is_leaf)
-            )
-
-    def let_go_of_outputs(self) -> None:
-        self.mark_outputs()
-        self.outputs = ()
-
-    def concluded(self) -> ModeEvidence:
-        """Complete and return the ended step's `ModeEvidence`, with its times and its graph."""
-        outcome, clock = self.outcome, self.step.clock
-        # Where no loader marks it, the time since the step's last event went into the next batch.
-        idle = 0.0 if outcome.fetched else time.perf_counter() - self.last_event
-        data, compute, probe = clock.lap()
-        idle = min(idle, compute)
-        outcome.add_seconds((data, compute - idle, probe))
-        outcome.lines += len(self._sites)
-        clock.data, clock.lap_start = idle, clock.lap_start - idle
-        if outcome.mode is None and outcome.ran_backward and training.is_inside_update():
-            outcome.trains()  # a closure's gradients are used at once
-        is_open = outcome.mode is None and not outcome.ran_backward and self.group.optimizers
-        if is_open and (outcome.origin.training or self._known_mode != "eval"):
-            self.let_go_of_outputs()
-            outcome.uncleared = self.holders
-        return outcome
-
-    @property
-    def _known_mode(self) -> str | None:
-        return self.outcome.feed.modes.get(self.outcome.origin)
-
-    @property
-    def is_midway(self) -> bool:
-        """Whether this training step still awaits its backward pass, so a fetch does not end it."""
-        return self._awaits_backward and self.step.mode == "train" and not self.is_passed_by
-
-    @property
-    def is_bare_with_optimizer(self) -> bool:
-        return bool(self.group.optimizers) and isinstance(self.group.network, BareTensors)
-
-    @property
-    def first_network(self) -> Layer:
-        return next(iter(self._networks.values()))
-
-    @property
-    def holders(self) -> set[int]:
-        """The ids of the optimizers that hold weights of the networks that this step called."""
-        return set().union(*map(self.group.holders, self._networks.values()))
-
-    def shares_inputs(self, arrival: Arrival) -> bool:
-        """Return True if `arrival` has an input that a recent call of this step took or gave."""
-        recent = self.step.calls[-_CALLS_COMPARED:]
-        held = [
-            *self.outputs,
-            *(x for c in recent for x in (*c.args, *c.kwargs.values(), c.output)),
-        ]
-        return not set(map(id, arrival.inputs)).isdisjoint(map(id, tensors.arrays_in(held)))
+class OpenStep(StepHistory):
+    """The running step, which decides from its history whether a call belongs to it."""
 
     def batch_repeated_by(self, arrival: Arrival) -> Fetched | None:
         """Return this step's batch if `arrival` is given it once more, and not a GAN's noise."""
         if (fetched := self.outcome.fetched) is None or not self.shares_inputs(arrival):
             return None
-        is_own = not set(map(id, arrival.inputs)).isdisjoint(map(id, arrays_of(fetched.batch)))
-        return fetched if is_own or arrival.outer.network is self.first_network else None
+        is_first = arrival.outer.network is self.first_network
+        return fetched if is_first or _is_given(arrival, fetched) else None
+
+    def may_be_apart(self, arrival: Arrival) -> bool:
+        """Return True if a call that this step takes may be an evaluation of other data."""
+        outcome, origin = self.outcome, arrival.origin
+        if origin == outcome.origin or (outcome.origin, origin) in outcome.feed.kept:
+            return False
+        if arrival.fetched or arrival.in_a_graph or id(arrival.outer.network) not in self._networks:
+            return False
+        is_given_batch = outcome.fetched is not None and _is_given(arrival, outcome.fetched)
+        return bool(arrival.inputs) and not (is_given_batch or self.shares_inputs(arrival))
 
     def is_interrupted_by(self, arrival: Arrival, loaders: Loaders) -> bool:
         """Return True if `arrival` begins an evaluation before this step's backward pass."""
@@ -243,6 +81,8 @@ class OpenStep:
             return False
         if not self.counts.backward and self._is_followed_by_training(arrival, loaders):
             return True
+        if self.counts.backward and not is_unfinished and arrival.known_mode(loaders) == "eval":
+            return True
         if arrival.fetched is not None or loaders.fresh is not None:  # the script has fetched
             if source is None:  # as when a GAN draws its fakes first
                 return earlier is not None or bool(self.counts.updates) or not self.has_graph
@@ -276,7 +116,7 @@ class OpenStep:
             return False
         return self.has_graph or not self.shares_inputs(arrival)  # or else a teacher has joined in
 
-    def _has_guessed_labels_for(self, arrival: Arrival, earlier: _Manner | None) -> bool:
+    def _has_guessed_labels_for(self, arrival: Arrival, earlier: Manner | None) -> bool:
         """Return True if this step ran in train mode without gradients, beside `arrival`'s batch.
 
         Semi-supervised training takes a batch of two loaders, and first labels one of them.
@@ -289,7 +129,7 @@ class OpenStep:
         return is_beside and is_training and source.feed.split != "eval"
 
     def _is_next_batch(
-        self, arrival: Arrival, then: _Counts, has_loader: bool, loaders: Loaders
+        self, arrival: Arrival, then: Counts, has_loader: bool, loaders: Loaders
     ) -> bool:
         """Return True if a repeated call from one line is the next batch, not an inner loop.
 
@@ -309,7 +149,7 @@ class OpenStep:
             return had_backward
         return not (self.is_midway and self.holders and collects_outputs())
 
-    def _begins_to_evaluate(self, arrival: Arrival, earlier: _Manner, has_loader: bool) -> bool:
+    def _begins_to_evaluate(self, arrival: Arrival, earlier: Manner, has_loader: bool) -> bool:
         """Return True if a switch to eval mode or to `no_grad` marks the start of a new step."""
         if earlier.training and not arrival.training:
             return bool(self.counts.backward) or not has_loader
@@ -321,7 +161,7 @@ class OpenStep:
         is_whole_epoch = bool(self._updated and self.outcome.counters) and is_once_an_epoch()
         return is_whole_epoch or not self.shares_inputs(arrival)
 
-    def _has_other_data(self, arrival: Arrival, earlier: _Manner | None) -> bool:
+    def _has_other_data(self, arrival: Arrival, earlier: Manner | None) -> bool:
         """Return True if `arrival` seems to be given a different batch from this step's.
 
         This is used without a loader, for a call from a line that the step has not run yet.
@@ -353,7 +193,7 @@ class OpenStep:
             return not self._awaits_backward
         return arrival.has_gradient and not self.has_graph and _is_acting(rows, arrival.rows)
 
-    def _needs(self, arrival: Arrival, rows: int | None, earlier: _Manner | None) -> bool:
+    def _needs(self, arrival: Arrival, rows: int | None, earlier: Manner | None) -> bool:
         """Return True if this step, which ran without gradients, has yet to use its outputs.
 
         An evaluation makes as many calls as training does before it has a figure, as for a triplet
@@ -366,7 +206,8 @@ class OpenStep:
         if self._known_mode != "train" and (self.step.metrics or self._has_figure(is_trained)):
             return False
         fits = self.outcome.may_mix_sizes or rows == arrival.rows
-        if fits and not arrival.has_gradient and len(self._sites) < self.outcome.usual_lines:
+        has_room = len(self._sites) < self.outcome.usual_lines or self.has_parts
+        if fits and has_room and not arrival.has_gradient:
             return True
         if self._known_mode == "eval" or rows == 1 or rows != arrival.rows:
             return False
@@ -379,6 +220,10 @@ class OpenStep:
     def _has_new_rows(self, arrival: Arrival) -> bool:
         """Return True if no network's latest call in this step had the batch size of `arrival`."""
         return all(arrival.rows != each.rows for each in self._manners.values())
+
+
+def _is_given(arrival: Arrival, fetched: Fetched) -> bool:
+    return not set(map(id, arrival.inputs)).isdisjoint(map(id, arrays_of(fetched.batch)))
 
 
 def _is_acting(rows: int | None, trained_rows: int | None) -> bool:

@@ -8,13 +8,15 @@ from typing import Any
 
 import paddle
 
+from hapi_probe.bridge.operations.term_tracer import TermTracer
 from hapi_probe.capture.dynamic import DynamicCapture
-from hapi_probe.capture.samples.loop_labels import Answers
-from hapi_probe.capture.samples.loop_losses import Learned, LoopLosses
+from hapi_probe.capture.samples.figures import Learned
+from hapi_probe.capture.samples.loop_losses import LoopLosses
 from hapi_probe.errors import UnknownNameError
 from hapi_probe.loops.automatic import lazy_session
 from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.loops.automatic.networks import BareTensors, Group
+from hapi_probe.loops.automatic.step_metrics import of_output
 from hapi_probe.step import Call, Step, TrainingSetup
 
 
@@ -25,12 +27,12 @@ class LoopCapture(DynamicCapture):
     the name may not have run yet.
     """
 
-    def __init__(self, setup: TrainingSetup, lazy_session: LazySession, learned: Learned) -> None:
+    def __init__(self, setup: TrainingSetup, lazy_session: LazySession, losses: LoopLosses) -> None:
         options = lazy_session.recorder.options
         if options.layers is None and isinstance(setup.network, BareTensors):
             options = dataclasses.replace(options, layers=[])
         super().__init__(setup, options, lazy_session.recorder)
-        self._lazy_session, self.losses = lazy_session, LoopLosses(learned, lazy_session.recorder)
+        self._lazy_session, self.losses = lazy_session, losses
 
     def on_forward(self, step: Step, call: Call) -> None:
         super().on_forward(step, call)
@@ -62,7 +64,8 @@ class Captures:
 
     def __init__(self, lazy_session: LazySession) -> None:
         self._lazy_session, self._learned = lazy_session, Learned()
-        self._current: LoopLosses | None = None
+        self.tracer = TermTracer(lazy_session.recorder.fault)
+        self.current: LoopLosses | None = None  # of the running step, or of the latest
         self._made: dict[tuple[Group, bool], tuple[TrainingSetup, LoopCapture]] = {}
 
     def of(
@@ -71,12 +74,13 @@ class Captures:
         """Return the setup and capture for `group`'s next step, and close those of old groups."""
         if (key := (group, group is interrupted)) not in self._made:
             setup = TrainingSetup(group.network, group.optimizers)
-            self._made[key] = setup, LoopCapture(setup, self._lazy_session, self._learned)
+            losses = LoopLosses(self._learned, self.tracer, self._lazy_session.recorder)
+            self._made[key] = setup, LoopCapture(setup, self._lazy_session, losses)
             self._lazy_session.found(
                 [*lazy_session.networks(group), *lazy_session.optimizers(group)]
             )
             self.keep_only([*recent, interrupted])
-        self._current = self._made[key][1].losses
+        self.current = self._made[key][1].losses
         return self._made[key]
 
     def keep_only(self, groups: Sequence[Group | None]) -> None:
@@ -85,19 +89,19 @@ class Captures:
             self._lazy_session.session.unfollow(self._made.pop(old)[1])
 
     def on_return(self, step: Step, call: Call, output: Any) -> None:
-        if self._current is not None:
-            self._current.on_return(step, call, output)
+        losses = self.current
+        own = losses.part.step if losses and losses.part else step
+        if not (call.partial and call.frame):
+            own.metrics.update(of_output(output, call.size))
+        if losses is not None and own.keeps_samples:
+            losses.on_return(step, call, output)
 
     def on_unseen_call(self) -> None:
-        if self._current is not None:
-            self._current.on_unseen_call()
+        if self.current is not None:
+            self.current.on_unseen_call()
 
     def has_figure(self, or_answers: bool) -> bool:
-        return self._current is not None and self._current.has_figure(or_answers)
-
-    def on_metric(self, answers: Answers) -> None:
-        if self._current is not None:
-            self._current.on_metric(answers)
+        return self.current is not None and self.current.has_figure(or_answers)
 
     def clear(self) -> None:
-        self._made, self._current = {}, None
+        self._made, self.current = {}, None

@@ -5,33 +5,37 @@ from __future__ import annotations
 import contextlib
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle.nn import Layer
 
-from hapi_probe.bridge import graph, live, tensors, training
+from hapi_probe.bridge import live, tensors, training
 from hapi_probe.bridge.outer_calls import OuterCall, OuterCalls
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.errors import DataError, ProbeError
 from hapi_probe.loader.every import in_reader_thread
-from hapi_probe.loops.automatic import metrics, newcomers
+from hapi_probe.loops.automatic import newcomers
 from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.bare_tensors import BareTensorSteps
 from hapi_probe.loops.automatic.boundaries import OpenStep
 from hapi_probe.loops.automatic.capture import Captures
 from hapi_probe.loops.automatic.dropped import Dropped
 from hapi_probe.loops.automatic.failures import Failures
+from hapi_probe.loops.automatic.figure_owners import FigureOwners
+from hapi_probe.loops.automatic.interruption import Interruption
 from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.loops.automatic.loaders import Fetched, Loaders
 from hapi_probe.loops.automatic.metrics import OwnMetrics
 from hapi_probe.loops.automatic.networks import Groups
 from hapi_probe.loops.automatic.pending import PendingSteps
+from hapi_probe.loops.automatic.step_metrics import Objectives
 from hapi_probe.loops.automatic.training_events import TrainingEvents
 from hapi_probe.step import Call
 
 _OUTPUTS_FOLLOWED = 16
+_NOTHING = contextlib.nullcontext()
 
 
 class DynamicSteps:
@@ -50,13 +54,15 @@ class DynamicSteps:
         self._lazy_session, self._loaders, self._pending = lazy_session, loaders, pending
         self._failures, self._is_active = failures, is_active
         self.open_step: OpenStep | None = None
-        # A training step that an evaluation has interrupted, and the function that resumes it.
-        self._aside: tuple[OpenStep, Callable[[], None]] | None = None
         self._last: tuple[Any, Fetched | None] = ((), None)  # the latest step's site and batch
         self._captures = Captures(lazy_session)
-        self.objectives = metrics.Objectives()
+        self.objectives = Objectives()
         self._bare = BareTensorSteps(self, lazy_session, loaders, failures, pending, is_active)
-        self._metrics = OwnMetrics(lazy_session, pending, is_active, self._captures.on_metric)
+        self._owners = FigureOwners(lazy_session, pending, self._captures)
+        self._interruption = Interruption(
+            self, lazy_session, pending, self._captures, self._owners, failures, is_active
+        )
+        self._metrics = OwnMetrics(lazy_session, pending, is_active, self._owners)
         self.events = TrainingEvents(self, lazy_session, loaders, pending, self._metrics.watch)
         self._calls: OuterCalls | None = None
         self.saw_a_call = False
@@ -78,13 +84,14 @@ class DynamicSteps:
 
     def stop(self) -> None:
         self._bare.stop()
-        _stop_preparing(self._ahead_of_interrupted)
+        self._interruption.stop()
         self._metrics.close()
         if self._calls is not None:
             self._calls.close()
 
     def forget(self) -> None:
         """Release the script's networks, weights and batches, because the session is closing."""
+        self._owners.forget()
         self._captures.clear()
         self.events.by_hand.watched = None
         self._metrics.close()
@@ -140,15 +147,14 @@ class DynamicSteps:
             running.outputs = [output]
         if running.may_be_unbatched:
             running.count_rows(call, output)
-        if keeps_outputs or not is_tensor:
+        if keeps_outputs or not is_tensor or self._owners.others:
             with self._lazy_session.guarded("reading the network's output"), step.clock:
-                if not (call.partial and call.frame):
-                    step.metrics.update(metrics.of_output(output, call.size))
-                if step.keeps_samples:
-                    self._captures.on_return(step, call, output)
+                self._captures.on_return(step, call, output)
                 if call.has_gradient and not is_tensor:
                     parts = [each for _, each in tensors.parts(output)][:_OUTPUTS_FOLLOWED]
                     running.outputs = parts
+                if self._owners.others:
+                    self._owners.on_return(running, call)
         running.last_event = time.perf_counter()
 
     def on_error(self, error: BaseException) -> None:
@@ -188,8 +194,8 @@ class DynamicSteps:
         try:
             self._finish_open(error)
         finally:
-            if self._aside is not None:
-                self._resume()
+            if self._interruption.step is not None:
+                self._interruption.resume()
                 reason = "The evaluation that interrupted it has failed."  # untranslated
                 self.end_step(error and ProbeError(reason))
 
@@ -206,47 +212,6 @@ class DynamicSteps:
         )
         self.end_step(error if is_cut else None)
 
-    # Training steps that an evaluation interrupts.
-
-    def _ahead_of_interrupted(self, event: str, losses: Sequence[Any]) -> None:
-        """Resume the interrupted step before a backward pass, an update or a clear.
-
-        The step stays interrupted if the event belongs to the evaluation, as in an adversarial
-        attack.
-        """
-        if not (self._lazy_session.is_own_thread() and self._is_active()):
-            return
-        with self._failures, self._lazy_session.guarded("going on with a step"):
-            if (
-                (inner := self.open_step) is None
-                or event == "update"
-                or not (
-                    graph.comes_from(losses, inner.outputs) if losses else inner.counts.backward
-                )
-            ):
-                self._resume()
-
-    def _set_aside(self, running: OpenStep) -> None:
-        """Interrupt the `running` training step, so that an evaluation can run."""
-        session, outcome = self._lazy_session.session, running.outcome
-        running.let_go_of_outputs()
-        outcome.add_seconds(session.clock.lap())
-        self.open_step, self._aside = None, (running, session.steps.set_aside())
-        self._pending.interrupted = outcome
-        training.preparers.append(self._ahead_of_interrupted)
-
-    def _resume(self) -> None:
-        """End the evaluation's step, and continue the training step that it interrupted."""
-        try:
-            self.end_step()
-        finally:
-            if (aside := self._aside) is not None:
-                _stop_preparing(self._ahead_of_interrupted)
-                self.open_step, self._aside, self._pending.interrupted = aside[0], None, None
-                self._pending.latest = aside[0].outcome.stored
-                self._lazy_session.follow(*self._captures.of(aside[0].group, self.groups.recent))
-                aside[1]()
-
     # Steps.
 
     def add_call(self, outer: OuterCall) -> None:
@@ -255,17 +220,19 @@ class DynamicSteps:
             self._explain_swallowed_error()
         self.events.notice_update_by_hand()
         arrival = Arrival.of(outer, self._loaders)
-        goes_on = self._aside is not None and self._aside[0].goes_on_with(arrival)
-        if goes_on and arrival.known_mode(self._loaders) != "eval":
-            self._resume()
+        aside = self._interruption.step
+        if aside and aside.goes_on_with(arrival) and arrival.known_mode(self._loaders) != "eval":
+            self._interruption.resume()
         running, fetched, begun = self.open_step, arrival.fetched, None
-        if running and not self._aside and running.is_interrupted_by(arrival, self._loaders):
-            self._set_aside(running)
+        can_interrupt = self._interruption.step is None
+        if running and can_interrupt and running.is_interrupted_by(arrival, self._loaders):
+            self._interruption.begin(running)
         elif running is not None and newcomers.is_second_model(running, arrival, self.groups):
             return self._add_unseen(running, outer.network)
         elif running is not None and running.ends_before(arrival, self._loaders):
             fetched = fetched or running.batch_repeated_by(arrival)
-            self.end_step()
+            is_over = running.counts.backward or arrival.known_mode(self._loaders) == "train"
+            self.end_step(then=None if is_over else arrival)
         elif running is not None and newcomers.follows_teacher(running, arrival, self.groups):
             for member in running.group.members:
                 self.groups.join(member)
@@ -284,6 +251,10 @@ class DynamicSteps:
             self.events.expect_training(running)
         if running.outputs and outcome.graph is None and self._pending.awaits_backward():
             running.mark_outputs()  # the loss may use them, and leave out this call
+        if running.step.calls:
+            self._owners.add_call(running, arrival)
+        elif self._owners.others:
+            self._owners.on_first_call()
         running.called(arrival)
         self._lazy_session.session.on_call(running.step, outer.call)
 
@@ -313,12 +284,10 @@ class DynamicSteps:
             is_doubtful = self._last[0] and mode == "train" and not fetched.source.shuffles
             if known or not (is_doubtful or arrival.is_ambiguous(group)):
                 loaders.confirm(fetched, mode)
-        interrupted = None if self._aside is None else self._aside[0].group
+        interrupted = aside.group if (aside := self._interruption.step) else None
         lazy_session.follow(*self._captures.of(group, self.groups.recent, interrupted))
-        frame = outer.call.frame
-        caller = frame.f_back if frame is not None and frame.f_code.co_name == "forward" else None
         outcome = self._pending.begin(
-            mode, fetched, arrival.origin, known is not None, caller=caller
+            mode, fetched, arrival.origin, known is not None, arrival=arrival
         )
         self.open_step = OpenStep(outcome, group, self.objectives, self._captures.has_figure)
         self._last = outer.site, fetched
@@ -334,7 +303,7 @@ class DynamicSteps:
             running.outcome.epoch = self._loaders.epoch_of(fetched.source)
 
     def _optimizer_made(self) -> None:
-        self.groups.has_new_optimizer, self.objectives = True, metrics.Objectives()
+        self.groups.has_new_optimizer, self.objectives = True, Objectives()
         running = (
             self.open_step if self._lazy_session.is_own_thread() and not self.is_in_a_call else None
         )
@@ -365,33 +334,34 @@ class DynamicSteps:
                 self.end_step(error)
 
     def _discard(self, running: OpenStep) -> None:
-        self.open_step = None
-        self._lazy_session.session.steps.end(ProbeError("The step begins again."))  # untranslated
+        self.open_step, steps = None, self._lazy_session.session.steps
+        with self._owners.ending(running, None, has_failed=True):
+            steps.end(ProbeError("The step begins again."))  # untranslated
         self.groups.recent = [each for each in self.groups.recent if each is not running.group]
 
-    def end_step(self, error: BaseException | None = None) -> None:
-        """End the running step, if there is one, and pass it to `PendingSteps`."""
+    def end_step(self, error: BaseException | None = None, then: Arrival | None = None) -> None:
+        """End any running step, and pass it to `PendingSteps`. `then` is as in `FigureOwners`."""
         self.events.notice_update_by_hand()
         if (running := self.open_step) is None:
             return
-        self.open_step, steps = None, self._lazy_session.session.steps
+        self.open_step = None
         if error is not None:
             failed = {frame for frame, _ in traceback.walk_tb(error.__traceback__)}
             for call in running.step.calls[-1:]:
                 call.frame = call.frame if call.frame in failed else None
         else:
             self.end_call()
+        steps, is_alone = self._lazy_session.session.steps, not (then or self._owners.others)
         try:
-            with self._lazy_session.guarded("reading the loss"):
-                running.step.metrics.update(running.loss_columns())
+            with _NOTHING if is_alone else self._owners.ending(running, then, error is not None):
+                try:
+                    with self._lazy_session.guarded("reading the loss"):
+                        running.step.metrics.update(running.loss_columns())
+                finally:
+                    try:
+                        steps.end(error)
+                    finally:
+                        if running.step in steps.unsettled:
+                            self._pending.add(running.concluded())
         finally:
-            try:
-                steps.end(error)
-            finally:
-                if running.step in steps.unsettled:
-                    self._pending.add(running.concluded())
-                self._pending.store()
-
-
-def _stop_preparing(preparer: Callable[..., None]) -> None:
-    training.preparers[:] = [each for each in training.preparers if each != preparer]
+            self._pending.store()

@@ -19,6 +19,8 @@ class Stored:
     its_pass: Pass | None = None
     # For each metric: the first step of its updates, their steps and rows, and its values.
     totals: dict[Any, tuple[Stored, tuple[int, int], dict[str, Any]]] = field(default_factory=dict)
+    metrics: dict[str, int] = field(default_factory=dict)  # the `id` of each column's metric
+    accuracies: dict[str, list[Any]] = field(default_factory=dict)  # of `paddle.metric.accuracy`
 
 
 @dataclass(eq=False)
@@ -42,6 +44,7 @@ class ModeEvidence:
     mode: str | None = None
     has_gradients: bool = False  # of a backward pass, neither used nor cleared so far
     ran_backward: bool = False
+    awaits_figures: bool = False  # it has ended, but the script may still score its outputs
     graph: GraphMark | None = None  # if a later step's backward pass may include this one
     uncleared: set[int] = field(default_factory=set)  # the ids of the optimizers of its weights
     seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)

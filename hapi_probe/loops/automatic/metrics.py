@@ -1,15 +1,10 @@
-"""Find a step's metrics in a loop that does not log them.
-
-There are three sources: the losses that `backward` is called on (`Objectives`), the named numbers
-that the network returns (`of_output`), and the script's calls of `paddle.metric` (`OwnMetrics`).
-"""
+"""Read what a script's own calls of `paddle.metric` return."""
 
 from __future__ import annotations
 
 import functools
-import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,92 +12,16 @@ import numpy as np
 import paddle
 from paddle.metric import Accuracy, Metric
 
-from hapi_probe.bridge import metrics, nested, tensors
+from hapi_probe.bridge import metrics, tensors
 from hapi_probe.bridge.patch import Patches, subclasses
 from hapi_probe.bridge.watcher import Watcher
+from hapi_probe.capture.samples.figures import Figures
 from hapi_probe.capture.samples.loop_labels import Answers, classes_of
 from hapi_probe.loops.automatic.evidence import Stored
+from hapi_probe.loops.automatic.figure_owners import FigureOwners
 from hapi_probe.loops.automatic.lazy_session import LazySession
-from hapi_probe.loops.automatic.loaders import LoaderPass
 from hapi_probe.loops.automatic.pending import PendingSteps
-from hapi_probe.record import RESERVED_COLUMNS, is_learning_rate
-from hapi_probe.step import Step
-
-_MOST_TERMS = 8
-
-
-class Objectives:
-    """Names the columns of a step's losses, so that two objectives never share a column.
-
-    `loss` is the sum over a step's backward passes. A few separate terms are also kept, as
-    `loss_0`, `loss_1` and so on. If optimizers take turns, only the steps that use the same
-    optimizers as the first step have `loss`.
-    """
-
-    def __init__(self) -> None:
-        self._first: tuple[set[int], LoaderPass | None] | None = None  # its optimizers and pass
-        self._numbers: dict[tuple[int, int], int] = {}  # by optimizer, and place among its losses
-        self._take_turns = False
-        # The latest step's optimizers and pass, if it had one loss.
-        self._like_the_last: object = None
-
-    def columns(
-        self,
-        terms: Sequence[Any],
-        by: Sequence[int],
-        its_pass: LoaderPass | None,
-        is_partial: bool = False,
-    ) -> dict[str, Any]:
-        """Return the losses in `terms` by column name. `by` identifies each one's optimizer.
-
-        `is_partial` says that the step left out an optimizer, which later steps may use.
-        """
-        is_numbered = len(terms) > 1 or self._take_turns or is_partial
-        if terms and (by, its_pass) == self._like_the_last and not is_numbered:
-            return {"loss": terms[0]}
-        self._like_the_last = (by, its_pass) if len(terms) == 1 else None
-        numbers, is_main = list(range(len(terms))), True
-        if terms and len(by) == len(terms):
-            earlier = self._first and self._first[1]
-            goes_on = earlier is its_pass or (earlier is not None and not earlier.is_over)
-            if self._first is None or not (self._take_turns or goes_on):
-                self._first, self._numbers = (set(by), its_pass), {}
-            keys = ((optimizer, by[:n].count(optimizer)) for n, optimizer in enumerate(by))
-            numbers = [self._numbers.setdefault(key, len(self._numbers)) for key in keys]
-            is_main = set(by) == self._first[0]
-            self._take_turns |= not is_main
-        found = {"loss": _sum(terms)} if terms and is_main else {}
-        if (is_numbered or self._take_turns) and len(terms) <= _MOST_TERMS:
-            found |= {f"loss_{number}": term for number, term in zip(numbers, terms, strict=True)}
-        return found
-
-    def of_unknown_optimizer(self, terms: Sequence[Any]) -> dict[str, Any]:
-        """Return the column of losses whose update is still to come, unless that may be wrong."""
-        return {} if self._take_turns else {"loss": _sum(terms)}
-
-
-def _sum(terms: Sequence[Any]) -> Any:
-    if len(terms) == 1:
-        return terms[0]
-    with tensors.no_grad_eager():
-        alike = (t if isinstance(t, float) else t.astype("float32").reshape([]) for t in terms)
-        return functools.reduce(operator.add, alike)
-
-
-def of_output(output: Any, rows: int) -> dict[str, Any]:
-    """Return the floating-point scalars that a network's `output` holds under a name."""
-    found = {}
-    for path, value in () if tensors.is_tensor(output) else nested.leaves(output):
-        name = path[-1] if path else None
-        if not isinstance(name, str) or name in RESERVED_COLUMNS or is_learning_rate(name):
-            continue
-        if not isinstance(value, paddle.Tensor) or "float" not in tensors.dtype_name(value):
-            continue
-        # In a batch of one, a single number may be that sample's prediction.
-        is_single = not value.ndim or (value.shape == [1] and (rows != 1 or "loss" in name.lower()))
-        if is_single and tensors.has_values(value):
-            found[name] = tensors.number_of(value)
-    return found
+from hapi_probe.step import Clock, Step
 
 
 @dataclass(eq=False)
@@ -115,12 +34,15 @@ class _Count:
     steps: int = 0
     rows: int = 0
 
+    def reset(self) -> None:
+        self.first, self.last, self.steps, self.rows = None, None, 0, 0
+
 
 class OwnMetrics:
     """Reads what the script's calls of a metric return, and never calls one itself.
 
-    A batch's value goes to the running step. What `accumulate` returns is a pass's value if the
-    metric was updated with each step or each sample of that pass, and with no other.
+    A batch's value goes to the step that gave its predictions. What `accumulate` returns is a
+    pass's value if the metric was updated with each step or each sample of that pass, and no other.
     """
 
     def __init__(
@@ -128,14 +50,12 @@ class OwnMetrics:
         lazy_session: LazySession,
         pending: PendingSteps,
         is_active: Callable[[], bool],
-        on_answers: Callable[[Answers], None],
+        owners: FigureOwners,
     ) -> None:
         self._lazy_session, self._pending = lazy_session, pending
-        self._is_active, self._on_answers = is_active, on_answers
+        self._is_active, self._owners = is_active, owners
         self._patches, self._watcher = Patches(), Watcher(self._install, lasting=True)
         self._counts: dict[int, _Count] = {}
-        self._names: tuple[Stored | None, dict[str, int]] = None, {}  # column -> metric id
-        self._accuracies: tuple[Stored | None, dict[str, list[Any]]] = None, {}
         self._place = -1  # the position in its pass of the latest step that updated a metric
         self._is_inside = False
 
@@ -168,10 +88,6 @@ class OwnMetrics:
         finally:
             self._is_inside = False
 
-    @property
-    def _step(self) -> Step | None:
-        return self._lazy_session.session.steps.running
-
     def _count_of(self, metric: Metric) -> _Count:
         if (count := self._counts.get(id(metric))) is None:
             count = self._counts[id(metric)] = _Count(metrics.Total(metric, has_loss=True))
@@ -181,23 +97,27 @@ class OwnMetrics:
     def _update(
         self, update: Callable[[], Any], metric: Metric, /, *args: Any, **named: Any
     ) -> Any:
-        count, latest, step = None, self._pending.latest, self._step
+        count, key, given = None, id(metric), [*args, *named.values()]
         with self._lazy_session.guarded("reading a metric's name"):
             count = self._count_of(metric)
         if count is None:
             return update()
-        total, is_again = count.total, count.last is latest
-        count.first, count.last = count.first or latest, latest
-        count.steps += not is_again
-        count.rows += (rows := tensors.first_length([*args, *named.values()]) or 0)
+        total, rows = count.total, tensors.first_length(given) or 0
         returned, own = total.measure(metric, update) if total.measure else (update(), ())
-        with self._lazy_session.guarded("reading a metric"):
-            self._name(count, id(metric))
-            self._pending.set_totals(count.first, latest, (0, 0), dict.fromkeys(total.names))
+
+        def store(step: Step | None, stored: Stored) -> None:
+            is_again = count.last is stored
+            count.first, count.last = count.first or stored, stored
+            count.steps, count.rows = count.steps + (not is_again), count.rows + rows
+            self._name(total, key, stored)
+            self._pending.set_totals(count.first, stored, (0, 0), dict.fromkeys(total.names))
             if step is not None and is_again:  # no update's value is the batch's
                 step.metrics = {n: v for n, v in step.metrics.items() if n not in total.names}
             elif step is not None and self._may_be_of(step, rows):
                 step.metrics.update(total.named(own))
+
+        with self._lazy_session.guarded("reading a metric"):
+            self._owners.store_metric(store, given)
         return returned
 
     def _may_be_of(self, step: Step, rows: int) -> bool:
@@ -211,67 +131,77 @@ class OwnMetrics:
         self._place = place
         return True
 
-    def _name(self, count: _Count, key: int) -> None:
+    def _name(self, total: metrics.Total, key: int, stored: Stored) -> None:
         """Rename the metric's columns if another metric has taken those names in this step."""
-        if self._names[0] is not count.last:
-            self._names = count.last, {}
-        owners, total = self._names[1], count.total
-        taken = {name for name, owner in owners.items() if owner != key}
+        taken = {name for name, owner in stored.metrics.items() if owner != key}
         total.names = [metrics.unused(name, taken) for name in total.names]
-        owners.update(dict.fromkeys(total.names, key))
+        stored.metrics.update(dict.fromkeys(total.names, key))
         recorder = self._lazy_session.recorder
         recorder.add_not_averaged([n for n in total.not_averaged if n not in recorder.not_averaged])
 
     def _accumulate(
         self, accumulate: Callable[[], Any], metric: Metric, /, *args: Any, **named: Any
     ) -> Any:
-        returned, count = accumulate(), self._counts.get(id(metric))
-        if count is not None and count.first and count.last and not (args or named):
-            with self._lazy_session.guarded("reading a metric"):
+        returned = accumulate()
+        if (count := self._counts.get(id(metric))) is None or args or named:
+            return returned
+
+        def store(step: Step | None, stored: Stored) -> None:
+            if count.first and count.last:
                 values = count.total.named(returned)
                 self._pending.set_totals(count.first, count.last, (count.steps, count.rows), values)
+
+        with self._lazy_session.guarded("reading a metric"):
+            self._owners.store_metric(store)
         return returned
 
     def _reset(self, reset: Callable[[], Any], metric: Metric, /, *args: Any, **named: Any) -> Any:
         if (count := self._counts.get(id(metric))) is not None:
-            count.first, count.last, count.steps, count.rows = None, None, 0, 0
+            self._owners.store_metric(lambda step, stored: count.reset())
         return reset()
 
     def _compute(
         self, compute: Callable[[], Any], metric: Metric, /, *args: Any, **named: Any
     ) -> Any:
-        returned, step = compute(), self._step
+        returned = compute()
         given = [*args, *(named[key] for key in ("pred", "label") if key in named)]
-        if step is not None and step.keeps_samples and len(given) > 1 and paddle.in_dynamic_mode():
-            with self._lazy_session.guarded("reading a metric's labels"), step.clock:
-                self._offer(given[1], classes_of(given[0], -1))
+        if len(given) > 1 and paddle.in_dynamic_mode():
+            with self._lazy_session.guarded("reading a metric's labels"), self._clock:
+                self._owners.derive(returned, given[:1])
+                if (figures := self._owners.keeping_samples(given[:1])) is not None:
+                    _offer(figures, given[1], classes_of(given[0], -1))
         return returned
 
     def _accuracy(
         self, operation: Callable[[], Any], scores: Any, top: Any, labels: Any, *rest: Any
     ) -> Any:
-        returned, step, latest = operation(), self._step, self._pending.latest
-        if step is None or not self._may_be_of(step, top.shape[0]):
-            return returned
-        with self._lazy_session.guarded("reading an accuracy"), step.clock:
-            if self._accuracies[0] is not latest:
-                self._accuracies = latest, {}
-            name = "acc" if top.shape[-1] == 1 else f"acc_top{top.shape[-1]}"
-            (values := self._accuracies[1].setdefault(name, [])).append(
-                tensors.number_of(returned[0])
-            )
-            step.metrics.update(_accuracy_columns(name, values))
-            if len(values) > 1:
-                step.metrics.pop(name, None)
-            if step.keeps_samples:
+        returned, rows = operation(), top.shape[0]
+        name = "acc" if top.shape[-1] == 1 else f"acc_top{top.shape[-1]}"
+
+        def store(step: Step | None, stored: Stored) -> None:
+            if step is not None and self._may_be_of(step, rows):
+                (values := stored.accuracies.setdefault(name, [])).append(value)
+                step.metrics.update(_accuracy_columns(name, values))
+                if len(values) > 1:
+                    step.metrics.pop(name, None)
+
+        with self._lazy_session.guarded("reading an accuracy"), self._clock:
+            value, figures = tensors.number_of(returned[0]), self._owners.keeping_samples([scores])
+            if figures is not None and self._may_be_of(figures.step, rows):
                 best, classes = (tensors.as_numbers(each)[..., 0].ravel() for each in (scores, top))
-                self._offer(labels, np.where(np.isnan(best), np.nan, classes))
+                _offer(figures, labels, np.where(np.isnan(best), np.nan, classes))
+            self._owners.store_metric(store, [scores])
         return returned
 
-    def _offer(self, labels: Any, predictions: np.ndarray) -> None:
-        """Pass `labels` and `predictions` to `on_answers`, if they are equal in number."""
-        if tensors.count_of(labels) == len(predictions):
-            self._on_answers(Answers(np.array(tensors.as_numbers(labels)).ravel(), predictions))
+    @property
+    def _clock(self) -> Clock:
+        return self._lazy_session.session.clock
+
+
+def _offer(figures: Figures, labels: Any, predictions: np.ndarray) -> None:
+    """Add `labels` and `predictions` to `figures`, if they are equal in number."""
+    if tensors.count_of(labels) == len(predictions):
+        figures.of_metric.append(Answers(np.array(tensors.as_numbers(labels)).ravel(), predictions))
 
 
 def _accuracy_columns(name: str, values: list[Any]) -> dict[str, Any]:

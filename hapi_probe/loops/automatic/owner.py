@@ -8,8 +8,8 @@ from hapi_probe.bridge.outer_calls import OuterCall
 from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.boundaries import OpenStep
 from hapi_probe.loops.automatic.loaders import Fetched
-from hapi_probe.loops.automatic.metrics import Objectives
 from hapi_probe.loops.automatic.networks import Groups
+from hapi_probe.loops.automatic.step_metrics import Objectives
 from hapi_probe.step import Call
 
 

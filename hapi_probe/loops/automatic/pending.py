@@ -9,11 +9,11 @@ from the same lines, as a skipped or left-over batch does, is training even with
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
-from types import FrameType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hapi_probe.loops.automatic.acting import Acting
+from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.epoch_starts import EpochStarts
 from hapi_probe.loops.automatic.epochs import Readers, running_epochs
 from hapi_probe.loops.automatic.evidence import ModeEvidence, Stored
@@ -48,6 +48,7 @@ class PendingSteps:
         self.has_trained = False
         self.latest = Stored()  # the running step, or the one that ran last
         self.interrupted: ModeEvidence | None = None  # the step that waits for an evaluation to end
+        self.finish_figures: Callable[[ModeEvidence], None] = lambda outcome: None
 
     def begin(
         self,
@@ -57,7 +58,7 @@ class PendingSteps:
         is_sure: bool,
         inputs: Sequence[Any] = (),
         batch_size: int = 0,
-        caller: FrameType | None = None,
+        arrival: Arrival | None = None,
     ) -> ModeEvidence:
         """Begin a step of the session. `mode` is only a guess unless `is_sure` is True."""
         steps, source = self._lazy_session.session.steps, fetched and fetched.source
@@ -73,12 +74,14 @@ class PendingSteps:
             epoch = self._reader  # its batch is split over several steps
         counters = running_epochs() if epoch is None else ()
         if source is None:
-            self._acting.begins(origin)
+            given = () if arrival is None or (is_sure and mode == "train") else arrival.inputs
+            self._acting.begins(origin, given, steps.next_training_number())
         if source is None and is_sure and mode == "train" and not (self._held or self.interrupted):
             # Enter it now, so that the previous epoch ends before this step begins.
             self._epochs.enter(mode, epoch, counters)
         place = self._unfed_evaluations if source is None else source.steps["eval"]
         length = None if source is None else source.length
+        caller = arrival.caller if arrival and source is None else None
         guess = Guess(fetched and fetched.batch, place, is_sure, origin.site, length, caller)
         can_be_plain = is_sure and bool(origin.network)
         step = steps.begin(mode, inputs, (), batch_size, can_be_plain=can_be_plain, guess=guess)
@@ -89,6 +92,22 @@ class PendingSteps:
         outcome.usual_lines = feed.lines.get(origin, self._lines)
         outcome.may_mix_sizes = self._mixes_sizes
         return outcome
+
+    def part_of(self, arrival: Arrival) -> ModeEvidence:
+        """Return the step that a call of the running step is to be, if it proves apart."""
+        guess = Guess(None, 0, False, arrival.origin.site, None, arrival.caller)
+        step = self._lazy_session.session.steps.make_part(guess, arrival.rows or 0)
+        part = ModeEvidence(step, None, self._loaders.unfed, arrival.origin, lines=1)
+        part.counters = running_epochs()
+        return part
+
+    def add_part(self, part: ModeEvidence, before: ModeEvidence | None) -> None:
+        """Hold a step from `part_of`. It comes `before` that held step, or else last."""
+        part.step.place = self._unfed_evaluations
+        self._lazy_session.session.steps.count_as(part.step, "eval")
+        self.add(part)
+        if before is not None and before in self._held:
+            self._held.insert(self._held.index(before), self._held.pop())
 
     def set_totals(
         self, first: Stored, last: Stored, counts: tuple[int, int], values: dict[str, Any]
@@ -210,8 +229,10 @@ class PendingSteps:
         while self._held:
             outcome = self._held[0]
             mode = outcome.mode or self._forced_mode(outcome, everything)
-            if mode is None:
+            if mode is None or (outcome.awaits_figures and not (everything or self._is_full)):
                 return self._epochs.notify_end(self._held[-1].step.mode, self._held[-1].source)
+            if outcome.awaits_figures or outcome.others:
+                self.finish_figures(outcome)
             self._held.popleft()
             self._bytes -= outcome.nbytes
             self._store(outcome, mode)
@@ -226,9 +247,13 @@ class PendingSteps:
             return outcome.mode_without_update
         if len(self._held) > _MOST_HELD:
             return "train" if outcome.feed.modes.get(outcome.origin) == "train" else "eval"
-        if self._bytes > max(self._recorder.room, 0) and len(self._held) > 1:
+        if self._is_full:
             return outcome.step.mode if outcome.could_train else "eval"
         return None
+
+    @property
+    def _is_full(self) -> bool:
+        return self._bytes > max(self._recorder.room, 0) and len(self._held) > 1
 
     def _store(self, outcome: ModeEvidence, mode: str) -> None:
         step, session = outcome.step, self._lazy_session.session

@@ -24,8 +24,8 @@ from hapi_probe.loops.automatic.evidence import ModeEvidence
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.loops.automatic.loaders import LoaderPass, Loaders, Origin
-from hapi_probe.loops.automatic.metrics import Objectives
 from hapi_probe.loops.automatic.pending import PendingSteps
+from hapi_probe.loops.automatic.step_metrics import Objectives
 from hapi_probe.options import as_tuple
 from hapi_probe.record import Note
 from hapi_probe.step import TrainingSetup

@@ -122,6 +122,22 @@ def test_acting_is_one_pass_until_another_evaluation_or_epoch():
     assert run.epochs("eval")["dataset"].tolist() == [0, 0, 0, 1]
 
 
+@pytest.mark.parametrize("is_acting", [False, True])
+def test_acting_in_several_environments_is_one_pass_unlike_a_small_validation(
+    is_acting,
+):
+    def script():
+        (network, optimizer), held_out = made(), np.ones([3, 6], "float32")
+        for _epoch in range(2):
+            for x, y in arrays(80):
+                with paddle.no_grad():
+                    network(x[:3] if is_acting else paddle.to_tensor(held_out)).numpy()
+                update(cross_entropy(network(x), y), optimizer)
+        return network
+
+    assert epochs(probed(script), "eval") == ([0] * 10 + [1] * 10 if is_acting else [*range(20)])
+
+
 def test_acting_with_gradients_left_on_is_no_part_of_the_update():
     def script():
         (actor, for_actor), (critic, for_critic) = made(), made(Critic)

@@ -32,12 +32,11 @@ SOURCES = {
     "loaders": (loader, lambda: loader(16, seed=1, shuffle=False)),
     "arrays": (arrays, held_out_arrays),
     "a loader to validate": (arrays, lambda: loader(16, seed=1, shuffle=False)),
+    "a loader to train": (loader, held_out_arrays),
 }
 PLACES = ["before backward", "before update", "after update"]
 MANNERS = ["eval no_grad", "no_grad", "eval", "neither"]
 CASES = [*itertools.product(SOURCES, PLACES, MANNERS)]
-SOURCES["a loader to train"] = loader, held_out_arrays
-CASES += itertools.product(["a loader to train"], PLACES, MANNERS[:-1])
 
 
 @pytest.mark.parametrize("calls", [1, 2])
