@@ -2,7 +2,8 @@
 
 - `sample_rows.py` turns them into the step's rows of the table of samples.
 - `hapi_samples.py` finds them in the steps of a `paddle.Model`.
-- `loop_losses.py` finds them in a script's own loop, with `loss_formula.py` and `loop_labels.py`.
+- `loop_losses.py` follows the outputs of a script's own loop, and `figures.py` finds them there,
+  with `loss_formula.py` and `loop_labels.py`.
 - `excerpts.py` cuts out what a preview shows, and `hardest.py` keeps that for the highest losses.
 - `margins.py` computes the margins by which labels are ranked as likely to be wrong.
 

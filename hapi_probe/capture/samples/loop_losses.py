@@ -44,7 +44,8 @@ class LoopLosses:
             trace = self._tracer.new_trace()
             figures = self.figures = Figures(step, trace, self._tracer, self._learned)
         if outputs and not step.keeps_samples:
-            named = [(None, each) for each in outputs if isinstance(each, paddle.Tensor)]
+            own = (each for each in outputs if isinstance(each, paddle.Tensor))
+            named = [(None, each) for each in own if self._tracer.trace_of([each]) is None]
             self._tracer.follow(figures.trace, named, step.rows, frozenset())
         return figures
 

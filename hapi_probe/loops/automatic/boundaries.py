@@ -100,7 +100,7 @@ class OpenStep(StepHistory):
             return True  # the first call of another optimizer's closure
         if (then := self._sites.get(arrival.outer.site)) is not None:
             return self._is_next_batch(arrival, then, has_loader, loaders)
-        if arrival.in_a_graph:
+        if arrival.in_a_graph or (has_loader and self._is_next_objective(arrival)):
             return False
         if earlier is not None and self._begins_to_evaluate(arrival, earlier, has_loader):
             return True
@@ -148,6 +148,14 @@ class OpenStep(StepHistory):
         if had_backward or not is_first:
             return had_backward
         return not (self.is_midway and self.holders and collects_outputs())
+
+    def _is_next_objective(self, arrival: Arrival) -> bool:
+        """Return True if `arrival` has this batch again, while an optimizer has yet to update."""
+        if not (self._updated and arrival.has_gradient):
+            return False
+        is_partial = not self._updated.issuperset(map(id, self.group.optimizers))
+        may_be_partial = self.group.has_spare and self._known_mode is None  # in the first step
+        return (is_partial or may_be_partial) and self.shares_inputs(arrival)
 
     def _begins_to_evaluate(self, arrival: Arrival, earlier: Manner, has_loader: bool) -> bool:
         """Return True if a switch to eval mode or to `no_grad` marks the start of a new step."""

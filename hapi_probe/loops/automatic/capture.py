@@ -76,9 +76,8 @@ class Captures:
             setup = TrainingSetup(group.network, group.optimizers)
             losses = LoopLosses(self._learned, self.tracer, self._lazy_session.recorder)
             self._made[key] = setup, LoopCapture(setup, self._lazy_session, losses)
-            self._lazy_session.found(
-                [*lazy_session.networks(group), *lazy_session.optimizers(group)]
-            )
+            self._lazy_session.found(lazy_session.networks(group))
+            self._lazy_session.found_optimizers(group)
             self.keep_only([*recent, interrupted])
         self.current = self._made[key][1].losses
         return self._made[key]

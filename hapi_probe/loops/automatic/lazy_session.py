@@ -73,6 +73,7 @@ class LazySession:
         self._is_incidental = True  # all of the session's steps so far were incidental
         self._session: Session | None = None
         self._found: dict[str, bool] = {}  # whether each has been printed
+        self._optimizers: list[str] = []  # the latest description of them
 
     @property
     def session(self) -> Session:
@@ -131,6 +132,13 @@ class LazySession:
         """Add descriptions of networks, optimizers or loaders to the next "found ..." line."""
         for thing in things:
             self._found.setdefault(thing, False)
+
+    def found_optimizers(self, group: Group) -> None:
+        """Add the optimizers of `group`, in place of any that are still waiting to be printed."""
+        if (new := _optimizers(group)) and new != self._optimizers:
+            self._found = {k: v for k, v in self._found.items() if v or k not in self._optimizers}
+            self._optimizers = new
+        self.found(new)
 
     def before_storing(self, is_incidental: bool) -> None:
         """Count a step that is about to be stored, and decide if the folder may be taken."""
@@ -218,7 +226,7 @@ def networks(group: Group) -> list[str]:
     return found
 
 
-def optimizers(group: Group) -> list[str]:
+def _optimizers(group: Group) -> list[str]:
     """Describe the optimizers of `group`, for the "found ..." line."""
     names = [type(optimizer).__name__ for optimizer in group.optimizers]
     if len(names) > 1:

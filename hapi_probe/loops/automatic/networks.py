@@ -39,6 +39,7 @@ class Group:
         self.roles: dict[int, int] = {}
         self.updates = 0
         self.used: set[int] = set()  # the ids of the optimizers that made them
+        self.has_spare = False  # an optimizer gave way to another before it had made any update
         self.owners = _owners(members)
         self._weights = {id(member): live.weights_in(member) for member in members}
         self._holders: dict[int, set[int]] = {}
@@ -62,6 +63,7 @@ class Group:
         same = [n for n, known in enumerate(self.optimizers) if own & held_by([known])]
         same = [n for n in same if replacing or id(self.optimizers[n]) not in self.used]
         if same:
+            self.has_spare |= id(self.optimizers[same[0]]) not in self.used
             self.optimizers[same[0]] = optimizer
         else:
             self.optimizers.append(optimizer)

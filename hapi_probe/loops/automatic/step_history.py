@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from hapi_probe.loops.automatic.networks import BareTensors, Group
 from hapi_probe.loops.automatic.step_metrics import Objectives
 from hapi_probe.step import Call
 
-_CALLS_COMPARED = 8
+_CALLS_COMPARED, _OUTPUTS_COMPARED = 8, 32
 
 
 class Counts(NamedTuple):
@@ -69,11 +70,15 @@ class StepHistory:
         self._sites: dict[Site, Counts] = {}
         self._networks: dict[int, Layer] = {}
         self._manners: dict[int, Manner] = {}
+        self._earlier_outputs: list[weakref.ref[Any]] = []  # of the calls before the latest
 
     def called(self, arrival: Arrival) -> None:
         if not self._sites and self.outcome.fetched is None and len(arrival.inputs) == 1:
             given = arrival.inputs[0]
             self.may_be_unbatched = given.ndim == 1 and "float" in tensors.dtype_name(given)
+        if self.outputs:
+            earlier = [*self._earlier_outputs, *map(weakref.ref, self.outputs)]
+            self._earlier_outputs = earlier[-_OUTPUTS_COMPARED:]
         self._sites[arrival.outer.site] = self.counts
         self.outcome.sizes.add(arrival.rows)
         manner = Manner(arrival.training, arrival.has_gradient, arrival.rows, self.counts)
@@ -86,7 +91,9 @@ class StepHistory:
     def count_rows(self, call: Call, output: Any) -> None:
         """Count the call's vector as one sample, if no output has a row for each of its values."""
         self.may_be_unbatched = False
-        shapes = [each.shape for each in tensors.arrays_in(output)]
+        # A policy may return a distribution, which holds its scores.
+        found = tensors.arrays_in(output) or tensors.arrays_in(getattr(output, "__dict__", ()))
+        shapes = [each.shape for each in found]
         if shapes and all(
             shape[0] != call.size and 1 in (len(shape), shape[0]) for shape in shapes
         ):
@@ -180,6 +187,7 @@ class StepHistory:
         recent = self.step.calls[-_CALLS_COMPARED:]
         held = [
             *self.outputs,
+            *(reference() for reference in self._earlier_outputs),
             *(x for c in recent for x in (*c.args, *c.kwargs.values(), c.output)),
         ]
         return not set(map(id, arrival.inputs)).isdisjoint(map(id, tensors.arrays_in(held)))

@@ -16,7 +16,6 @@ from paddle.nn import Layer
 from paddle.optimizer import Optimizer
 
 from hapi_probe.bridge import graph, layers, live, tensors, training
-from hapi_probe.loops.automatic import lazy_session
 from hapi_probe.loops.automatic.boundaries import OpenStep
 from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.loops.automatic.loaders import Loaders
@@ -122,7 +121,7 @@ class TrainingEvents(StepListener):
         """Mark `running` as a training step, and add `optimizer` to its group if it is new."""
         group = running.group
         if optimizer is not None and optimizer not in group.optimizers and group.add(optimizer):
-            self._lazy_session.found(lazy_session.optimizers(group))
+            self._lazy_session.found_optimizers(group)
         if running.outcome.mode != "train":
             running.outcome.trains()
         if running.step.mode != "train":

@@ -136,5 +136,6 @@ def _weigh(now: Level, moved: float, rate: float) -> tuple[str, str]:
         moved=moved,
     )
     return why, sentence(
-        "look at some samples beside their labels. Were they shuffled or filtered apart?"
+        "look at some samples beside their labels. Were they shuffled or filtered apart? If they "
+        "match, train for longer: very small initial weights can hold the loss there for a while."
     )

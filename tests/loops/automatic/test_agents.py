@@ -320,3 +320,55 @@ def test_a_graph_network_validates_on_its_training_tensor_without_eval():
 
     losses = []
     assert probed(script).metrics("eval")["loss"].tolist() == pytest.approx(losses)
+
+
+def test_two_cells_that_are_unrolled_side_by_side_are_one_step():
+    def script():
+        cell, optimizer = made(lambda: nn.GRUCell(6, 4))
+        target = copy.deepcopy(cell)
+        losses.clear()
+        for _ in range(4):
+            state = wanted = paddle.zeros([8, 4])
+            for x in paddle.randn([3, 8, 6]):
+                _, state = cell(x + 0, state)
+                _, wanted = target(x + 1, wanted)
+            losses.append(update(mse(state, wanted.detach()), optimizer))
+        return cell
+
+    losses = []
+    run = probed(script, layers=[], every=50)
+    assert run.metrics()["loss"].tolist() == losses and epochs(run, "eval") == []
+
+
+def test_a_batch_is_one_step_although_a_network_is_in_eval_mode_for_one_of_its_objectives(capsys):
+    def script():
+        (encoder, for_codes), (critic, for_critic) = made(), made(lambda: nn.Linear(4, 1))
+        for_fakes = paddle.optimizer.AdamW(0.01, parameters=encoder.parameters())
+        losses.clear()
+        for x, y in loader():
+            first = update(cross_entropy(encoder(x), y), for_codes)
+            encoder.eval()
+            second = update(critic(encoder(x).detach()).square().mean(), for_critic)
+            encoder.train()
+            losses.append([first, second, update(critic(encoder(x)).square().mean(), for_fakes)])
+            for_critic.clear_grad()
+        return encoder
+
+    losses = []
+    found = probed(script).metrics()
+    np.testing.assert_allclose(np.stack([found[f"loss_{n}"] for n in range(3)], 1), losses, 1e-6)
+    assert capsys.readouterr().err.count("AdamW") == 3
+
+
+def test_one_state_is_one_sample_where_the_policy_returns_a_distribution():
+    class Policy(Net):
+        def forward(self, state):
+            return paddle.distribution.Categorical(super().forward(state).exp())
+
+    def script():
+        policy, optimizer = made(Policy)
+        for state in paddle.randn([3, 6]):
+            update(-policy(state).entropy().sum(), optimizer)
+        return policy
+
+    assert probed(script, layers=[]).metrics()["batch_size"].tolist() == [1, 1, 1]
