@@ -91,6 +91,8 @@ def _call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
 class Patches:
     """A set of wrapped methods, on instances, classes or modules."""
 
+    made = 0  # how many wrappers all sets have made
+
     def __init__(self) -> None:
         self._wrappers: dict[tuple[int, str], _Wrapper] = {}
 
@@ -99,6 +101,7 @@ class Patches:
         if (id(owner), name) not in self._wrappers:
             wrapper = self._wrappers[id(owner), name] = _Wrapper(owner, name, around)
             setattr(owner, name, wrapper)
+            Patches.made += 1
 
     def remove(self) -> None:
         for key in reversed(list(self._wrappers)):

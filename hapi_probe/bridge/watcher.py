@@ -118,10 +118,6 @@ class Watcher:
         self.hooks, self._patches, self._of_compiled = _Hooks(traced), Patches(), Patches()
         self._home: tuple[int, int] | None = None
 
-    @property
-    def is_started(self) -> bool:
-        return self._home is not None
-
     def start(self) -> None:
         self._home = threading.get_ident(), here.isolation
         if not self._lasting:

@@ -20,11 +20,12 @@ from hapi_probe.bridge.operations.terms import (
     Term,
     Trace,
 )
+from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.watcher import Watcher
 from hapi_probe.errors import OUTSIDE_ERRORS, OnFault, best_effort
 
 # These lead from an output to a metric. They are watched only to know whose result it is.
-_TO_METRICS = frozenset(("softmax", "log_softmax", "topk"))
+_TO_METRICS = frozenset(("softmax", "log_softmax", "concat", "topk"))
 _RANK = operator.attrgetter("rank")
 
 
@@ -41,10 +42,11 @@ class TermTracer:
         self._open: set[Trace] = set()  # those that have followed any output
         self._terms: TensorMap[Term] = TensorMap()
         self._sources: TensorMap[frozenset[Trace]] = TensorMap()
-        self._of_arrays: frozenset[Trace] = frozenset()  # the sources of the latest such tensor
         self._ranks = itertools.count(1)
         self._on_loss: Callable[[Any, Any], None] | None = None
-        self._has_inner_scores = self._is_busy = False
+        self._has_inner_scores = self._is_busy = self._is_on = False
+        self._wraps_all = False  # that takes milliseconds, so the wrappers stay during a pause
+        self._wrappers = 0  # `Patches.made`, when ours had been set
 
     def new_trace(self, family: Trace | None = None, *, is_of_targets: bool = False) -> Trace:
         """Return a new `Trace`. One that `is_of_targets` gives way to any that it is used with."""
@@ -54,14 +56,14 @@ class TermTracer:
         self, trace: Trace, outputs: Iterable[tuple[Any, Any]], rows: int, names: Any
     ) -> None:
         """Follow these `(name, tensor)` outputs through the operations in `names` (None: all)."""
-        self._watcher.stop()
-        self._has_inner_scores, self.has_left = self._on_loss is not None, False
-        self.running, self._of_arrays, trace.names = trace, frozenset(), names
+        self._is_on, self.has_left = False, False
+        self._has_inner_scores = self._on_loss is not None
+        self.running, trace.names = trace, names
         self._open.add(trace)
         trace.follow(outputs := list(outputs), rows)
         for _, tensor in outputs:
             self._sources[tensor] = frozenset([trace])
-        self._watcher.start()
+        self._start()
 
     def await_loss(self, on_loss: Callable[[Any, Any], None]) -> None:
         """Call `on_loss(scores, labels)` before each classification loss, until `pause`.
@@ -69,26 +71,28 @@ class TermTracer:
         It may `follow` the scores, so that the loss becomes a term.
         """
         self._on_loss, self._has_inner_scores = on_loss, False
-        self._watcher.start()
+        self._start()
 
     def pause(self) -> None:
-        self._watcher.stop()
-        self._on_loss = None
+        self._is_on, self._on_loss = False, None
+        if not (self._wraps_all and self._names is None):
+            self._watcher.stop()
+            self._wraps_all = False
 
     @property
     def is_watching(self) -> bool:
-        return self._watcher.is_started and self._on_loss is None
+        return self._is_on and self._on_loss is None
 
     def resume(self) -> None:
         """Watch again after a `pause`, if any trace is open."""
         self.pause()
         if self._open:
-            self._watcher.start()
+            self._start()
 
     def close(self, trace: Trace) -> None:
         """Stop watching, and release the tensors of `trace`."""
-        self.pause()
         self._open.discard(trace)
+        self.pause()
         self.running = None if self.running is trace else self.running
         self._terms.keep(lambda term: self._open and term.traces <= self._open)
         self._sources.keep(self._open.intersection)
@@ -105,12 +109,9 @@ class TermTracer:
                 trace.roots.append(trace.term_of(loss))
 
     def trace_of(self, values: Iterable[Any]) -> Trace | None:
-        """Return the trace that some tensors come from. Arrays count as the last one converted."""
-        values = list(values)
-        sources = self._sources_of(values)
-        if not (sources or not values or isinstance(values[0], paddle.Tensor)):
-            sources = self._of_arrays & self._open
-        return max(sources, key=_RANK, default=None)
+        """Return the trace that some tensors or arrays are known to come from."""
+        given = [each for value in values for each in (value, getattr(value, "base", None))]
+        return max(self._sources_of(given), key=_RANK, default=None)
 
     def derive(self, results: Iterable[Any], given: Iterable[Any]) -> None:
         """Note that `results` were computed from the `given` tensors."""
@@ -121,31 +122,47 @@ class TermTracer:
     def is_in_use(self, trace: Trace) -> bool:
         """Return True if the script holds a tensor of `trace` that is more than a number."""
         return any(
-            trace in sources and tensors.count_of(tensor) > 1
+            trace in sources and isinstance(tensor, paddle.Tensor) and tensors.count_of(tensor) > 1
             for tensor, sources in self._sources.items()
         )
 
     def _sources_of(self, given: Iterable[Any]) -> frozenset[Trace]:
         return frozenset().union(*filter(None, map(self._sources.get, given))) & self._open
 
-    def _install(self, watcher: Watcher) -> None:
+    @property
+    def _names(self) -> frozenset[str] | None:
+        """The names of the operations that the open traces need, or None for all."""
         each = [None if trace.is_watched_whole else trace.names for trace in self._open]
-        names = None if None in each else frozenset().union(*filter(None, each))
-        is_waiting = self._on_loss is not None and not self._has_inner_scores
+        return None if None in each else frozenset().union(*filter(None, each))
+
+    @property
+    def _awaits_loss(self) -> bool:
+        return self._on_loss is not None and not self._has_inner_scores
+
+    def _start(self) -> None:
+        # Ours must be the outermost wrappers, or they would see the operations of the others.
+        if not (self._wraps_all and self._names is None and self._wrappers == Patches.made):
+            self._watcher.stop()
+            self._watcher.start()
+            self._wrappers = Patches.made
+        self._is_on = True
+
+    def _install(self, watcher: Watcher) -> None:
+        self._wraps_all = (names := self._names) is None
+        is_waiting = self._awaits_loss and not self._wraps_all
         for owner, attribute, name in _losses() if is_waiting else _operations(names):
             watcher.wrap(owner, attribute, functools.partial(self._around, name))
-        if self._on_loss is None:
-            watcher.wrap(paddle.Tensor, "numpy", self._to_numpy)
+        watcher.wrap(paddle.Tensor, "numpy", self._to_numpy)
 
     def _to_numpy(self, convert: Any, tensor: Any, /, *args: Any, **named: Any) -> Any:
-        if not self._is_busy:
+        array = convert(tensor, *args, **named)
+        if self.is_watching and not self._is_busy:
             self.has_left = True
-            if (sources := self._sources.get(tensor)) and tensors.count_of(tensor) > 1:
-                self._of_arrays = sources
-        return convert(tensor, *args, **named)
+            self.derive([array], [tensor])
+        return array
 
     def _around(self, name: str, operation: Any, /, *args: Any, **named: Any) -> Any:
-        if self._is_busy:
+        if self._is_busy or not self._is_on or (self._awaits_loss and name not in LOSSES):
             return operation(*args, **named)
         given = lineage.tensor_arguments(args, named)
         if self._on_loss is not None and name in LOSSES:
@@ -166,6 +183,8 @@ class TermTracer:
                 if is_noted:
                     trace.note(name, operation, args, named, given, operands, result)
                 made = lineage.tensor_arguments([args[0] if name == "setitem" else result], {})
+                if sources:
+                    trace.add_labels(each for each in given if not self._sources_of([each]))
                 self.derive(made, given)
                 if len(family := [each for each in sources if each.family is trace.family]) > 1:
                     for each in family:

@@ -46,7 +46,7 @@ ALWAYS_NOTED = {
     *_COPIES,
 }
 _METRIC = "accuracy"  # its result is a number, but no loss
-_MOST_TERMS = 2000
+_MOST_TERMS, _MOST_LABELS = 2000, 4
 _PASSED_THROUGH = ("hapi_probe.", "paddle.tensor.", "paddle.utils.", "paddle.base.", "decorator")
 _PADDLES_LOSSES = ("paddle.nn.functional.loss", "paddle.nn.layer.loss")
 _Value = TypeVar("_Value")
@@ -149,6 +149,7 @@ class Trace:
         self.is_mixed = False  # an operation has combined it with another of its family
         self.lineage = lineage.Lineage()
         self.outputs: list[paddle.Tensor] = []  # kept only while every operation is noted
+        self.labels: list[Any] = []  # the first other tensors of `rows` that met the outputs
 
     def follow(self, outputs: Iterable[tuple[Any, Any]], rows: int) -> None:
         """Add a term for each of these `(name, tensor)` outputs."""
@@ -167,6 +168,12 @@ class Trace:
             term = Term(OUTPUT, name, (inside,) if inside else (), is_number=is_number)
             self._add(tensor, term)
 
+    def add_labels(self, given: Iterable[Any]) -> None:
+        """Keep those of an operation's other tensors that have a row for each sample."""
+        for tensor in given if len(self.labels) < _MOST_LABELS else ():
+            if isinstance(tensor, paddle.Tensor) and tensor.shape[:1] == [self.rows]:
+                self.labels.append(tensor.detach())
+
     def forget_rows(self) -> None:
         """Note that the rows of the terms so far are those of another batch."""
         for term in self.terms:
@@ -177,7 +184,7 @@ class Trace:
         for term in self.terms:
             term.value = term.scored = term.mask = term.compared = None
             term.traces = frozenset()
-        self.terms, self.roots, self.outputs = [], [], []
+        self.terms, self.roots, self.outputs, self.labels = [], [], [], []
 
     def term_of(self, tensor: Any) -> Term | None:
         """Return the term of `tensor`, unless it was computed from another family's outputs."""

@@ -13,7 +13,13 @@ import paddle
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.operations.term_tracer import TermTracer
 from hapi_probe.bridge.operations.terms import ADDITIONS, Term, Trace
-from hapi_probe.capture.samples.loop_labels import Answers, LabelPlace, answers_in, is_reordered
+from hapi_probe.capture.samples.loop_labels import (
+    Answers,
+    LabelPlace,
+    answers_in,
+    holds_values,
+    is_reordered,
+)
 from hapi_probe.capture.samples.loss_formula import (
     Formula,
     StepLoss,
@@ -25,6 +31,7 @@ from hapi_probe.record import Note
 from hapi_probe.step import Call, RecorderProtocol, Step
 
 INNER_SCORES = ("", "inner_scores")  # like an output's key, for a loss inside `forward`
+_FEWEST_LABELS = 4
 _NOT_PROVEN = translatable(
     "Some evaluation steps have no loss: they were not seen to compute, just once, the one that "
     "training minimises. To store another, use `with probe.step('eval') as step` and "
@@ -78,13 +85,45 @@ class Figures:
         return sum(map(tensors.count_of, self.outputs.values()))
 
     @property
-    def is_scored(self) -> bool:
-        """Whether the script has computed a number from the outputs and some other tensor."""
+    def has_number(self) -> bool:
+        """Whether the script has computed any number from the outputs and some other tensor."""
+        numbers = (term for term in self.terms if term.is_number and term.has_output)
+        return any(None in each.operands for term in numbers for each in term.below())
+
+    @property
+    def has_figure(self) -> bool:
+        """Whether the script has computed any number so far, or has compared with labels."""
+        terms = self.trace.terms
+        return bool(self.of_metric) or any(t.is_number or t.scored or t.compared for t in terms)
+
+    def is_scored(self, formula: Formula | None) -> bool:
+        """Return True if the script has compared the outputs with labels, or computed `formula`."""
         terms = self.terms
         if self.of_metric or any(term.scored or term.compared for term in terms if term.traces):
             return True
-        numbers = (term for term in terms if term.is_number and term.has_output)
-        return any(None in each.operands for term in numbers for each in term.below())
+        rows = self.trace.rows
+        return bool(paddles_loss(terms) or (formula and rows and formula.find(terms, rows)))
+
+    def formula(self) -> Formula | None:
+        """Return the formula of the step's backward pass so far, or else the learned one."""
+        roots = [root for root in self.trace.roots if root is not None and root.has_output]
+        if not (self.learns and len(roots) == 1):
+            return self._learned.formula
+        with tensors.no_grad_eager():
+            return Formula(roots[0], self.trace.rows)
+
+    def shares_labels(self, other: Figures, batch: Sequence[Any]) -> bool:
+        """Return True if the outputs were scored with labels of `other`, or of its `batch`."""
+        own = [each for each in self._labels() if len(each) >= _FEWEST_LABELS]
+        own = [each for each in own if (each != each[0]).any()]  # or else they may agree by chance
+        known = [*other._labels(), *batch] if own else []
+        return any(holds_values(one, theirs) for one in own for theirs in known)
+
+    def _labels(self) -> list[np.ndarray]:
+        """Return whatever may be the labels of these calls. One-hot labels also count as ids."""
+        found = [*map(tensors.as_numbers, self.trace.labels), *(x.labels for x in self.of_metric)]
+        ids = [each.argmax(1) for each in found if each.ndim == 2 and each.shape[1] > 1]
+        return [each.ravel() for each in (*found, *ids)]
 
     def take_in(self, other: Figures) -> None:
         """Add the calls of `other`, which are later ones of the same step."""
@@ -104,10 +143,17 @@ class Figures:
         for trace in self.traces:
             trace.outputs = []
 
+    def clear(self) -> None:
+        """Release every value. It stays known which tensors were computed from the outputs."""
+        for trace in self.traces:
+            trace.clear()
+        self.outputs, self.of_metric, self.inner = {}, [], []
+
     def close(self) -> None:
         for trace in self.traces:
             self._tracer.close(trace)
-        self.traces, self.outputs, self.of_metric, self.inner = [], {}, [], []
+        self.traces = []
+        self.clear()
 
     def withdraw(self) -> None:
         """Remove from the step what `fill_in` has given it, so that it can be called again."""

@@ -95,8 +95,7 @@ class LoopLosses:
         self._tracer.pause()
         figures = self.part or self.figures_of(step)
         if len(figures.calls) > _MOST_CALLS:
-            figures.outputs = {}
-            return figures.trace.clear()
+            return figures.clear()
         found, formula = {}, self._learned.formula
         if _is_followed(figures.step, call):
             parts = tensors.parts(output, leaf=lambda item: isinstance(item, paddle.Tensor))
@@ -128,7 +127,7 @@ class LoopLosses:
         has_left = bool(terms) and self._tracer.has_left
         if or_answers and (has_left or any(term.name == ARGMAX for term in terms)):
             return True
-        return bool(figures.of_metric) or any(t.is_number or t.scored or t.compared for t in terms)
+        return figures.has_figure
 
     def stop(self) -> None:
         figures, self.figures, self.part = self.figures, None, None

@@ -12,7 +12,7 @@ from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.epochs import is_once_an_epoch
 from hapi_probe.loops.automatic.loaders import Fetched, LoaderPass, Loaders
 from hapi_probe.loops.automatic.script_loops import collects_outputs
-from hapi_probe.loops.automatic.step_history import Counts, Manner, StepHistory
+from hapi_probe.loops.automatic.step_history import MOST_DOUBTS, Counts, Manner, StepHistory
 
 
 class OpenStep(StepHistory):
@@ -28,12 +28,17 @@ class OpenStep(StepHistory):
     def may_be_apart(self, arrival: Arrival) -> bool:
         """Return True if a call that this step takes may be an evaluation of other data."""
         outcome, origin = self.outcome, arrival.origin
-        if origin == outcome.origin or (outcome.origin, origin) in outcome.feed.kept:
+        if origin == outcome.origin or outcome.feed.kept[outcome.origin, origin] >= MOST_DOUBTS:
             return False
+        if self.step.mode != "train" and (outcome.fetched or outcome.reader):
+            return False  # an evaluation's batch is one step
+        if arrival.looks_like_training and len(self.group.optimizers) > 1:
+            return False  # a GAN may compute a loss in each step, and use it in some
         if arrival.fetched or arrival.in_a_graph or id(arrival.outer.network) not in self._networks:
             return False
         is_given_batch = outcome.fetched is not None and _is_given(arrival, outcome.fetched)
-        return bool(arrival.inputs) and not (is_given_batch or self.shares_inputs(arrival))
+        is_shared = is_given_batch or self.shares_inputs(arrival, but=self.doubted)
+        return bool(arrival.inputs) and not is_shared
 
     def is_interrupted_by(self, arrival: Arrival, loaders: Loaders) -> bool:
         """Return True if `arrival` begins an evaluation before this step's backward pass."""
@@ -55,7 +60,22 @@ class OpenStep(StepHistory):
             return True
         if arrival.has_gradient or not earlier.has_gradient or loaders.waiting.has_running_pass():
             return False
-        return not self.shares_inputs(arrival) if is_switched else self._has_new_rows(arrival)
+        if is_switched:
+            return not self.shares_inputs(arrival)
+        return self._has_new_rows(arrival) and not self._may_guess_labels(arrival, loaders)
+
+    def looks_apart(self, arrival: Arrival) -> bool:
+        """Return True if a call before the backward pass has no gradients, and other rows."""
+        return self.is_midway and not arrival.has_gradient and self._has_new_rows(arrival)
+
+    def _may_guess_labels(self, arrival: Arrival, loaders: Loaders) -> bool:
+        """Return True if the step is to take a call that `looks_apart`, as its loss may use it."""
+        if not (self.looks_apart(arrival) and arrival.training and self.holders):
+            return False
+        if any(each.rows == 1 for each in self._manners.values()):
+            return False  # an agent has acted with gradients left on
+        is_kept = self.outcome.feed.kept[self.outcome.origin, arrival.origin] >= MOST_DOUBTS
+        return is_kept or (arrival.known_mode(loaders) is None and self.may_be_apart(arrival))
 
     def _is_new(self, other: LoaderPass) -> bool:
         """Return True if the pass began during this step, over data that has fed no step."""
@@ -81,7 +101,8 @@ class OpenStep(StepHistory):
             return False
         if not self.counts.backward and self._is_followed_by_training(arrival, loaders):
             return True
-        if self.counts.backward and not is_unfinished and arrival.known_mode(loaders) == "eval":
+        has_gradients = self.counts.backward and not (is_unfinished or self._is_closure)
+        if has_gradients and arrival.known_mode(loaders) == "eval":
             return True
         if arrival.fetched is not None or loaders.fresh is not None:  # the script has fetched
             if source is None:  # as when a GAN draws its fakes first
@@ -101,6 +122,8 @@ class OpenStep(StepHistory):
         if (then := self._sites.get(arrival.outer.site)) is not None:
             return self._is_next_batch(arrival, then, has_loader, loaders)
         if arrival.in_a_graph or (has_loader and self._is_next_objective(arrival)):
+            return False
+        if self._may_guess_labels(arrival, loaders):
             return False
         if earlier is not None and self._begins_to_evaluate(arrival, earlier, has_loader):
             return True
@@ -163,7 +186,10 @@ class OpenStep(StepHistory):
             return bool(self.counts.backward) or not has_loader
         stops_gradients = earlier.has_gradient and not arrival.has_gradient
         is_alone = len(self._networks) == 1  # a GAN makes its fakes without gradients
-        if not (stops_gradients and is_alone and self.counts.backward):
+        if (
+            not (stops_gradients and is_alone and self.counts.backward)
+            or training.is_inside_update()
+        ):
             return False
         # A graph network has one step an epoch, and validates on the tensor that it trains on.
         is_whole_epoch = bool(self._updated and self.outcome.counters) and is_once_an_epoch()
@@ -214,7 +240,7 @@ class OpenStep(StepHistory):
         if self._known_mode != "train" and (self.step.metrics or self._has_figure(is_trained)):
             return False
         fits = self.outcome.may_mix_sizes or rows == arrival.rows
-        has_room = len(self._sites) < self.outcome.usual_lines or self.has_parts
+        has_room = len(self._sites) < self.outcome.usual_lines or bool(self.doubted)
         if fits and has_room and not arrival.has_gradient:
             return True
         if self._known_mode == "eval" or rows == 1 or rows != arrival.rows:

@@ -8,12 +8,15 @@ its `Figures` while the script may still use its outputs. And a call that may be
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from hapi_probe.bridge import tensors
 from hapi_probe.capture.samples.figures import Figures
+from hapi_probe.capture.samples.loss_formula import Formula
 from hapi_probe.capture.samples.sample_rows import fill_samples
+from hapi_probe.loader.recent import arrays_of
 from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.boundaries import OpenStep
 from hapi_probe.loops.automatic.capture import Captures
@@ -26,6 +29,7 @@ from hapi_probe.step import Call, Step
 _MOST_STEPS_LATER = 4  # that may end before a step's outputs are scored
 # The limits on the `Figures` that are kept, and on the values of their outputs.
 _MOST_FIGURES, _MOST_VALUES = 64, 1 << 22
+_LATEST_PARTS = 8  # whose outputs a further call may be given
 
 # Stores a metric's value. It is given the metric's step, or None between steps.
 Storing = Callable[[Step | None, Stored], None]
@@ -38,9 +42,15 @@ class _Owner:
     outcome: ModeEvidence
     figures: Figures
     whole: _Whole | None = None  # set for a part
+    looks_apart: bool = False  # a part that needs no figure to be an evaluation
     is_scored: bool = False  # the script has computed a figure from its outputs and its labels
+    has_own_labels: bool = True  # those of a part are not the labels of its step's batch
     is_apart: bool = False  # a part that has become a step
     age: int = 0  # how many steps have ended since it did
+
+    @property
+    def may_be_a_step(self) -> bool:
+        return self.looks_apart or self.is_scored or self.figures.has_figure
 
 
 @dataclass(eq=False)
@@ -74,7 +84,7 @@ class FigureOwners:
 
     # Metrics.
 
-    def store_metric(self, storing: Storing, given: Iterable[Any] = ()) -> None:
+    def store_metric(self, storing: Storing, given: Sequence[Any] = ()) -> None:
         """Call `storing` with the step that `given` was computed from, as soon as that is known."""
         step = self._lazy_session.session.steps.running
         if not self.others:
@@ -88,20 +98,27 @@ class FigureOwners:
         else:
             storing(owner.figures.step, owner.outcome.stored)
 
-    def keeping_samples(self, given: Iterable[Any]) -> Figures | None:
+    def keeping_samples(self, given: Sequence[Any]) -> Figures | None:
         """Return the `Figures` that `given` was computed from, if their step keeps its samples."""
         owner, losses = self._owner_of(given), self._captures.current
         figures = owner.figures if owner else losses and losses.figures
         return figures if figures and figures.outputs else None
 
-    def derive(self, result: Any, given: Iterable[Any]) -> None:
+    def derive(self, result: Any, given: Sequence[Any]) -> None:
         """Note that a metric has computed `result` from the `given` tensors."""
         if self.others:
             self._tracer.derive([result], given)
 
-    def _owner_of(self, given: Iterable[Any]) -> _Owner | None:
-        trace = self._tracer.trace_of(given) if self.others else None
-        return next((one for one in self.others if trace in one.figures.traces), None)
+    def _owner_of(self, given: Sequence[Any]) -> _Owner | None:
+        if not self.others:
+            return None
+        if (trace := self._tracer.trace_of(given)) is not None:
+            return next((one for one in self.others if trace in one.figures.traces), None)
+        # Values that were changed in NumPy can only be told by their number of rows.
+        running, rows = self._lazy_session.session.steps.running, tensors.first_length(given)
+        if running is None or not running.calls or rows in (None, running.calls[0].size):
+            return None
+        return next((one for one in reversed(self.others) if one.figures.trace.rows == rows), None)
 
     # Parts of the running step.
 
@@ -117,22 +134,25 @@ class FigureOwners:
             return
         whole = self._wholes.get(running.step)
         source = self._tracer.trace_of(arrival.inputs[:1]) if arrival.inputs and whole else None
-        parts = whole.parts if whole else []
+        parts = whole.parts[-_LATEST_PARTS:] if whole else []
         for part in parts[-1:]:
             part.figures.let_go()
         losses.part = next((one.figures for one in parts if source in one.figures.traces), None)
         if losses.part or source or not running.may_be_apart(arrival):
             return
-        if parts and parts[-1].outcome.origin == arrival.origin and not _is_scored(parts[-1]):
+        is_again = bool(parts) and parts[-1].outcome.origin == arrival.origin
+        if is_again and not parts[-1].may_be_a_step:
             return  # a loop that scores nothing, as in sampling
         self._lazy_session.session.steps.inspect()
         if whole is None:
-            figures, running.has_parts = losses.figures_of(running.step, running.outputs), True
+            figures = losses.figures_of(running.step, running.outputs)
             whole = self._wholes[running.step] = _Whole(running, figures)
+        running.doubted.add(arrival.outer.call)
         outcome = self._pending.part_of(arrival)
         outcome.uncleared = running.group.holders(arrival.outer.network)
         losses.part = losses.begin_part(outcome.step, whole.figures, arrival.has_gradient)
-        whole.parts.append(_Owner(outcome, losses.part, whole))
+        looks_apart = (is_again and parts[-1].looks_apart) or running.looks_apart(arrival)
+        whole.parts.append(_Owner(outcome, losses.part, whole, looks_apart))
         whole.early += not running.counts.backward
         self._add(whole.parts[-1])
 
@@ -151,25 +171,39 @@ class FigureOwners:
     def _decide(self, whole: _Whole, has_failed: bool) -> None:
         """Make a step of each part that was scored by itself, and return the others to `whole`."""
         running, own = whole.running, whole.figures
-        is_scored = own.is_scored
+        self._tracer.pause()
+        formula = own.formula()
         for part in whole.parts:
-            if running.counts.backward:
-                is_used = part.outcome.is_reached or part.figures.trace.is_in_a_loss
-            else:
-                is_used = not is_scored or part.figures.trace.is_mixed
-            part.is_apart = _is_scored(part) and not (is_used or has_failed)
-        apart = {part.outcome.origin for part in whole.parts if part.is_apart}
+            self._judge(part, formula)
+        used = {part.outcome.origin for part in whole.parts if _is_used(part, whole)}
+        apart = {one.outcome.origin for one in whole.parts if one.is_scored or one.looks_apart}
+        apart -= used
+        if not running.counts.backward:  # it evaluates, so only batches without a loader can differ
+            is_alone = running.outcome.fetched is None and running.outcome.reader is None
+            apart = apart if is_alone and (own.has_number or own.is_scored(formula)) else set()
+        apart = set() if has_failed else apart
+        running.settle_calls({part.outcome.origin for part in whole.parts}, used, apart)
         for part in whole.parts:
-            part.whole = None
+            part.whole, part.is_apart = None, part.outcome.origin in apart
             if not part.is_apart:
                 self.others = [one for one in self.others if one is not part]
                 own.take_in(part.figures)
-                if part.outcome.origin not in apart:
-                    running.keep_call(part.outcome.origin)
-        running.leave_out(apart)
         for storing, owner in whole.waiting:
             outcome = owner.outcome if owner and owner.is_apart else running.outcome
             storing(outcome.step, outcome.stored)
+
+    def _judge(self, part: _Owner, formula: Formula | None) -> None:
+        """Note whether a part is scored so far, and whether against the labels of its whole."""
+        if (whole := part.whole) is None or not (figures := part.figures).traces:
+            return
+        is_evaluating = whole.running.step.mode != "train"
+        with tensors.no_grad_eager():
+            part.is_scored |= bool(figures.step.metrics) or figures.is_scored(formula)
+        part.is_scored |= is_evaluating and figures.has_number
+        if part.is_scored and part.has_own_labels:
+            fetched = whole.running.outcome.fetched
+            batch = arrays_of(fetched.batch) if fetched else ()
+            part.has_own_labels = not figures.shares_labels(whole.figures, batch)
 
     # Steps that are interrupted, or that end.
 
@@ -223,9 +257,12 @@ class FigureOwners:
         """Pass the parts that are apart to `PendingSteps`, now that their step has ended."""
         parts = [part for part in whole.parts if part.is_apart]
         joining.split(whole.running.step, {one.outcome.step: one.figures.calls for one in parts})
+        early = set(whole.parts[: whole.early] if whole.running.counts.backward else ())
         for part in parts:
+            if not part.figures.traces:  # it was finished before it was known to be a step
+                part.figures.note_lack(self._lazy_session.recorder)
             # An evaluation inside a training step comes before it, as one that interrupts it does.
-            is_first = whole.running.counts.backward and whole.parts.index(part) < whole.early
+            is_first = part in early
             self._pending.add_part(part.outcome, whole.running.outcome if is_first else None)
 
     def _review(self, latest: OpenStep, then: Arrival | None) -> None:
@@ -239,15 +276,16 @@ class FigureOwners:
         self._tracer.resume()
 
     def _add(self, owner: _Owner) -> None:
-        """Add an owner, and close the oldest ones as far as the limits require."""
+        """Add an owner, and complete the oldest ones as far as the limits require."""
         self.others.append(owner)
         owner.outcome.awaits_figures = True
         older = [one for one in self.others[:-1] if not one.figures.teaches]
         older = [one for one in older if one is not self._interrupted]
-        while older and (
-            len(older) > _MOST_FIGURES or sum(one.figures.values for one in older) > _MOST_VALUES
-        ):
-            self._finish(older.pop(0))
+        for one in older[:-_MOST_FIGURES]:
+            self._finish(one)
+        older = [one for one in older if one.figures.outputs]
+        while sum(one.figures.values for one in older) > _MOST_VALUES:
+            self._fill_in(older.pop(0))
 
     def _is_awaited(self, owner: _Owner, then: Arrival | None, latest: OpenStep) -> bool:
         """Return True if an ended step may yet get a figure, now that `latest` has ended."""
@@ -268,19 +306,33 @@ class FigureOwners:
             self._finish(owner)
 
     def _finish(self, owner: _Owner) -> None:
-        figures, recorder = owner.figures, self._lazy_session.recorder
         self.others.remove(owner)
         owner.outcome.awaits_figures = False
         try:
-            with self._lazy_session.guarded("reading a step's figures"):
-                owner.is_scored = _is_scored(owner)
-                figures.fill_in()
-                if figures.step.per_sample:
-                    fill_samples(figures.step, recorder.device_queue)
-                figures.note_lack(recorder)
+            self._fill_in(owner)
+            if owner.whole is None:
+                owner.figures.note_lack(self._lazy_session.recorder)
         finally:
-            figures.close()
+            owner.figures.close()
+
+    def _fill_in(self, owner: _Owner) -> None:
+        """Give a step the figures that it has so far, and release the values of its outputs."""
+        figures, queue = owner.figures, self._lazy_session.recorder.device_queue
+        try:
+            with self._lazy_session.guarded("reading a step's figures"):
+                self._tracer.pause()
+                self._judge(owner, owner.whole.figures.formula() if owner.whole else None)
+                has_outputs = bool(figures.outputs)
+                figures.fill_in()
+                if has_outputs and figures.step.per_sample:
+                    fill_samples(figures.step, queue)
+        finally:
+            figures.clear()
 
 
-def _is_scored(owner: _Owner) -> bool:
-    return owner.is_scored or bool(owner.figures.step.metrics) or owner.figures.is_scored
+def _is_used(part: _Owner, whole: _Whole) -> bool:
+    """Return True if a part proves to be on its step's batch, or to lead to that step's loss."""
+    trace = part.figures.trace
+    if whole.running.counts.backward:
+        return part.outcome.is_reached or trace.is_in_a_loss or not part.has_own_labels
+    return trace.is_mixed or not part.has_own_labels

@@ -63,8 +63,8 @@ class Feed:
     trained: set[Origin] = field(default_factory=set)  # of the steps that fed an update
     # The origins of a step's first call and of a later one, where the two proved to be one step.
     joined: set[tuple[Origin, Origin]] = field(default_factory=set)
-    # Likewise, where the later call stayed in the step, and proved to be no evaluation of its own.
-    kept: set[tuple[Origin, Origin]] = field(default_factory=set)
+    # For such pairs, how often the later call has stayed in the step, and was no evaluation.
+    kept: collections.Counter[tuple[Origin, Origin]] = field(default_factory=collections.Counter)
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 from paddle.nn import Layer
@@ -19,6 +19,7 @@ from hapi_probe.loops.automatic.networks import BareTensors, Group
 from hapi_probe.loops.automatic.step_metrics import Objectives
 from hapi_probe.step import Call
 
+MOST_DOUBTS = 8  # the steps in which a call may yet be scored, and prove to be an evaluation
 _CALLS_COMPARED, _OUTPUTS_COMPARED = 8, 32
 
 
@@ -58,7 +59,7 @@ class StepHistory:
         self.cleared_losses = 0  # how many of the first losses were cleared before any update
         self.is_searching = False  # an update calls its closure again, with other weights
         self.has_unseen_call = False  # of a network that joins the group from the next step on
-        self.has_parts = False  # some of its calls may prove to be steps of their own
+        self.doubted: set[Call] = set()  # the calls that may prove to be steps of their own
         self.is_passed_by = False  # an update has used the gradients of earlier steps alone
         self.may_be_unbatched = False  # its first call, which is running, has one vector of floats
         self.error: Exception | None = None  # an error that the script may have caught
@@ -182,9 +183,9 @@ class StepHistory:
         """The ids of the optimizers that hold weights of the networks that this step called."""
         return set().union(*map(self.group.holders, self._networks.values()))
 
-    def shares_inputs(self, arrival: Arrival) -> bool:
+    def shares_inputs(self, arrival: Arrival, but: Container[Call] = ()) -> bool:
         """Return True if `arrival` has an input that a recent call of this step took or gave."""
-        recent = self.step.calls[-_CALLS_COMPARED:]
+        recent = [call for call in self.step.calls[-_CALLS_COMPARED:] if call not in but]
         held = [
             *self.outputs,
             *(reference() for reference in self._earlier_outputs),
@@ -192,11 +193,11 @@ class StepHistory:
         ]
         return not set(map(id, arrival.inputs)).isdisjoint(map(id, tensors.arrays_in(held)))
 
-    def keep_call(self, origin: Origin) -> None:
-        """Note that calls like this one are no evaluation of their own."""
-        self.outcome.feed.kept.add((self.outcome.origin, origin))
-
-    def leave_out(self, origins: Iterable[Origin]) -> None:
-        """Note that the calls with these `origins` have become steps of their own."""
-        gone = {origin.site for origin in origins}
+    def settle_calls(self, doubted: set[Origin], used: set[Origin], apart: set[Origin]) -> None:
+        """Note which of the `doubted` calls this step has `used`, and which are steps `apart`."""
+        for origin in doubted - apart:
+            self.outcome.feed.kept[self.outcome.origin, origin] += (
+                MOST_DOUBTS if origin in used else 1
+            )
+        gone = {origin.site for origin in apart}
         self._sites = {site: then for site, then in self._sites.items() if site not in gone}

@@ -20,6 +20,7 @@ from tests.loops.automatic.parts import (
     made,
     numbered,
     probed,
+    train,
     update,
 )
 
@@ -230,3 +231,122 @@ def test_outputs_that_wait_for_their_figures_are_not_held(is_inside_a_step):
 
     outputs = []
     assert len(probed(script).metrics()["loss"]) == 2
+
+
+def test_a_validation_batch_with_two_scored_calls_is_one_step():
+    metric, printed = paddle.metric.Accuracy(), []
+
+    def script():
+        (network, optimizer), batches = made(), loader(seed=1, shuffle=False)
+        printed.clear()
+        for _epoch in range(2):
+            train(network, optimizer, loader())
+            metric.reset()
+            with evaluating(network, "eval no_grad"):
+                for x, y in batches:
+                    metric.update(metric.compute(network(x[:4]), y[:4]))
+                    metric.update(metric.compute(network(x[4:]), y[4:]))
+            printed.append(metric.accumulate())
+        return network
+
+    assert probed(script).epochs("eval")["acc"].tolist() == pytest.approx(printed)
+
+
+@pytest.mark.parametrize("batches", [loader, arrays])
+@pytest.mark.parametrize("accuracy", [compared, by_function])
+def test_a_call_that_is_scored_with_the_batchs_own_labels_is_no_validation(batches, accuracy):
+    def script():
+        network, optimizer = made()
+        for x, y in batches():
+            loss = by_hand(network(x + 0.1), y)
+            with paddle.no_grad():
+                accuracy(network(x * 1), y)
+            update(loss, optimizer)
+        return network
+
+    run = probed(script, [], every=50)
+    assert epochs(run) == [0] * 4 and epochs(run, "eval") == []
+
+
+@pytest.mark.parametrize("batches", [loader, arrays])
+@pytest.mark.parametrize("most_values", [0, 1000])
+def test_labels_that_are_guessed_for_more_rows_are_no_validation(batches, most_values, monkeypatch):
+    monkeypatch.setattr(figure_owners, "_MOST_VALUES", most_values)
+    u, v = held_out(16)
+
+    def script():
+        network, optimizer = made()
+        for x, y in batches():
+            scores = network(x)
+            with paddle.no_grad():
+                guessed = network(u + 0.01)
+            compared(guessed, v)
+            loss = cross_entropy(network(u + 0.3), guessed.argmax(1))
+            update(loss + cross_entropy(scores, y), optimizer)
+        return network
+
+    run = probed(script)
+    assert epochs(run) == [0] * 4 and epochs(run, "eval") == []
+    assert "no loss" not in "".join(run.notes)
+
+
+def test_a_metric_of_arrays_goes_to_the_step_that_they_come_from():
+    (u, _), (w, _), printed = held_out(8), held_out(8, seed=2), []
+    labels = np.arange(8).reshape(8, 1) % 2
+
+    def script():
+        network, optimizer = made()
+        train(network, optimizer, arrays(8))
+        with evaluating(network, "eval no_grad"):
+            first = network(u)
+            second = network(w)
+            both = [F.sigmoid(each[:, :1]).numpy() for each in (first, second)]
+        printed.clear()
+        for scores in both:
+            (metric := paddle.metric.Recall()).update(scores, labels)
+            printed.append(metric.accumulate())
+        return network
+
+    assert probed(script).epochs("eval")["recall"].tolist() == pytest.approx(printed)
+
+
+def test_a_call_that_is_scored_only_in_some_steps_becomes_a_validation():
+    (u, v), printed = held_out(8), []
+
+    def script():
+        network, optimizer = made()
+        printed.clear()
+        for number, (x, y) in enumerate(loader(48)):
+            loss, scores = cross_entropy(network(x), y), network(u)
+            if number % 2:
+                printed.append(by_function(scores, v))
+            update(loss, optimizer)
+        return network
+
+    stored = probed(script).metrics("eval")["acc"]
+    assert stored[~np.isnan(stored)].tolist() == printed
+
+
+def test_a_validation_inside_a_closure_does_not_end_its_step():
+    (u, v), trained, validated = held_out(8), [], []
+
+    def script():
+        network = Net()
+        optimizer = paddle.optimizer.LBFGS(0.1, max_iter=3, parameters=network.parameters())
+        trained.clear(), validated.clear()
+        for x, y in loader(24):
+
+            def closure(x=x, y=y):
+                optimizer.clear_grad()
+                loss = cross_entropy(network(x), y)
+                with paddle.no_grad():
+                    validated.append(cross_entropy(network(u), v).item())
+                loss.backward()
+                return loss
+
+            trained.append(optimizer.step(closure).item())
+        return network
+
+    run = probed(script)
+    assert run.metrics()["loss"].tolist() == trained
+    assert run.metrics("eval")["loss"].tolist() == validated
