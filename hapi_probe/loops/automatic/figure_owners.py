@@ -44,6 +44,7 @@ class _Owner:
     whole: _Whole | None = None  # set for a part
     looks_apart: bool = False  # a part that needs no figure to be an evaluation
     is_scored: bool = False  # the script has computed a figure from its outputs and its labels
+    has_number: bool = False  # it has computed some number from them, which may be no such figure
     has_own_labels: bool = True  # those of a part are not the labels of its step's batch
     is_apart: bool = False  # a part that has become a step
     age: int = 0  # how many steps have ended since it did
@@ -176,15 +177,15 @@ class FigureOwners:
         for part in whole.parts:
             self._judge(part, formula)
         used = {part.outcome.origin for part in whole.parts if _is_used(part, whole)}
-        apart = {one.outcome.origin for one in whole.parts if one.is_scored or one.looks_apart}
-        apart -= used
+        apart = [one for one in whole.parts if one.is_scored or one.looks_apart]
         if not running.counts.backward:  # it evaluates, so only batches without a loader can differ
-            is_alone = running.outcome.fetched is None and running.outcome.reader is None
-            apart = apart if is_alone and (own.has_number or own.is_scored(formula)) else set()
-        apart = set() if has_failed else apart
-        running.settle_calls({part.outcome.origin for part in whole.parts}, used, apart)
+            is_unfed = running.outcome.fetched is None and running.outcome.reader is None
+            apart += [one for one in whole.parts if one.has_number]
+            apart = apart if is_unfed and (own.has_number or own.is_scored(formula)) else []
+        own_steps = set() if has_failed else {one.outcome.origin for one in apart} - used
+        running.settle_calls({part.outcome.origin for part in whole.parts}, used, own_steps)
         for part in whole.parts:
-            part.whole, part.is_apart = None, part.outcome.origin in apart
+            part.whole, part.is_apart = None, part.outcome.origin in own_steps
             if not part.is_apart:
                 self.others = [one for one in self.others if one is not part]
                 own.take_in(part.figures)
@@ -196,11 +197,10 @@ class FigureOwners:
         """Note whether a part is scored so far, and whether against the labels of its whole."""
         if (whole := part.whole) is None or not (figures := part.figures).traces:
             return
-        is_evaluating = whole.running.step.mode != "train"
         with tensors.no_grad_eager():
             part.is_scored |= bool(figures.step.metrics) or figures.is_scored(formula)
-        part.is_scored |= is_evaluating and figures.has_number
-        if part.is_scored and part.has_own_labels:
+        part.has_number |= figures.has_number
+        if (part.is_scored or part.has_number) and part.has_own_labels:
             fetched = whole.running.outcome.fetched
             batch = arrays_of(fetched.batch) if fetched else ()
             part.has_own_labels = not figures.shares_labels(whole.figures, batch)
