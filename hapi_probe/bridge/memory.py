@@ -11,6 +11,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
+from hapi_probe.bridge import tensors
 from hapi_probe.bridge.graph import node_of
 
 # The operations by which a total, an average or a concatenation is built up.
@@ -82,8 +83,9 @@ class GraphMark:
 
         # Paddle frees a hook along with the graph, and a hook keeps no graph alive.
         self._hook = weakref.ref(reached)
-        for output in outputs:
-            output.register_hook(reached)
+        with tensors.no_grad_eager():  # an export in the middle of a step is in static mode
+            for output in outputs:
+                output.register_hook(reached)
 
     @property
     def is_alive(self) -> bool:

@@ -74,8 +74,11 @@ class OpenStep(StepHistory):
             return False
         if any(each.rows == 1 for each in self._manners.values()):
             return False  # an agent has acted with gradients left on
-        is_kept = self.outcome.feed.kept[self.outcome.origin, arrival.origin] >= MOST_DOUBTS
-        return is_kept or (arrival.known_mode(loaders) is None and self.may_be_apart(arrival))
+        if self.outcome.feed.kept[self.outcome.origin, arrival.origin] >= MOST_DOUBTS:
+            return True
+        # Labels are guessed in every step, so a call that the first one lacked is a validation.
+        is_first = self._known_mode is None and arrival.known_mode(loaders) is None
+        return is_first and self.may_be_apart(arrival)
 
     def _is_new(self, other: LoaderPass) -> bool:
         """Return True if the pass began during this step, over data that has fed no step."""

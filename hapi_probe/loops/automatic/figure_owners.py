@@ -8,7 +8,7 @@ its `Figures` while the script may still use its outputs. And a call that may be
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +46,7 @@ class _Owner:
     is_scored: bool = False  # the script has computed a figure from its outputs and its labels
     has_number: bool = False  # it has computed some number from them, which may be no such figure
     has_own_labels: bool = True  # those of a part are not the labels of its step's batch
+    sites: set[Hashable] = field(default_factory=set)  # of a part's calls
     is_apart: bool = False  # a part that has become a step
     age: int = 0  # how many steps have ended since it did
 
@@ -138,10 +139,15 @@ class FigureOwners:
         parts = whole.parts[-_LATEST_PARTS:] if whole else []
         for part in parts[-1:]:
             part.figures.let_go()
-        losses.part = next((one.figures for one in parts if source in one.figures.traces), None)
-        if losses.part or source or not running.may_be_apart(arrival):
-            return
+        fed_by = next((one for one in parts if source in one.figures.traces), None)
         is_again = bool(parts) and parts[-1].outcome.origin == arrival.origin
+        if fed_by is not None and (arrival.in_a_graph or not is_again):  # as a head, by an encoder
+            fed_by.sites.add(arrival.origin.site)
+            fed_by.outcome.lines, losses.part = len(fed_by.sites), fed_by.figures
+            return
+        losses.part = None
+        if fed_by is None and (source or not running.may_be_apart(arrival)):
+            return
         if is_again and not parts[-1].may_be_a_step:
             return  # a loop that scores nothing, as in sampling
         self._lazy_session.session.steps.inspect()
@@ -154,6 +160,7 @@ class FigureOwners:
         losses.part = losses.begin_part(outcome.step, whole.figures, arrival.has_gradient)
         looks_apart = (is_again and parts[-1].looks_apart) or running.looks_apart(arrival)
         whole.parts.append(_Owner(outcome, losses.part, whole, looks_apart))
+        whole.parts[-1].sites.add(arrival.origin.site)
         whole.early += not running.counts.backward
         self._add(whole.parts[-1])
 
@@ -178,10 +185,12 @@ class FigureOwners:
             self._judge(part, formula)
         used = {part.outcome.origin for part in whole.parts if _is_used(part, whole)}
         apart = [one for one in whole.parts if one.is_scored or one.looks_apart]
-        if not running.counts.backward:  # it evaluates, so only batches without a loader can differ
+        if not running.is_like_training:  # it may evaluate, and then a loader's batch is one step
             is_unfed = running.outcome.fetched is None and running.outcome.reader is None
-            apart += [one for one in whole.parts if one.has_number]
-            apart = apart if is_unfed and (own.has_number or own.is_scored(formula)) else []
+            if is_unfed and (own.has_number or own.is_scored(formula)):
+                apart += [one for one in whole.parts if one.has_number]
+            else:
+                apart = [one for one in apart if one.looks_apart]
         own_steps = set() if has_failed else {one.outcome.origin for one in apart} - used
         running.settle_calls({part.outcome.origin for part in whole.parts}, used, own_steps)
         for part in whole.parts:
@@ -257,7 +266,8 @@ class FigureOwners:
         """Pass the parts that are apart to `PendingSteps`, now that their step has ended."""
         parts = [part for part in whole.parts if part.is_apart]
         joining.split(whole.running.step, {one.outcome.step: one.figures.calls for one in parts})
-        early = set(whole.parts[: whole.early] if whole.running.counts.backward else ())
+        trains = whole.running.is_like_training
+        early = {one for one in whole.parts[: whole.early] if trains or one.looks_apart}
         for part in parts:
             if not part.figures.traces:  # it was finished before it was known to be a step
                 part.figures.note_lack(self._lazy_session.recorder)

@@ -166,6 +166,11 @@ class StepHistory:
         return self.outcome.feed.modes.get(self.outcome.origin)
 
     @property
+    def is_like_training(self) -> bool:
+        """Whether this step has had a backward pass, or began as a training step has."""
+        return bool(self.counts.backward) or self._known_mode == "train"
+
+    @property
     def is_midway(self) -> bool:
         """Whether this training step still awaits its backward pass, so a fetch does not end it."""
         return self._awaits_backward and self.step.mode == "train" and not self.is_passed_by

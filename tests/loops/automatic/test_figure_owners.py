@@ -350,3 +350,43 @@ def test_a_validation_inside_a_closure_does_not_end_its_step():
     run = probed(script)
     assert run.metrics()["loss"].tolist() == trained
     assert run.metrics("eval")["loss"].tolist() == validated
+
+
+@pytest.mark.parametrize(("first", "manner"), [(0, "no_grad"), (2, "no_grad"), (2, "neither")])
+def test_a_validation_is_stored_although_its_step_has_no_backward_pass_of_its_own(first, manner):
+    (u, v), validated = held_out(20), []
+
+    def script():
+        (network, optimizer), total = made(), 0
+        validated.clear()
+        for number, (x, y) in enumerate(loader(48)):
+            total = total + cross_entropy(network(x), y)
+            if number % 2:
+                update(total, optimizer)
+                total = 0
+            elif number >= first:
+                with evaluating(network, manner):
+                    validated.append(cross_entropy(network(u), v).item())
+        return network
+
+    run = probed(script)
+    assert run.metrics("eval")["loss"].tolist() == validated and epochs(run) == [0] * 6
+
+
+@pytest.mark.parametrize("batches", [loader, arrays])
+def test_each_call_of_a_rollout_inside_a_step_is_an_evaluation_step(batches):
+    (u, _), validated = held_out(20), []
+
+    def script():
+        network, optimizer = made(lambda: paddle.nn.Linear(6, 6))
+        validated.clear()
+        for x, _ in batches(16):
+            loss, state = F.mse_loss(network(x), x), u
+            for _ in range(3):
+                with paddle.no_grad():
+                    state = network(state)
+                validated.append(F.mse_loss(state, u).item())
+            update(loss, optimizer)
+        return network
+
+    assert probed(script, []).metrics("eval")["loss"].tolist() == validated

@@ -313,3 +313,21 @@ def test_the_closures_of_an_optimizer_that_takes_over_have_the_loss():
         return network
 
     assert probed(script).metrics()["loss"].tolist() == losses
+
+
+def test_a_network_may_be_exported_before_the_backward_pass():
+    losses = []
+
+    def script():
+        network, optimizer = made()
+        losses.clear()
+        for number, (x, y) in enumerate(loader()):
+            loss = cross_entropy(network(x), y)
+            if number == 2:
+                paddle.jit.save(network, "exported/net", [paddle.static.InputSpec([None, 6])])
+                network.train()
+            losses.append(update(loss, optimizer))
+        return network
+
+    run = probed(script, [], every=50)
+    assert run.metrics()["loss"].tolist() == losses and epochs(run, "eval") == []
