@@ -182,16 +182,20 @@ class TermTracer:
             with best_effort(f"watching {name}", self._on_fault, expected=OUTSIDE_ERRORS):
                 if is_noted:
                     trace.note(name, operation, args, named, given, operands, result)
-                made = lineage.tensor_arguments([args[0] if name == "setitem" else result], {})
                 if sources:
-                    trace.add_labels(each for each in given if not self._sources_of([each]))
-                self.derive(made, given)
-                if len(family := [each for each in sources if each.family is trace.family]) > 1:
-                    for each in family:
-                        each.is_mixed = True
+                    self._pass_on(sources, trace, given, args[0] if name == "setitem" else result)
         finally:
             self._is_busy = False
         return result
+
+    def _pass_on(self, sources: frozenset[Trace], trace: Trace, given: Any, result: Any) -> None:
+        """Note that an operation of `trace` has computed `result` from the outputs of `sources`."""
+        trace.add_labels(each for each in given if not self._sources.get(each))
+        for made in lineage.tensor_arguments([result], {}):
+            self._sources[made] = sources
+        if len(family := [each for each in sources if each.family is trace.family]) > 1:
+            for each in family:
+                each.is_mixed = True
 
 
 @functools.lru_cache(16)
