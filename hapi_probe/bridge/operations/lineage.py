@@ -6,13 +6,13 @@ import functools
 import inspect
 import math
 import sys
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import paddle
 
 from hapi_probe.bridge import tensors
+from hapi_probe.bridge.operations.tensor_map import TensorMap
 from hapi_probe.bridge.watcher import Watcher
 
 Shape = tuple[int, ...]
@@ -42,20 +42,20 @@ class Lineage:
 
     def __init__(self) -> None:
         self.rows = 0
-        self._places: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._places: TensorMap[int] = TensorMap()
 
     def begin(self, inputs: Iterable[Any], rows: int) -> None:
         """Start again from these tensors, whose first axis is a batch of `rows`."""
-        self.rows, self._places = rows, {}
+        self.rows, self._places = rows, TensorMap()
         for tensor in inputs if rows else ():
             self.add(tensor)
 
     def remove(self, tensor: Any) -> None:
-        self._places.pop(id(tensor), None)
+        self._places.discard(tensor)
 
     def add(self, tensor: Any, blocks: int = 1) -> None:
         """Record that `tensor` holds the batch's rows, by default on its first axis."""
-        self._places[id(tensor)] = weakref.ref(tensor), blocks
+        self._places[tensor] = blocks
 
     def axis_of(self, tensor: Any) -> int | None:
         """Return the tensor's batch axis, or None if it is not known to have one."""
@@ -69,8 +69,7 @@ class Lineage:
 
     def blocks_of(self, tensor: Any) -> int | None:
         """Return the batch's position in `tensor` as a number of blocks, or None if unknown."""
-        known = self._places.get(id(tensor))
-        return known[1] if known is not None and known[0]() is tensor else None
+        return self._places.get(tensor)
 
     def run(self, name: str, operation: Any, /, *args: Any, **named: Any) -> Any:
         """Call the operation of this name, and follow the batch to its results."""

@@ -12,11 +12,11 @@ import paddle
 
 from hapi_probe.bridge import tensors
 from hapi_probe.bridge.operations import lineage
+from hapi_probe.bridge.operations.tensor_map import TensorMap
 from hapi_probe.bridge.operations.terms import (
     ALWAYS_NOTED,
     LOSSES,
     OF_ANY_TENSOR,
-    TensorMap,
     Term,
     Trace,
 )

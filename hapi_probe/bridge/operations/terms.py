@@ -5,17 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import paddle
 
 from hapi_probe.bridge import graph, layers, tensors
 from hapi_probe.bridge.operations import lineage
 from hapi_probe.bridge.operations.row_moves import call_moves_rows
+from hapi_probe.bridge.operations.tensor_map import TensorMap
 
 OUTPUT, CROSS_ENTROPY, LIKELIHOOD = "output", "cross_entropy_with_softmax", "nll_loss"
 REDUCTIONS = frozenset(("sum", "mean"))
@@ -49,7 +49,6 @@ _METRIC = "accuracy"  # its result is a number, but no loss
 _MOST_TERMS, _MOST_LABELS = 2000, 4
 _PASSED_THROUGH = ("hapi_probe.", "paddle.tensor.", "paddle.utils.", "paddle.base.", "decorator")
 _PADDLES_LOSSES = ("paddle.nn.functional.loss", "paddle.nn.layer.loss")
-_Value = TypeVar("_Value")
 
 
 class OperationLine(NamedTuple):
@@ -106,27 +105,6 @@ class Term:
             yield (term := waiting.pop())
             waiting += [each for each in term.own_operands if each not in seen]
             seen.update(term.own_operands)
-
-
-class TensorMap(Generic[_Value]):
-    """A mapping from tensors, which it holds weakly."""
-
-    def __init__(self) -> None:
-        self._items: dict[int, tuple[weakref.ref[Any], _Value]] = {}
-
-    def __setitem__(self, tensor: Any, value: _Value) -> None:
-        self._items[id(tensor)] = weakref.ref(tensor), value
-
-    def get(self, tensor: Any) -> _Value | None:
-        known = self._items.get(id(tensor))
-        return known[1] if known is not None and known[0]() is tensor else None
-
-    def items(self) -> list[tuple[Any, _Value]]:
-        found = ((reference(), value) for reference, value in self._items.values())
-        return [(tensor, value) for tensor, value in found if tensor is not None]
-
-    def keep(self, is_wanted: Callable[[_Value], Any]) -> None:
-        self._items = {key: item for key, item in self._items.items() if is_wanted(item[1])}
 
 
 class Trace:

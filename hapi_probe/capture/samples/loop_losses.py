@@ -24,7 +24,8 @@ _MOST_RETRIES = 8
 class LoopLosses:
     """Follows the outputs of steps that keep samples, and learns the loss's `Formula` in a few.
 
-    It never calls the script's code, and holds no tensor after a step has ended.
+    It never calls the script's code. A step's `Figures` are released when it ends, unless the loop
+    has set their `is_kept`.
     """
 
     def __init__(self, learned: Learned, tracer: TermTracer, recorder: RecorderProtocol) -> None:

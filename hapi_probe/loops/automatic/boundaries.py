@@ -12,7 +12,7 @@ from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.epochs import is_once_an_epoch
 from hapi_probe.loops.automatic.loaders import Fetched, LoaderPass, Loaders
 from hapi_probe.loops.automatic.script_loops import collects_outputs
-from hapi_probe.loops.automatic.step_history import MOST_DOUBTS, Counts, Manner, StepHistory
+from hapi_probe.loops.automatic.step_history import Counts, Manner, StepHistory
 
 
 class OpenStep(StepHistory):
@@ -27,8 +27,8 @@ class OpenStep(StepHistory):
 
     def may_be_apart(self, arrival: Arrival) -> bool:
         """Return True if a call that this step takes may be an evaluation of other data."""
-        outcome, origin = self.outcome, arrival.origin
-        if origin == outcome.origin or outcome.feed.kept[outcome.origin, origin] >= MOST_DOUBTS:
+        outcome = self.outcome
+        if arrival.origin == outcome.origin or self.is_own_call(arrival):
             return False
         if self.step.mode != "train" and (outcome.fetched or outcome.reader):
             return False  # an evaluation's batch is one step
@@ -74,7 +74,7 @@ class OpenStep(StepHistory):
             return False
         if any(each.rows == 1 for each in self._manners.values()):
             return False  # an agent has acted with gradients left on
-        if self.outcome.feed.kept[self.outcome.origin, arrival.origin] >= MOST_DOUBTS:
+        if self.is_own_call(arrival):
             return True
         # Labels are guessed in every step, so a call that the first one lacked is a validation.
         is_first = self._known_mode is None and arrival.known_mode(loaders) is None

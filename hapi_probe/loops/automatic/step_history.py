@@ -19,7 +19,7 @@ from hapi_probe.loops.automatic.networks import BareTensors, Group
 from hapi_probe.loops.automatic.step_metrics import Objectives
 from hapi_probe.step import Call
 
-MOST_DOUBTS = 8  # the steps in which a call may yet be scored, and prove to be an evaluation
+_MOST_DOUBTS = 8  # the steps in which a call may yet be scored, and prove to be an evaluation
 _CALLS_COMPARED, _OUTPUTS_COMPARED = 8, 32
 
 
@@ -198,11 +198,15 @@ class StepHistory:
         ]
         return not set(map(id, arrival.inputs)).isdisjoint(map(id, tensors.arrays_in(held)))
 
+    def is_own_call(self, arrival: Arrival) -> bool:
+        """Return True if earlier steps like this one have shown such a call to be no evaluation."""
+        return self.outcome.feed.kept[self.outcome.origin, arrival.origin] >= _MOST_DOUBTS
+
     def settle_calls(self, doubted: set[Origin], used: set[Origin], apart: set[Origin]) -> None:
         """Note which of the `doubted` calls this step has `used`, and which are steps `apart`."""
         for origin in doubted - apart:
             self.outcome.feed.kept[self.outcome.origin, origin] += (
-                MOST_DOUBTS if origin in used else 1
+                _MOST_DOUBTS if origin in used else 1
             )
         gone = {origin.site for origin in apart}
         self._sites = {site: then for site, then in self._sites.items() if site not in gone}
