@@ -318,7 +318,9 @@ def _note_role(frame: FrameType) -> tuple[bool | None, CodeType]:
     """Cache whether the frame's code counts in a `Site`; None for a backward pass or a utility."""
     module, code = frame.f_globals.get("__name__"), frame.f_code
     is_backward = code.co_name in _BACKWARD and str(module).startswith("paddle.")
-    is_part = module not in _OWN and not _is_paddles_call(frame)
+    # An optimizer calls one closure from several lines.
+    is_paddles = _is_paddles_call(frame) or str(module).startswith("paddle.optimizer.")
+    is_part = module not in _OWN and not is_paddles
     if len(_roles) > _MOST_ROLES:
         _roles.clear()
         _positions.clear()

@@ -95,6 +95,30 @@ def unsubscribe(subscriber: Subscriber) -> None:
             _patches.remove()
 
 
+def around_work_by_hand(
+    patches: Patches,
+    on_grad: Callable[[list[Any], list[Any], bool], None],
+    on_weight_set: Callable[[], None],
+) -> None:
+    """Call `on_grad(outputs, inputs, create_graph)` before `paddle.grad` runs eagerly.
+
+    Call `on_weight_set` before `set_value` gives a layer's weight new values, as loading does.
+    """
+
+    def grad(run: Any, outputs: Any, inputs: Any, given: Any, keeps: Any, *rest: Any) -> Any:
+        if not here.running:
+            on_grad(outputs, inputs, rest[0])
+        return run(outputs, inputs, given, keeps, *rest)
+
+    def set_value(run: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(tensor) is not paddle.Tensor and not here.running:
+            on_weight_set()
+        return run(tensor, *args, **kwargs)
+
+    patches.wrap(paddle.base.core.eager, "run_partial_grad", grad)
+    patches.wrap(paddle.Tensor, "set_value", set_value)
+
+
 def is_inside_update() -> bool:
     """Return True while an optimizer's `step` runs, in which LBFGS calls the user's closure."""
     return any(kind == "update" for kind, _ in here.running)

@@ -12,14 +12,19 @@ from hapi_probe.step import Call, Step
 _OF_STEPS = (*WEIGHT_KINDS, FINGERPRINTS)  # the kinds of entries that no call gives
 
 
-def join(earlier: Sequence[Step], last: Step) -> None:
+def join(earlier: Sequence[Step], last: Step, *, is_scored: bool) -> None:
     """Make `last`, which has any backward pass, stand for the `earlier` steps too. All have ended.
 
-    It gets the batch and the samples of the first, as a step with several calls has.
+    It gets the batch of the first, as a step with several calls has. It gets the samples of the
+    first too, unless it `is_scored`: its own figures were computed from the outputs of all.
     """
     first, parts = earlier[0], [*earlier, last]
     last.batch_size, last.batches, last.data = first.batch_size, first.batches, first.data
-    last.recorded, last.samples, last.hits = first.recorded, first.samples, None
+    last.recorded = first.recorded
+    if is_scored:
+        last.place = first.place
+    else:
+        last.samples, last.hits = first.samples, None
     last.entries = _entries(parts) if first.recorded else []
     last.rules = last.rules or first.rules
     # A figure that several parts have is of none of them as a whole.

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +16,7 @@ from hapi_probe.bridge import tensors
 from hapi_probe.bridge.operations import lineage
 from hapi_probe.bridge.operations.tensor_map import TensorMap
 from hapi_probe.bridge.operations.terms import (
+    ADDITIONS,
     ALWAYS_NOTED,
     LOSSES,
     OF_ANY_TENSOR,
@@ -25,7 +28,7 @@ from hapi_probe.bridge.watcher import Watcher
 from hapi_probe.errors import OUTSIDE_ERRORS, OnFault, best_effort
 
 # These lead from an output to a metric. They are watched only to know whose result it is.
-_TO_METRICS = frozenset(("softmax", "log_softmax", "concat", "topk"))
+_TO_METRICS = frozenset(("softmax", "log_softmax", "concat", "stack", "flip", "topk"))
 _RANK = operator.attrgetter("rank")
 
 
@@ -42,6 +45,8 @@ class TermTracer:
         self._open: set[Trace] = set()  # those that have followed any output
         self._terms: TensorMap[Term] = TensorMap()
         self._sources: TensorMap[frozenset[Trace]] = TensorMap()
+        # The latest numbers that were computed from any outputs, also those of closed traces.
+        self._numbers: collections.deque[weakref.ref[Any]] = collections.deque(maxlen=64)
         self._ranks = itertools.count(1)
         self._on_loss: Callable[[Any, Any], None] | None = None
         self._has_inner_scores = self._is_busy = self._is_on = False
@@ -119,12 +124,10 @@ class TermTracer:
             for result in filter(tensors.is_tensor, results):
                 self._sources[result] = sources
 
-    def is_in_use(self, trace: Trace) -> bool:
-        """Return True if the script holds a tensor of `trace` that is more than a number."""
-        return any(
-            trace in sources and isinstance(tensor, paddle.Tensor) and tensors.count_of(tensor) > 1
-            for tensor, sources in self._sources.items()
-        )
+    def in_use(self) -> frozenset[Trace]:
+        """Return the traces of which the script holds a tensor that is more than a number."""
+        held = ((t, own) for t, own in self._sources.items() if isinstance(t, paddle.Tensor))
+        return frozenset().union(*(own for tensor, own in held if tensors.count_of(tensor) > 1))
 
     def _sources_of(self, given: Iterable[Any]) -> frozenset[Trace]:
         return frozenset().union(*filter(None, map(self._sources.get, given))) & self._open
@@ -182,11 +185,25 @@ class TermTracer:
             with best_effort(f"watching {name}", self._on_fault, expected=OUTSIDE_ERRORS):
                 if is_noted:
                     trace.note(name, operation, args, named, given, operands, result)
+                    self._note_number(name, given, operands, result)
                 if sources:
                     self._pass_on(sources, trace, given, args[0] if name == "setitem" else result)
+                if len(sources) > 1 and name != "concat":  # that only gathers a pass's batches
+                    trace.uses |= sources
         finally:
             self._is_busy = False
         return result
+
+    def _note_number(self, name: str, given: Any, operands: Any, result: Any) -> None:
+        """Mark the term of `result` if it is a running total that an earlier step has added to."""
+        if (term := self._terms.get(result)) is None or not (term.is_number and term.has_output):
+            return
+        for tensor, operand in zip(given, operands, strict=True):
+            if operand is not None:
+                term.is_carried |= operand.is_carried
+            elif name in ADDITIONS:
+                term.is_carried |= any(each() is tensor for each in self._numbers)
+        self._numbers.append(weakref.ref(result))
 
     def _pass_on(self, sources: frozenset[Trace], trace: Trace, given: Any, result: Any) -> None:
         """Note that an operation of `trace` has computed `result` from the outputs of `sources`."""

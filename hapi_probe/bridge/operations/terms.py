@@ -84,6 +84,7 @@ class Term:
     has_output: bool = True  # it was computed from an output of the network
     is_number: bool = False
     is_moved: bool = False  # rows were reordered or picked on the way to it
+    is_carried: bool = False  # a running total that includes a number of an earlier step
     # These are kept until the step ends, and only as far as a loss may need them.
     value: Any = None  # set for a scalar, a tensor reduced to a scalar, and a classification loss
     blocks: int | None = None  # where the batch is in `value`, as in `Lineage`
@@ -125,6 +126,7 @@ class Trace:
         self.has_unseen_output = False  # another network has run, whose outputs are not followed
         self.is_in_a_loss = False  # a backward pass began at a tensor that was computed from it
         self.is_mixed = False  # an operation has combined it with another of its family
+        self.uses: set[Trace] = set()  # the traces whose outputs it has combined with its own
         self.lineage = lineage.Lineage()
         self.outputs: list[paddle.Tensor] = []  # kept only while every operation is noted
         self.labels: list[Any] = []  # the first other tensors of `rows` that met the outputs
@@ -162,7 +164,7 @@ class Trace:
         for term in self.terms:
             term.value = term.scored = term.mask = term.compared = None
             term.traces = frozenset()
-        self.terms, self.roots, self.outputs, self.labels = [], [], [], []
+        self.terms, self.roots, self.outputs, self.labels, self.uses = [], [], [], [], set()
 
     def term_of(self, tensor: Any) -> Term | None:
         """Return the term of `tensor`, unless it was computed from another family's outputs."""

@@ -68,7 +68,7 @@ class Formula:
     def find(self, terms: Sequence[Term], rows: int) -> StepLoss | None:
         """Return the loss among a step's terms, unless it is missing or there are several."""
         same = functools.cache(lambda one, other, depth: _is_same(one, other, same, depth))
-        numbers = [term for term in terms if term.has_output and term.value is not None]
+        numbers = [t for t in terms if t.has_output and t.value is not None and not t.is_carried]
         for form in self._forms:
             if matches := [term for term in numbers if term.is_number and same(form, term, 0)]:
                 return _unique_loss(matches, terms, rows)
@@ -150,7 +150,7 @@ def _is_same(one: Term, other: Term, same: Callable[[Term, Term, int], bool], de
     if one.name == OUTPUT:  # whatever was seen of the way to it
         return bool(one.settings == other.settings)
     # A running total looks like a penalty, so adding a number matches only on the same line.
-    adds = one.is_number and one.name in ADDITIONS and len(one.own_operands) < 2
+    adds = one.is_number and one.name in ADDITIONS and len(one.own_operands) < len(one.operands)
     is_one_line = one.site is not None and one.site == other.site
     if not (is_one_line or (one.settings == other.settings and not adds)):
         return False

@@ -14,6 +14,7 @@ from hapi_probe.bridge.operations import lineage
 from hapi_probe.bridge.outer_calls import OuterCall, running_site
 from hapi_probe.bridge.watcher import Watcher
 from hapi_probe.common.lines import users_frame
+from hapi_probe.common.text import translatable, translated
 from hapi_probe.loops.automatic import script_loops
 from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.epochs import is_once_an_epoch
@@ -23,12 +24,17 @@ from hapi_probe.loops.automatic.loaders import Loaders
 from hapi_probe.loops.automatic.networks import BareTensors
 from hapi_probe.loops.automatic.owner import StepOwner
 from hapi_probe.loops.automatic.pending import PendingSteps
+from hapi_probe.record import Note
 from hapi_probe.step import Call
 
 # The operations with which a model of plain tensors may begin.
 _FIRST_OPERATIONS = frozenset(("matmul", "linear", "linear_v2", "conv2d", "embedding"))
 _MOST_SEARCHES = 4
 _MOST_DEMONSTRATIONS = 4  # of a gradient, each with new tensors
+_NO_VALIDATION = translatable(
+    "No validation was seen. Where a model has no layer with weights, one is seen only under "
+    "paddle.no_grad(), and if the weights are updated in place."
+)
 
 
 class BareTensorSteps:
@@ -54,6 +60,7 @@ class BareTensorSteps:
         self._first: weakref.ref[Any] | None = None  # the weight that a batch meets first
         self._trained: weakref.ref[Any] | None = None  # the latest batch to meet it for a gradient
         self._searches = self._steps = 0
+        self._uses = 0  # of the first weight with gradients on, less the steps that explain them
 
     def open(self) -> None:
         training.preparers.append(self._before_event)
@@ -64,8 +71,12 @@ class BareTensorSteps:
 
     def forget(self) -> None:
         self._watcher.stop()
+        recorder, is_bare = self._lazy_session.recorder, not self._owner.saw_a_call
+        may_miss = self._steps > 1 and (self._first is None or self._uses > 0)
+        if is_bare and may_miss and not recorder.next_step["eval"]:
+            recorder.emit(Note(translated(_NO_VALIDATION)))
         self._network = self._first = self._trained = None
-        self._searches = self._steps = 0
+        self._searches = self._steps = self._uses = 0
 
     def on_first_call(self) -> None:
         """Stop, and end any step of bare tensors, now that the script has called a network."""
@@ -74,6 +85,12 @@ class BareTensorSteps:
             self._owner.end_step()
             self._pending.drop_undecided()  # those only demonstrated a gradient
             self._owner.groups.recent = []
+
+    def before_grad(self, losses: Sequence[Any]) -> None:
+        """Take `paddle.grad` for a backward pass, unless an optimizer trains the weights."""
+        groups = self._owner.groups
+        if not (any(each.optimizers for each in groups.recent) or groups.has_optimizer_for(losses)):
+            self._before_event("backward", losses)
 
     def _before_event(self, event: str, losses: Sequence[Any]) -> None:
         running = self._owner.open_step
@@ -84,7 +101,7 @@ class BareTensorSteps:
             if (network := self._network or self._find_network(losses)) is None:
                 return
             self._owner.end_step()
-            self._steps += 1
+            self._steps, self._uses = self._steps + 1, self._uses - (self._first is not None)
             is_replaced = any(weight() is None for weight in network.weights)
             if is_replaced and self._steps > _MOST_DEMONSTRATIONS:  # `w = w - rate * w.grad`
                 self._pending.updated(None)
@@ -131,7 +148,7 @@ class BareTensorSteps:
         if self._first is None or self._first() is not given[1]:
             return None
         if paddle.is_grad_enabled():
-            self._trained = weakref.ref(given[0])
+            self._trained, self._uses = weakref.ref(given[0]), self._uses + 1
         if paddle.is_grad_enabled() or self._is_just_trained(given[0]):
             return None
         call, site = Call(network, (given[0],), {}), running_site(users_frame(sys._getframe()))

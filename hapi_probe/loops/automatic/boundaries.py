@@ -6,7 +6,7 @@ step. In doubt it ends the step, since `TrainingEvents` joins those that prove t
 
 from __future__ import annotations
 
-from hapi_probe.bridge import training
+from hapi_probe.bridge import tensors, training
 from hapi_probe.loader.recent import arrays_of
 from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.epochs import is_once_an_epoch
@@ -168,12 +168,25 @@ class OpenStep(StepHistory):
         is_first = arrival.outer.site == self.outcome.origin.site
         had_backward = self.counts.backward > then.backward
         if arrival.in_a_graph and not had_backward and self.shares_inputs(arrival):
+            self.outcome.has_cell = True
             return False  # a recurrent cell, given its state
         if has_loader:
             return is_first and bool(loaders.waiting.of(self.outcome.source))
         if had_backward or not is_first:
             return had_backward
+        if self.outcome.may_have_cell and not self.has_graph and self._is_next_state(arrival):
+            return False
         return not (self.is_midway and self.holders and collects_outputs())
+
+    def _is_next_state(self, arrival: Arrival) -> bool:
+        """Return True if a loop that scores each call gives `arrival` the latest one's output."""
+        given = set(map(id, arrival.inputs))
+        if given.isdisjoint(map(id, tensors.arrays_in([self.step.calls[-1].output]))):
+            return False
+        return self._has_figure(False) and not self._has_left_its_loop()
+
+    def _has_left_its_loop(self) -> bool:
+        return self.outcome.its_pass not in (None, *self._position().passes)
 
     def _is_next_objective(self, arrival: Arrival) -> bool:
         """Return True if `arrival` has this batch again, while an optimizer has yet to update."""
@@ -218,6 +231,8 @@ class OpenStep(StepHistory):
             return arrival.outer.call.layer is self.step.calls[0].layer or arrival.has_gradient
         is_alone = len(self._networks) == 1
         has_moved_on = is_alone and self.counts.backward > earlier.counts.backward
+        if self._known_mode is None and self._has_figure(False):
+            has_moved_on = has_moved_on or self._has_left_its_loop()
         return self._has_new_rows(arrival) or (has_moved_on and not self.shares_inputs(arrival))
 
     def _is_apart(self, arrival: Arrival, rows: int | None) -> bool:

@@ -63,7 +63,9 @@ class DynamicSteps:
             self, lazy_session, pending, self._captures, self._owners, failures, is_active
         )
         self._metrics = OwnMetrics(lazy_session, pending, is_active, self._owners)
-        self.events = TrainingEvents(self, lazy_session, loaders, pending, self._metrics.watch)
+        self.events = TrainingEvents(
+            self, lazy_session, loaders, pending, self._captures, self._metrics.watch
+        )
         self._calls: OuterCalls | None = None
         self.saw_a_call = False
 
@@ -72,6 +74,7 @@ class DynamicSteps:
         self.groups = Groups(optimizers, self._lazy_session.recorder.options.layers)
         self._calls, self._dropped = OuterCalls(self), Dropped(patches, self, self._let_go)
         self._bare.open()
+        training.around_work_by_hand(patches, self._on_grad, self._on_weight_set)
 
     @property
     def is_in_a_call(self) -> bool:
@@ -154,7 +157,7 @@ class DynamicSteps:
                     parts = [each for _, each in tensors.parts(output)][:_OUTPUTS_FOLLOWED]
                     running.outputs = parts
                 if self._owners.others:
-                    self._owners.on_return(running, call)
+                    self._owners.parts.on_return(running, call)
         running.last_event = time.perf_counter()
 
     def on_error(self, error: BaseException) -> None:
@@ -182,6 +185,16 @@ class DynamicSteps:
     def on_exhausted(self) -> None:
         if self.open_step is None and self._lazy_session.is_open:
             self._pending.store()
+
+    def _on_grad(self, outputs: list[Any], inputs: list[Any], builds_graph: bool) -> None:
+        if self._lazy_session.is_own_thread() and self._is_active() and not self.is_in_a_call:
+            if not (self.saw_a_call or builds_graph):
+                self._bare.before_grad(outputs)
+            with self._lazy_session.guarded("following a backward pass"):
+                self.events.on_grad(outputs, inputs, builds_graph)
+
+    def _on_weight_set(self) -> None:
+        self._pending.weights_set += self._is_active() and not self.is_in_a_call
 
     def likely_split(self) -> str:
         members = self.groups.recent[0].members if self.groups.recent else []
@@ -252,7 +265,7 @@ class DynamicSteps:
         if running.outputs and outcome.graph is None and self._pending.awaits_backward():
             running.mark_outputs()  # the loss may use them, and leave out this call
         if running.step.calls:
-            self._owners.add_call(running, arrival)
+            self._owners.parts.add_call(running, arrival)
         elif self._owners.others:
             self._owners.on_first_call()
         running.called(arrival)
@@ -289,7 +302,9 @@ class DynamicSteps:
         outcome = self._pending.begin(
             mode, fetched, arrival.origin, known is not None, arrival=arrival
         )
-        self.open_step = OpenStep(outcome, group, self.objectives, self._captures.has_figure)
+        self.open_step = OpenStep(
+            outcome, group, self.objectives, self._captures.has_figure, self._pending.loops.position
+        )
         self._last = outer.site, fetched
         return self.open_step
 
@@ -344,6 +359,8 @@ class DynamicSteps:
         self.events.notice_update_by_hand()
         if (running := self.open_step) is None:
             return
+        if running.differentiated:
+            self.events.end_without_update(running)
         self.open_step = None
         if error is not None:
             failed = {frame for frame, _ in traceback.walk_tb(error.__traceback__)}

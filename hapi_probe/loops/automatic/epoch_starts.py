@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
+from hapi_probe.loops.automatic.evidence import ModeEvidence
 from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.loops.automatic.loaders import LoaderPass, Loaders
 from hapi_probe.session.passes import Pass
@@ -25,14 +26,21 @@ class EpochStarts:
         self._counters: Sequence[int] = ()  # of the latest training step that had any
         # Of the latest evaluation without a loader: its counters, and whether it acted.
         self._unfed: tuple[Sequence[int], bool | None] = (), None
+        self._conditions: Hashable = None  # of the latest such evaluation that had figures
 
     def enter(self, mode: str, source: LoaderPass | None, counters: Sequence[int]) -> None:
         """Begin a new epoch of `mode` if a step from `source` is the first of one."""
-        if mode == "train" and counters and counters != self._counters:
-            self._enter_counted(counters)
-        if source is not None and mode in source.epochs:
-            return
+        if mode == "train":
+            self._conditions = None
+            if counters and counters != self._counters:
+                self._enter_counted(counters)
         leader = self._leaders.get(mode)
+        if (
+            source is not None
+            and mode in source.epochs
+            and (mode == "train" or leader in (None, source))
+        ):
+            return
         goes_on = mode == "train" and leader is not None and not leader.is_over
         if source is None:
             if leader is None or goes_on:
@@ -54,10 +62,17 @@ class EpochStarts:
             passes.running["train"].is_end_sent |= passes.running["train"].steps < _FEWEST_FOR_RULES
             passes.begin("train")
 
-    def enter_unfed_evaluation(self, acts: bool | None, counters: Sequence[int]) -> None:
-        """Keep one pass for all of an agent's acting during an epoch, and only for that."""
+    def enter_unfed_evaluation(self, outcome: ModeEvidence, acts: bool | None) -> None:
+        """Keep one pass for all of an agent's acting during an epoch, and only for that.
+
+        Figures of other weights, or for another setting, begin a pass too.
+        """
         passes, (earlier, acted) = self._lazy_session.session.passes, self._unfed
-        self._unfed = counters, acts
+        self._unfed = (counters := outcome.counters), acts
+        if outcome.has_figures and self._leaders.get("eval") is None:
+            if self._conditions not in (None, outcome.conditions):
+                passes.begin("eval")
+            self._conditions = outcome.conditions
         if acts and acted is not False and counters == earlier:
             passes.last_mode = "eval"  # as if no training step had come between
         elif acts or acted or (acts is None and counters != earlier):

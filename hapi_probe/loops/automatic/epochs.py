@@ -1,6 +1,6 @@
 """Find the epochs of a loop that has no DataLoader.
 
-`Readers` follows the passes over a `paddle.batch` reader. Without a reader, `running_epochs` reads
+`Readers` follows the passes over a `paddle.batch` reader. Without a reader, `counters_around` finds
 the counters of the script's own `for` loops over epochs.
 """
 
@@ -11,15 +11,14 @@ import functools
 import itertools
 import numbers
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 import paddle
 
 from hapi_probe.bridge.patch import Patches
-from hapi_probe.common.lines import is_users, stored_names, variables_of
+from hapi_probe.common.lines import stored_names
 from hapi_probe.loops.automatic.loaders import Feed, LoaderPass
 from hapi_probe.loops.automatic.script_loops import innermost_loop, running_stack
 
@@ -29,30 +28,26 @@ _PRODUCTS = ("*", "/", "//", "BINARY_MULTIPLY", "BINARY_TRUE_DIVIDE", "BINARY_FL
 Reader = Callable[[], Iterator[Any]]
 
 
-def running_epochs() -> list[int]:
-    """Return the counter of each loop over epochs that the calling code is inside."""
-    found: list[Any] = []
-    short: list[Any] = []  # `e` may also count the episodes of an epoch
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if (names := _counters(frame.f_code, frame.f_lasti)) and is_users(frame):
-            variables = variables_of(frame)
-            for name, is_sure, _ in names:
-                if isinstance(value := variables.get(name), numbers.Integral):
-                    (found if is_sure else short).append(value)
-        frame = frame.f_back
-    return found or short
+def running_epochs(counters: Sequence[tuple[Any, bool]]) -> list[Any]:
+    """Return the epochs among the values of `counters_around`, each given with whether it is sure.
+
+    The others count only if none is sure: `e` may also count the episodes of an epoch.
+    """
+    whole = [(value, is_sure) for value, is_sure in counters if isinstance(value, numbers.Integral)]
+    return [value for value, is_sure in whole if is_sure] or [value for value, _ in whole]
 
 
 def is_once_an_epoch() -> bool:
     """Return True if the innermost loop around the calling code is one over epochs."""
     if (loop := innermost_loop(running_stack())) is None:
         return False
-    return any(offset in loop.offsets for *_, offset in _counters(loop.code, loop.offsets[-1]))
+    return any(
+        offset in loop.offsets for *_, offset in counters_around(loop.code, loop.offsets[-1])
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def _counters(code: CodeType, offset: int) -> list[tuple[str, bool, int]]:
+def counters_around(code: CodeType, offset: int) -> list[tuple[str, bool, int]]:
     """Return the variables of the `for` loops over epochs that surround this instruction.
 
     Each comes with whether its name, or that of its range, leaves no doubt, and its offset.

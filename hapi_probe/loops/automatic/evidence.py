@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from hapi_probe.bridge.memory import GraphMark
 from hapi_probe.loops.automatic.loaders import Feed, Fetched, LoaderPass, Origin
+from hapi_probe.loops.automatic.positions import NOWHERE, Position
+from hapi_probe.record import is_learning_rate
 from hapi_probe.session.passes import Pass
 from hapi_probe.step import Step
 
@@ -33,17 +35,22 @@ class ModeEvidence:
     origin: Origin  # of its first call
     reader: LoaderPass | None = None  # the `paddle.batch` pass that feeds it, if any
     stored: Stored = field(default_factory=Stored)
-    counters: Sequence[int] = ()  # the script's epoch counters, if it has no loader or reader
+    position: Position = NOWHERE  # in the script's loops, if no loader feeds it
+    running_passes: Sequence[LoaderPass] = ()  # those that it runs inside, with its own
+    weights_set: int = 0  # how often the script had set weights by then, as by loading some
     epoch: LoaderPass | None = None  # the pass that is its epoch, if it trains
     passes: int = 0  # how many passes over loaders began before it
     usual_lines: int = 0  # the `lines` of the latest step like it, or else of a training step
     may_mix_sizes: bool = False  # the latest training step had calls of several batch sizes
+    may_have_cell: bool = False  # that step gave a call's output to the same line again
+    has_cell: bool = False
     samples: int = 0  # how many its `reader` gave
     lines: int = 0  # from how many places it has called a network
     sizes: set[int | None] = field(default_factory=set)  # the rows of its calls
     mode: str | None = None
     has_gradients: bool = False  # of a backward pass, neither used nor cleared so far
     ran_backward: bool = False
+    moves_weights: bool = False  # by hand, although they have an optimizer that may yet be used
     awaits_figures: bool = False  # it has ended, but the script may still score its outputs
     graph: GraphMark | None = None  # if a later step's backward pass may include this one
     uncleared: set[int] = field(default_factory=set)  # the ids of the optimizers of its weights
@@ -56,6 +63,28 @@ class ModeEvidence:
     @property
     def source(self) -> LoaderPass | None:
         return None if self.fetched is None else self.fetched.source
+
+    @property
+    def counters(self) -> Sequence[int]:
+        """The script's epoch counters, unless a pass over a loader or a reader is the epoch."""
+        return () if self.epoch else self.position.counters
+
+    @property
+    def its_pass(self) -> LoaderPass | None:
+        """The pass that feeds the step: of its loader, or else of the nearest loop around it."""
+        passes = self.position.passes
+        return self.fetched.source if self.fetched else passes[-1] if passes else None
+
+    @property
+    def conditions(self) -> Hashable:
+        """What the steps of one evaluation have in common, where no loader shows them."""
+        return self.origin.network, self.weights_set, self.position.settings
+
+    @property
+    def has_figures(self) -> bool:
+        """Whether the step has any loss or metric so far."""
+        step = self.step
+        return step.loss_if_evaluated is not None or not all(map(is_learning_rate, step.metrics))
 
     @property
     def could_train(self) -> bool:
@@ -71,16 +100,25 @@ class ModeEvidence:
     def mode_without_update(self) -> str:
         """The mode to store if no update follows the step.
 
-        It is "train" if the step repeats one that fed an update, as the last batches of an epoch do
-        under gradient accumulation.
+        It is "train" if the step repeats one that fed an update, as a skipped batch does, or one
+        that is left over from gradient accumulation.
         """
-        in_its_pass = self.source is not None and self.origin in self.source.trained
-        repeats = in_its_pass or (self.ran_backward and self.origin in self.feed.trained)
+        kind, its_pass = (self.origin, self.position.split), self.its_pass
+        in_its_pass = its_pass is not None and kind in its_pass.trained
+        repeats = in_its_pass or (self.ran_backward and kind in self.feed.trained)
         return "train" if repeats else "eval"
 
+    @property
+    def may_be_skipped(self) -> bool:
+        """Whether a later step of its pass may still be the first like it to feed an update."""
+        origin, its_pass = self.origin, self.its_pass
+        if its_pass is None or its_pass.is_over or self.mode_without_update == "train":
+            return False
+        is_new = origin.training and origin.has_gradient and origin not in self.feed.modes
+        return is_new or (origin, self.position.split) in self.feed.trained
+
     def take_in(self, later: ModeEvidence) -> None:
-        """Stand for the `later` step too, and expect its first call in the next steps like this."""
-        self.feed.joined.add((self.origin, later.origin))
+        """Stand for the `later` step too."""
         self.earlier, self.step = [*self.earlier, self.step, *later.earlier], later.step
         self.epoch = self.epoch or later.epoch
         self.others += [later, *later.others]
@@ -90,10 +128,10 @@ class ModeEvidence:
 
     def trains(self) -> None:
         """Mark the step as a training step, because it has fed an update."""
-        self.mode = "train"
-        self.feed.trained.add(self.origin)
-        if self.fetched is not None:
-            self.fetched.source.trained.add(self.origin)
+        self.mode, kind = "train", (self.origin, self.position.split)
+        self.feed.trained.add(kind)
+        for its_pass in [self.fetched.source] if self.fetched else self.position.passes[-1:]:
+            its_pass.trained.add(kind)
 
     def add_seconds(self, seconds: tuple[float, float, float]) -> None:
         data, compute, probe = self.seconds

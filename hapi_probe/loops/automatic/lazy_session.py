@@ -114,8 +114,8 @@ class LazySession:
 
     def follow(self, setup: TrainingSetup, capture: Capture) -> Session:
         """Make the session follow this network or program, open it if needed, and return it."""
-        self.session.follow(setup, capture)
-        return self.opened()
+        (session := self.session).follow(setup, capture)
+        return session if session.is_open else self.opened()
 
     def opened(self) -> Session:
         """Return the session, after opening it if needed."""

@@ -60,7 +60,8 @@ class Feed:
     modes: dict[Origin, str | None] = field(default_factory=dict)
     # For each origin, from how many lines that latest step called a network.
     lines: dict[Origin, int] = field(default_factory=dict)
-    trained: set[Origin] = field(default_factory=set)  # of the steps that fed an update
+    # The origins of the steps that fed an update, each with the split that a loop's variable named.
+    trained: set[tuple[Origin, str]] = field(default_factory=set)
     # The origins of a step's first call and of a later one, where the two proved to be one step.
     joined: set[tuple[Origin, Origin]] = field(default_factory=set)
     # For such pairs, how often the later call has stayed in the step, and was no evaluation.
@@ -69,7 +70,7 @@ class Feed:
 
 @dataclass(eq=False)
 class LoaderPass:
-    """One iteration of a DataLoader, or of a `paddle.batch` reader."""
+    """One iteration of a DataLoader or of a `paddle.batch` reader, or one run of a plain loop."""
 
     feed: Feed
     split: str  # a guess, until one of its batches has fed a step
@@ -85,7 +86,7 @@ class LoaderPass:
     is_end_sent: bool = False  # `on_pass_end` was sent before its last steps were stored
     steps: collections.Counter[str] = field(default_factory=collections.Counter)  # begun, by mode
     epochs: set[str] = field(default_factory=set)  # the modes in which it has an epoch
-    trained: set[Origin] = field(default_factory=set)  # like `Feed.trained`, for this pass alone
+    trained: set[tuple[Origin, str]] = field(default_factory=set)  # as in `Feed`, of this pass
 
     @property
     def is_over(self) -> bool:

@@ -169,6 +169,7 @@ class AutomaticLoop:
         """Hand every step that has ended, and whose mode is known, to the writer."""
         if self._lazy_session.is_open and self._lazy_session.is_own_thread():
             self._dynamic.on_exhausted()
+            self._pending.store_waiting()
             self._lazy_session.session.flush()
 
     def _open(self) -> None:

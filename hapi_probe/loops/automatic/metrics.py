@@ -184,6 +184,8 @@ class OwnMetrics:
                 step.metrics.update(_accuracy_columns(name, values))
                 if len(values) > 1:
                     step.metrics.pop(name, None)
+            elif stored.its_pass is None or rows == stored.its_pass.samples:  # of a whole pass
+                self._pending.set_totals(stored, stored, (0, rows), {name: float(value)})
 
         with self._lazy_session.guarded("reading an accuracy"), self._clock:
             value, figures = tensors.number_of(returned[0]), self._owners.keeping_samples([scores])

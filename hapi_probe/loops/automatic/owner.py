@@ -19,6 +19,7 @@ class StepOwner(Protocol):
     open_step: OpenStep | None
     groups: Groups
     objectives: Objectives
+    saw_a_call: bool
 
     def begin_step(self, arrival: Arrival, fetched: Fetched | None) -> OpenStep | None: ...
 

@@ -9,22 +9,24 @@ from the same lines, as a skipped or left-over batch does, is training even with
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from hapi_probe.loops.automatic.acting import Acting
 from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.epoch_starts import EpochStarts
-from hapi_probe.loops.automatic.epochs import Readers, running_epochs
+from hapi_probe.loops.automatic.epochs import Readers
 from hapi_probe.loops.automatic.evidence import ModeEvidence, Stored
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.loops.automatic.loaders import Fetched, LoaderPass, Loaders, Origin
+from hapi_probe.loops.automatic.positions import NOWHERE, ScriptLoops
+from hapi_probe.loops.automatic.turns import Turns
 from hapi_probe.session import joining
 from hapi_probe.session.steps import Guess
 from hapi_probe.step import Step
 
-_MOST_HELD = 1000
+_MOST_HELD, _MOST_SKIPPED = 1000, 64
 
 
 class PendingSteps:
@@ -39,11 +41,14 @@ class PendingSteps:
         self._held: collections.deque[ModeEvidence] = collections.deque()
         self._bytes = 0
         self._epochs = EpochStarts(lazy_session, loaders)
-        self._acting = Acting()
+        self._acting, self._turns = Acting(), Turns(self._recorder)
+        self.loops = ScriptLoops(loaders.unfed)
         self._unfed_evaluations = 0
         self._interrupting: Step | None = None  # it runs, and is to come before the last held step
         self._lines = 0  # from which the latest training step called a network
-        self._mixes_sizes = False  # that step had calls of several batch sizes
+        self._mixes_sizes = self._has_cell = False  # of that step, as in `ModeEvidence`
+        self._trained_in: Sequence[LoaderPass] = ()  # the script's loops around that step
+        self.weights_set = 0  # how often the script has set a weight
         self._reader: LoaderPass | None = None  # the latest to feed a training step
         self.has_trained = False
         self.latest = Stored()  # the running step, or the one that ran last
@@ -72,33 +77,41 @@ class PendingSteps:
             self._reader = reader
         elif mode == "train" and epoch is None and self._reader and not self._reader.is_over:
             epoch = self._reader  # its batch is split over several steps
-        counters = running_epochs() if epoch is None else ()
+        position = self.loops.position() if source is None or epoch is None else NOWHERE
         if source is None:
             given = () if arrival is None or (is_sure and mode == "train") else arrival.inputs
             self._acting.begins(origin, given, steps.next_training_number())
         if source is None and is_sure and mode == "train" and not (self._held or self.interrupted):
             # Enter it now, so that the previous epoch ends before this step begins.
-            self._epochs.enter(mode, epoch, counters)
+            self.store_waiting()
+            self._epochs.enter(mode, epoch, () if epoch else position.counters)
         place = self._unfed_evaluations if source is None else source.steps["eval"]
         length = None if source is None else source.length
         caller = arrival.caller if arrival and source is None else None
-        guess = Guess(fetched and fetched.batch, place, is_sure, origin.site, length, caller)
+        site = (origin.site, position.split) if position.split else origin.site
+        guess = Guess(fetched and fetched.batch, place, is_sure, site, length, caller)
         can_be_plain = is_sure and bool(origin.network)
         step = steps.begin(mode, inputs, (), batch_size, can_be_plain=can_be_plain, guess=guess)
         feed = self._loaders.unfed if source is None else source.feed
         self.latest = Stored()
-        outcome = ModeEvidence(step, fetched, feed, origin, reader, self.latest, counters, epoch)
+        outcome = ModeEvidence(step, fetched, feed, origin, reader, self.latest, position)
+        outcome.epoch, outcome.weights_set = epoch, self.weights_set
+        if not (is_sure and mode == "train"):
+            outcome.running_passes = self._turns.running_with(source) if source else position.passes
         outcome.passes, outcome.samples = self._loaders.passes, samples
         outcome.usual_lines = feed.lines.get(origin, self._lines)
-        outcome.may_mix_sizes = self._mixes_sizes
+        outcome.may_mix_sizes, outcome.may_have_cell = self._mixes_sizes, self._has_cell
         return outcome
 
     def part_of(self, arrival: Arrival) -> ModeEvidence:
         """Return the step that a call of the running step is to be, if it proves apart."""
-        guess = Guess(None, 0, False, arrival.origin.site, None, arrival.caller)
+        position, site = self.loops.position(), arrival.origin.site
+        site = (site, position.split) if position.split else site
+        guess = Guess(None, 0, False, site, None, arrival.caller)
         step = self._lazy_session.session.steps.make_part(guess, arrival.rows or 0)
         part = ModeEvidence(step, None, self._loaders.unfed, arrival.origin, lines=1)
-        part.counters = running_epochs()
+        part.position, part.running_passes = position, position.passes
+        part.weights_set = self.weights_set
         return part
 
     def add_part(self, part: ModeEvidence, before: ModeEvidence | None) -> None:
@@ -184,6 +197,7 @@ class PendingSteps:
         joined, *others = parts
         for one in others:
             joined.take_in(one)
+            joined.feed.joined.add((joined.origin, one.origin))  # the next such steps stay whole
         joined.ran_backward = True
         if not is_running:
             steps.count_as(joined.step, "train")
@@ -191,6 +205,18 @@ class PendingSteps:
             self._held.append(joined)
             self._interrupting = steps.running
         return joined
+
+    def join_scored(self, parts: Sequence[ModeEvidence]) -> bool:
+        """Make one step of `parts` that led to the last one's figures, unless any may train."""
+        joined, *others = parts
+        if not all(one in self._held and not (one.mode or one.ran_backward) for one in parts):
+            return False
+        for one in others:
+            self._lazy_session.session.steps.count_as(joined.step, None)
+            self._held.remove(one)
+            joined.nbytes += one.nbytes
+            joined.take_in(one)
+        return True
 
     def updated(self, by: ModeEvidence | None) -> None:
         """Decide the mode of each held step after an update, which ran in the step `by`, if any.
@@ -203,8 +229,8 @@ class PendingSteps:
             is_like = last and (outcome.feed, outcome.origin) == (last.feed, last.origin)
             if outcome.could_train and (is_like or outcome.step.mode == "train"):
                 outcome.trains()
-            else:
-                outcome.mode = outcome.mode_without_update
+        for outcome in undecided:
+            outcome.mode = outcome.mode or outcome.mode_without_update
 
     def cleared(self, optimizer: object | None, running: ModeEvidence | None) -> None:
         """Note that the gradients of `optimizer` were cleared, or all gradients if it is None."""
@@ -235,14 +261,31 @@ class PendingSteps:
                 self.finish_figures(outcome)
             self._held.popleft()
             self._bytes -= outcome.nbytes
+            self._learn(outcome, mode)
+            if mode != "train":
+                self._store_each(self._turns.add(outcome, self._trained_in))
+                continue
+            if self._turns.leader:
+                self.store_waiting()
             self._store(outcome, mode)
+        if self._turns.waiting and (everything or self._turns.is_over(self._loaders)):
+            self.store_waiting()
         if everything:
             self._epochs.forget()
         self._epochs.end_exhausted(but=self.interrupted.source if self.interrupted else None)
 
+    def store_waiting(self) -> None:
+        """Store the evaluation steps that only wait for the end of another one's pass."""
+        self._store_each(self._turns.release())
+
     def _forced_mode(self, outcome: ModeEvidence, is_last_chance: bool) -> str | None:
         """Return the mode to store an undecided step in, or None if it can wait longer."""
         may_yet = outcome.could_train or (outcome.graph is not None and outcome.graph.is_alive)
+        can_wait = len(self._held) <= _MOST_SKIPPED and not is_last_chance
+        if outcome.moves_weights and (not can_wait or outcome.mode_without_update == "train"):
+            outcome.trains()  # the optimizer stays idle
+            return "train"
+        may_yet = may_yet or (can_wait and (outcome.moves_weights or outcome.may_be_skipped))
         if is_last_chance or not may_yet:
             return outcome.mode_without_update
         if len(self._held) > _MOST_HELD:
@@ -255,24 +298,34 @@ class PendingSteps:
     def _is_full(self) -> bool:
         return self._bytes > max(self._recorder.room, 0) and len(self._held) > 1
 
-    def _store(self, outcome: ModeEvidence, mode: str) -> None:
-        step, session = outcome.step, self._lazy_session.session
+    def _learn(self, outcome: ModeEvidence, mode: str) -> None:
+        """Expect of the next steps like this one what it has shown."""
         # A presumed training step with a backward pass and no update may be a bug for the rules.
-        in_doubt = mode != step.mode == "train" and outcome.ran_backward
+        in_doubt = mode != outcome.step.mode == "train" and outcome.ran_backward
         outcome.feed.modes[outcome.origin] = None if in_doubt else mode
         outcome.feed.lines[outcome.origin] = outcome.lines
         if mode == "train":
             self.has_trained, self._lines = True, outcome.lines
-            self._mixes_sizes = len(outcome.sizes) > 1
+            self._mixes_sizes, self._has_cell = len(outcome.sizes) > 1, outcome.has_cell
+            self._trained_in = outcome.position.passes
+
+    def _store_each(self, evaluations: Iterable[ModeEvidence]) -> None:
+        for outcome in evaluations:
+            self._store(outcome, "eval")
+
+    def _store(self, outcome: ModeEvidence, mode: str) -> None:
+        step, session = outcome.step, self._lazy_session.session
         source = outcome.epoch if mode == "train" else outcome.source or outcome.reader
-        self._epochs.enter(mode, source, outcome.counters)
+        self._epochs.enter(mode, source, () if source else outcome.counters)
         if outcome.fetched is None:
             acts = self._acting.is_shown_by(outcome, mode)
             if mode != "train":
-                self._epochs.enter_unfed_evaluation(acts, outcome.counters)
+                self._epochs.enter_unfed_evaluation(outcome, acts)
         self._lazy_session.before_storing(is_incidental=mode != "train" and outcome.fetched is None)
         if outcome.earlier:
-            joining.join(outcome.earlier, step)
+            joining.join(
+                outcome.earlier, step, is_scored=mode != "train" and not outcome.ran_backward
+            )
         if 0 < outcome.samples < step.batch_size:
             step.batch_size = outcome.samples  # its input may have been flattened into tokens
         session.steps.settle(step, mode, outcome.seconds)

@@ -16,6 +16,7 @@ from hapi_probe.loops.automatic.arrivals import Arrival
 from hapi_probe.loops.automatic.evidence import ModeEvidence
 from hapi_probe.loops.automatic.loaders import Origin
 from hapi_probe.loops.automatic.networks import BareTensors, Group
+from hapi_probe.loops.automatic.positions import Position
 from hapi_probe.loops.automatic.step_metrics import Objectives
 from hapi_probe.step import Call
 
@@ -48,13 +49,16 @@ class StepHistory:
         group: Group,
         objectives: Objectives,
         has_figure: Callable[[bool], bool],
+        position: Callable[[], Position],
     ) -> None:
         self.outcome, self.group, self.step = outcome, group, outcome.step
-        self._objectives, self._has_figure = objectives, has_figure
+        self._objectives, self._has_figure, self._position = objectives, has_figure, position
         self.counts = Counts()
         self.has_graph = False  # one of its calls had gradients on
         self.outputs: Sequence[Any] = ()  # of its latest call, until a backward pass
         self.losses: list[Any] = []
+        # What `paddle.grad` has differentiated by the weights, each with whether it built a graph.
+        self.differentiated: list[tuple[Any, bool]] = []
         self._minimised_by: list[int] = []  # for each loss, its optimizer's role in `group`
         self.cleared_losses = 0  # how many of the first losses were cleared before any update
         self.is_searching = False  # an update calls its closure again, with other weights
@@ -108,7 +112,7 @@ class StepHistory:
         self._is_closure |= bool(training.here.running)
         self.losses += () if self.is_searching else losses
         self.counts = Counts(self.counts.backward + 1, self.counts.updates)
-        self._awaits_backward, self.outputs = False, ()
+        self._awaits_backward, self.outputs, self.differentiated = False, (), []
         self.error = None  # the script has recovered from it
         self.last_event = time.perf_counter()
 
@@ -176,8 +180,11 @@ class StepHistory:
         return self._awaits_backward and self.step.mode == "train" and not self.is_passed_by
 
     @property
-    def is_bare_with_optimizer(self) -> bool:
-        return bool(self.group.optimizers) and isinstance(self.group.network, BareTensors)
+    def has_working_optimizer(self) -> bool:
+        """Whether the step's weights have an optimizer that is known to be in use."""
+        if isinstance(self.group.network, BareTensors):
+            return bool(self.group.optimizers)
+        return not self.group.used.isdisjoint(self.holders)
 
     @property
     def first_network(self) -> Layer:

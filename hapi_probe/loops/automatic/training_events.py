@@ -15,13 +15,14 @@ import paddle
 from paddle.nn import Layer
 from paddle.optimizer import Optimizer
 
-from hapi_probe.bridge import graph, layers, live, tensors, training
+from hapi_probe.bridge import gradients, graph, layers, live, tensors, training
 from hapi_probe.loops.automatic.boundaries import OpenStep
+from hapi_probe.loops.automatic.capture import Captures
 from hapi_probe.loops.automatic.lazy_session import LazySession
 from hapi_probe.loops.automatic.loaders import Loaders
 from hapi_probe.loops.automatic.owner import StepOwner
 from hapi_probe.loops.automatic.pending import PendingSteps
-from hapi_probe.loops.automatic.updates import WatchedWeight
+from hapi_probe.loops.automatic.updates import WatchedWeight, weights_of
 from hapi_probe.step import Step, StepListener
 
 
@@ -37,10 +38,11 @@ class TrainingEvents(StepListener):
         lazy_session: LazySession,
         loaders: Loaders,
         pending: PendingSteps,
+        captures: Captures,
         on_inspected: Callable[[], None],
     ) -> None:
         self._owner, self._lazy_session, self._loaders = owner, lazy_session, loaders
-        self._pending, self._on_inspected = pending, on_inspected
+        self._pending, self._captures, self._on_inspected = pending, captures, on_inspected
         self.by_hand = WatchedWeight()
         self._may_join = False  # the running backward pass may reach steps that have ended
         self._unowned: list[Any] | None = None  # its losses, until it shows whose they are
@@ -63,8 +65,35 @@ class TrainingEvents(StepListener):
             self._join_reached()
         if (running := self._owner.open_step) is not None:
             running.last_event = time.perf_counter()
-            if not (running.holders or running.is_bare_with_optimizer):
-                self.by_hand.watch(running.group.network)
+            if not running.has_working_optimizer:
+                own = weights_of(running.group.network) if self.by_hand.watched is None else ()
+                self.by_hand.watch([w for w in own if gradients.gradient_of(w) is not None])
+
+    def on_grad(self, outputs: list[Any], inputs: list[Any], builds_graph: bool) -> None:
+        """Note a call of `paddle.grad`, which is the backward pass of a step that has no other."""
+        running = self._owner.open_step
+        if running is None or not running.has_graph or running.counts.backward:
+            return
+        asked = {id(each) for each in inputs if each.persistable or not running.step.calls}
+        own = [w for w in weights_of(running.group.network) if id(w) in asked] if asked else []
+        is_second_order = any(built for _, built in running.differentiated)
+        if own and not is_second_order:
+            running.differentiated += [(each, builds_graph) for each in outputs]
+            if not running.has_working_optimizer:
+                self.by_hand.watch(own)
+
+    def _use_differentiated(self, running: OpenStep) -> None:
+        losses = [loss for loss, _ in running.differentiated]
+        if (figures := self._captures.current) is not None:
+            figures.on_before_backward(losses)
+        running.ran_backward([*map(tensors.number_of, losses)])
+
+    def end_without_update(self, running: OpenStep) -> None:
+        """Give its losses to a step that ends after `paddle.grad`, as under accumulation."""
+        if running.step.mode == "train" and not running.differentiated[-1][1]:
+            self._use_differentiated(running)
+            running.outcome.has_gradients = not running.group.optimizers  # which cannot see them
+        running.differentiated = []
 
     def _join_reached(self) -> None:
         """Make one step of those that the backward pass has reached, and give it the losses."""
@@ -80,7 +109,9 @@ class TrainingEvents(StepListener):
             running.outcome = self._pending.join([*reached, running.outcome], is_running=True)
 
     def on_before_update(self, step: Step | None, optimizer: Optimizer) -> None:
-        if (running := self._owner.open_step) is None or not running.outcome.ran_backward:
+        if (running := self._owner.open_step) is not None and running.differentiated:
+            self._use_differentiated(running)
+        if running is None or not running.outcome.ran_backward:
             return
         # A new LBFGS begins its update before its first step, while the last one is still open.
         if not (running.counts.updates and self._owner.groups.has_new_optimizer):
@@ -104,9 +135,15 @@ class TrainingEvents(StepListener):
             running.cleared_losses = len(running.losses)  # as in an adversarial attack
 
     def notice_update_by_hand(self) -> None:
-        """Count a change of the watched weight as an update."""
-        if self.by_hand.watched and self.by_hand.has_moved():
-            self._updated(None)
+        """Count a change of the watched weight as an update, unless an optimizer may make that."""
+        if not (self.by_hand.watched and self.by_hand.has_moved()):
+            return
+        if (running := self._owner.open_step) is not None and running.holders:
+            running.outcome.moves_weights, self.by_hand.watched = True, None
+            return
+        if running is not None and running.differentiated:
+            self._use_differentiated(running)
+        self._updated(None)
 
     def expect_training(self, running: OpenStep) -> None:
         """Have the listeners treat `running` as a training step from now on."""

@@ -9,14 +9,20 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
-from hapi_probe.bridge import gradients, layers, tensors
+from hapi_probe.bridge import layers, tensors
 from hapi_probe.loops.automatic.networks import BareTensors
+
+
+def weights_of(network: paddle.nn.Layer) -> list[Any]:
+    if isinstance(network, BareTensors):
+        return [each for reference in network.weights if (each := reference()) is not None]
+    return list(layers.named_parameters(network).values())
 
 
 class WatchedWeight:
@@ -25,15 +31,9 @@ class WatchedWeight:
     def __init__(self) -> None:
         self.watched: tuple[Callable[[], Any], Any] | None = None  # held weakly, with its values
 
-    def watch(self, network: paddle.nn.Layer) -> None:
-        """Choose a weight after a backward pass, unless one is being watched."""
-        if self.watched is not None:
-            return
-        if isinstance(network, BareTensors):
-            weights = [each for reference in network.weights if (each := reference()) is not None]
-        else:
-            weights = list(layers.named_parameters(network).values())
-        if moving := [weight for weight in weights if gradients.gradient_of(weight) is not None]:
+    def watch(self, moving: Sequence[Any]) -> None:
+        """Choose one of the weights that have a gradient, unless one is being watched."""
+        if self.watched is None and moving:
             smallest = min(reversed(moving), key=lambda weight: math.prod(weight.shape))
             self.watched = weakref.ref(smallest), tensors.to_numpy(smallest)
 

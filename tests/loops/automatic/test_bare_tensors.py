@@ -32,6 +32,10 @@ class Model:
                 weight.set_value(weight - 0.1 * weight.grad)
                 weight.clear_gradient()
 
+    def update_by_grad(self, loss):
+        for weight, gradient in zip(self.weights, paddle.grad(loss, self.weights), strict=True):
+            weight.set_value(weight - 0.1 * gradient)
+
     def replace(self):
         self.weights = [leaf((each - 0.1 * each.grad).detach()) for each in self.weights]
 
@@ -43,8 +47,11 @@ def script(way, batches):
         optimizer = paddle.optimizer.SGD(0.1, parameters=model.weights)
     for _epoch in range(2):
         for x, y in batches():
-            (loss := cross_entropy(model(x), y)).backward()
-            printed["train"].append(loss.item())
+            printed["train"].append((loss := cross_entropy(model(x), y)).item())
+            if way == "paddle.grad":
+                model.update_by_grad(loss)
+                continue
+            loss.backward()
             if way == "optimizer":
                 optimizer.step()
                 optimizer.clear_grad()
@@ -58,7 +65,9 @@ def script(way, batches):
 
 
 @pytest.mark.parametrize("batches", [loader, arrays])
-@pytest.mark.parametrize("way", ["optimizer", "in place", "unused optimizer", "replaced"])
+@pytest.mark.parametrize(
+    "way", ["optimizer", "in place", "unused optimizer", "replaced", "paddle.grad"]
+)
 def test_the_steps_and_figures_are_the_scripts(way, batches):
     alone, probe = script(way, batches), Probe(out="run", dashboard=False, check=False, strict=True)
     with probe.attach():
@@ -66,12 +75,28 @@ def test_the_steps_and_figures_are_the_scripts(way, batches):
     run = probe.run
     assert run.metrics()["loss"].tolist() == pytest.approx(alone["train"])
     assert epochs(run) == [0] * 4 + [1] * 4 and run.findings == []
+    assert ("No validation was seen" in "".join(run.notes)) == (way == "replaced")
     if way == "replaced":  # nothing shows that a product with a new tensor is the model
         assert epochs(run, "eval") == []
         return
     assert epochs(run, "eval") == [0, 0, 1, 1]
     for name in ("loss", "acc"):
         assert run.metrics("eval")[name].tolist() == pytest.approx(alone[name])
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_note_tells_of_a_validation_that_leaves_gradients_on(validates):
+    def train_and_validate(model):
+        for x, y in arrays():
+            cross_entropy(model(x), y).backward()
+            model.update_in_place()
+        for x, y in arrays(16, seed=1) if validates else ():
+            cross_entropy(model(x), y).item()
+
+    probe = Probe(out="run", dashboard=False, check=False)
+    with probe.attach():
+        train_and_validate(Model())
+    assert ("No validation was seen" in "".join(probe.run.notes)) == validates
 
 
 def train_by_hand(batches):

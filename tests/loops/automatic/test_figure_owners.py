@@ -10,7 +10,7 @@ import paddle
 import pytest
 from paddle.nn import functional as F
 
-from hapi_probe.loops.automatic import figure_owners
+from hapi_probe.loops.automatic import kept_figures
 from tests.loops.automatic.parts import (
     Net,
     arrays,
@@ -186,7 +186,7 @@ def test_the_calls_that_stay_in_a_step_are_numbered_without_the_validation():
 
 
 def test_a_long_first_validation_has_every_figure_although_few_steps_are_kept(monkeypatch):
-    monkeypatch.setattr(figure_owners, "_MOST_FIGURES", 2)
+    monkeypatch.setattr(kept_figures, "_MOST_FIGURES", 2)
     data, validated, metric = list(arrays(64, seed=1)), [], paddle.metric.Accuracy()
 
     def script():
@@ -271,7 +271,7 @@ def test_a_call_that_is_scored_with_the_batchs_own_labels_is_no_validation(batch
 @pytest.mark.parametrize("batches", [loader, arrays])
 @pytest.mark.parametrize("most_values", [0, 1000])
 def test_labels_that_are_guessed_for_more_rows_are_no_validation(batches, most_values, monkeypatch):
-    monkeypatch.setattr(figure_owners, "_MOST_VALUES", most_values)
+    monkeypatch.setattr(kept_figures, "_MOST_VALUES", most_values)
     u, v = held_out(16)
 
     def script():
@@ -350,6 +350,7 @@ def test_a_validation_inside_a_closure_does_not_end_its_step():
     run = probed(script)
     assert run.metrics()["loss"].tolist() == trained
     assert run.metrics("eval")["loss"].tolist() == validated
+    assert set(run.metrics("eval")["dataset"]) == {0}
 
 
 @pytest.mark.parametrize(("first", "manner"), [(0, "no_grad"), (2, "no_grad"), (2, "neither")])

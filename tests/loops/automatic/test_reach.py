@@ -193,8 +193,9 @@ def test_two_lines_that_take_turns_are_one_evaluation_step_unless_each_has_figur
 
     stored = probed(script).metrics("eval")
     if scores_both:
-        assert stored["dataset"].tolist() == [0, 1] * 6
-        assert stored["acc"].tolist() == scored
+        assert stored["dataset"].tolist() == [0, 0, 0, 1, 1, 1] * 2
+        by_pass = np.reshape(scored, (2, 3, 2)).transpose(0, 2, 1)
+        assert stored["acc"].tolist() == by_pass.ravel().tolist()
     else:
         assert stored["epoch"].tolist() == [0, 0, 0, 1, 1, 1] and stored["acc"].tolist() == scored
 

@@ -1,0 +1,259 @@
+"""An evaluation's steps and epochs are the script's, with a DataLoader and without one."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+from hapi_probe.loops.automatic import turns
+from tests.loops.automatic.parts import (
+    Net,
+    arrays,
+    cross_entropy,
+    epochs,
+    loader,
+    made,
+    probed,
+    train,
+    update,
+)
+
+pytestmark = pytest.mark.compat
+
+accuracy = paddle.metric.accuracy
+
+
+def in_order(count, seed):
+    return loader(count, seed, shuffle=False)
+
+
+both_feeds = pytest.mark.parametrize("feed", [in_order, arrays])
+
+
+def validated(feed, validate, **options):
+    """The run of two epochs that end with `validate`, and the figures that it returned."""
+    printed = []
+
+    def script():
+        network, optimizer = made()
+        printed.clear()
+        for epoch in range(2):  # noqa: B007
+            train(network, optimizer, feed(16, 0))
+            network.eval()
+            with paddle.no_grad():
+                printed.extend(validate(network))
+        return network
+
+    return probed(script, **options), printed
+
+
+def mean_loss(network, batches):
+    return np.mean([cross_entropy(network(x), y).item() for x, y in batches])
+
+
+def side_by_side(feed):
+    def validate(network):
+        losses = []
+        for (x, y), (u, v) in zip(feed(24, 1), feed(32, 2), strict=False):
+            first = cross_entropy(network(x), y).item()
+            losses.append((first, cross_entropy(network(u), v).item()))
+        return np.mean(losses, 0)
+
+    return validate
+
+
+@both_feeds
+def test_two_datasets_that_take_turns_are_a_pass_each(feed):
+    run, printed = validated(feed, side_by_side(feed))
+    table = run.epochs("eval")
+    assert table["loss"] == pytest.approx(printed)
+    assert (table["dataset"].tolist(), table["train_epoch"].tolist()) == ([0, 1] * 2, [0, 0, 1, 1])
+    seen = run.series("seen", mode="eval").select(epoch=1).values[:]
+    assert np.array_equal(seen, np.concatenate([x for x, _ in arrays(32, 2)])[:24])
+
+
+@both_feeds
+def test_turns_too_long_to_hold_are_never_mixed_and_have_a_note(feed, monkeypatch):
+    monkeypatch.setattr(turns, "_MOST_WAITING", 1)
+    run, printed = validated(feed, side_by_side(feed))
+    table = run.metrics("eval")
+    for number in (0, 1):
+        own = table["loss"][table["dataset"] == number].reshape(2, 3)
+        assert own.mean(1) == pytest.approx(printed[number::2])
+    assert [note for note in run.notes if "took turns" in note]
+
+
+def test_two_metrics_that_take_turns_have_their_own_totals():
+    def validate(network):
+        clean, noisy = paddle.metric.Precision(), paddle.metric.Precision()
+        for x, y in arrays(24, 1):
+            clean.update((network(x)[:, :1] > 0).astype("float32"), y % 2)
+            noisy.update((network(x + 1)[:, 1:2] > 0).astype("float32"), y % 2)
+        return clean.accumulate(), noisy.accumulate()
+
+    run, printed = validated(arrays, validate)
+    assert run.epochs("eval")["precision"] == pytest.approx(printed)
+
+
+@both_feeds
+@pytest.mark.parametrize("count", [8, 24])
+def test_each_checkpoint_has_a_pass(feed, count):
+    def validate(network):
+        for _ in range(2):
+            network.set_state_dict(Net().state_dict())
+            yield mean_loss(network, feed(count, 1))
+
+    run, printed = validated(feed, validate)
+    assert run.epochs("eval")["loss"] == pytest.approx(printed)
+    assert set(run.epochs("eval")["dataset"]) == {0}
+
+
+def test_each_model_and_each_setting_has_a_pass():
+    def validate(network):
+        for model in (network, Net()):
+            model.eval()
+            for noise in (0.0, 0.5):
+                yield mean_loss(model, [(x + noise, y) for x, y in arrays(24, 1)])
+
+    run, printed = validated(arrays, validate)
+    assert run.epochs("eval")["loss"] == pytest.approx(printed)
+
+
+def test_splits_that_a_loop_names_are_datasets():
+    def validate(network):
+        for split in ("valid", "test"):
+            yield mean_loss(network, arrays(24, len(split)))
+
+    run, printed = validated(arrays, validate)
+    assert run.epochs("eval")["loss"] == pytest.approx(printed)
+    assert run.epochs("eval")["dataset"].tolist() == [0, 1, 0, 1]
+
+
+def test_shards_and_files_are_one_pass():
+    def validate(network):
+        yield np.mean([mean_loss(network, arrays(16, len(name))) for name in ("val/a", "val/bb")])
+
+    run, printed = validated(arrays, validate)
+    assert run.epochs("eval")["loss"] == pytest.approx(printed)
+
+
+def on_two_lines(network, x):
+    plain = network(x)
+    return (plain + network(x + 0.3)) / 2
+
+
+def summed(network, x):
+    total = 0
+    for shift in np.linspace(0, 1, 10):
+        total = total + nn.functional.softmax(network(x + shift))
+    return total
+
+
+def stacked(network, x):
+    return paddle.stack([network(x + shift) for shift in (0, 0.3, 0.6)]).mean(0)
+
+
+@both_feeds
+@pytest.mark.parametrize("predict", [on_two_lines, summed, stacked])
+def test_the_views_of_a_batch_are_one_step(feed, predict):
+    predictions = []
+
+    def validate(network):
+        scores = []
+        for x, y in feed(24, 1):
+            scores.append(accuracy(averaged := predict(network, x), y).item())
+            predictions.extend(averaged.numpy().argmax(1))
+        return [np.mean(scores)]
+
+    run, printed = validated(feed, validate)
+    assert epochs(run, "eval") == [0, 0, 0, 1, 1, 1]
+    assert run.epochs("eval")["acc"] == pytest.approx(printed)
+    assert run.samples("eval")["prediction"].tolist() == predictions[-48:]
+    assert len(run.series("seen#2", mode="eval").values) == 48
+
+
+@pytest.mark.parametrize("scored", ["whole", "last"])
+def test_batches_that_are_collected_stay_steps(scored):
+    def validate(network):
+        outputs, labels = [], []
+        for x, y in arrays(24, 1):
+            outputs.append(network(x))
+            labels.append(y)
+        if scored == "last":
+            return [accuracy(outputs[-1], y).item()]
+        return [accuracy(paddle.concat(outputs), paddle.concat(labels)).item()]
+
+    run, printed = validated(arrays, validate)
+    assert epochs(run, "eval") == [0, 0, 0, 1, 1, 1]
+    stored = run.epochs("eval")["acc"] if scored == "whole" else run.metrics("eval")["acc"][2::3]
+    assert stored == pytest.approx(printed)
+
+
+class Cell(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.cell, self.head = nn.Identity(), nn.GRUCell(6, 5), nn.Linear(5, 4)
+
+    def forward(self, x, state):
+        output, state = self.cell(self.seen(x), state)
+        return self.head(output), state
+
+
+def decoded(network, x, y, state):
+    loss = 0
+    for time in range(3):
+        scores, state = network(x + time, state)
+        loss = loss + cross_entropy(scores, y)
+    return loss, state
+
+
+def decoded_again(network, x, y, state):
+    total = 0
+    for time in range(3):
+        scores, state = network(x + time, state)
+        total += cross_entropy(scores, y)
+    return total, state
+
+
+@both_feeds
+@pytest.mark.parametrize("decode", [decoded, decoded_again])
+@pytest.mark.parametrize("keeps_state", [False, True])
+def test_a_decoding_loop_is_one_step_as_in_training(feed, decode, keeps_state):
+    printed = []
+
+    def script():
+        (network, optimizer), state = made(Cell), paddle.zeros([8, 5])
+        for x, y in feed(16, 0):
+            update(decoded(network, x, y, state)[0], optimizer)
+        network.eval()
+        printed.clear()
+        with paddle.no_grad():
+            for x, y in feed(24, 1):
+                loss, last = decode(network, x, y, state)
+                printed.append(loss.item())
+                state = last if keeps_state else state
+        return network
+
+    assert probed(script).metrics("eval")["loss"] == pytest.approx(printed)
+
+
+def test_a_running_total_is_no_steps_loss():
+    def total_of(network, batches):
+        total = paddle.zeros([])
+        for x, _ in batches:
+            loss = (network(x) - x[:, :4]).square().mean()
+            total = total + loss
+        return total
+
+    def script():
+        network, optimizer = made()
+        for _ in range(2):
+            update(total_of(network, arrays(24)), optimizer)
+        network.eval()
+        with paddle.no_grad():
+            total_of(network, arrays(24, 1))
+        return network
+
+    run = probed(script)
+    assert epochs(run, "eval") == [0, 0, 0] and "loss" not in run.metrics("eval")
+    assert [note for note in run.notes if "no loss" in note]
