@@ -188,7 +188,8 @@ class TermTracer:
                     self._note_number(name, given, operands, result)
                 if sources:
                     self._pass_on(sources, trace, given, args[0] if name == "setitem" else result)
-                if len(sources) > 1 and name != "concat":  # that only gathers a pass's batches
+                # More rows than the step has are those of a whole pass's batches.
+                if len(sources) > 1 and name != "stack" and _has_rows(result, trace.rows):
                     trace.uses |= sources
         finally:
             self._is_busy = False
@@ -213,6 +214,10 @@ class TermTracer:
         if len(family := [each for each in sources if each.family is trace.family]) > 1:
             for each in family:
                 each.is_mixed = True
+
+
+def _has_rows(result: Any, rows: int) -> bool:
+    return tensors.first_length([result]) == rows
 
 
 @functools.lru_cache(16)

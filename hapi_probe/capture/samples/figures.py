@@ -32,7 +32,7 @@ from hapi_probe.step import Call, RecorderProtocol, Step
 
 INNER_SCORES = ("", "inner_scores")  # like an output's key, for a loss inside `forward`
 _FEWEST_LABELS = 4
-_NOT_PROVEN = translatable(
+NOT_PROVEN = translatable(
     "Some evaluation steps have no loss: they were not seen to compute, just once, the one that "
     "training minimises. To store another, use `with probe.step('eval') as step` and "
     "step.log(loss=...)."
@@ -164,7 +164,7 @@ class Figures:
 
     def note_lack(self, recorder: RecorderProtocol) -> None:
         if self.lacks_loss:
-            recorder.emit(Note(translated(_NOT_PROVEN)))
+            recorder.emit(Note(translated(NOT_PROVEN)))
 
     def fill_in(self) -> None:
         """Set the step's loss, accuracy and `per_sample`, as far as the terms show them."""

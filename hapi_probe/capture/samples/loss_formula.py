@@ -149,8 +149,8 @@ def _is_same(one: Term, other: Term, same: Callable[[Term, Term, int], bool], de
         return False
     if one.name == OUTPUT:  # whatever was seen of the way to it
         return bool(one.settings == other.settings)
-    # A running total looks like a penalty, so adding a number matches only on the same line.
-    adds = one.is_number and one.name in ADDITIONS and len(one.own_operands) < len(one.operands)
+    # A running total looks like a penalty, so adding an unknown number needs the same line.
+    adds = one.is_number and one.name in ADDITIONS and None in (*one.operands, *other.operands)
     is_one_line = one.site is not None and one.site == other.site
     if not (is_one_line or (one.settings == other.settings and not adds)):
         return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from hapi_probe.options import Options
 from hapi_probe.step import RecorderProtocol, Step
 
 _CROSS_ENTROPY = ("softmax_with_cross_entropy", "cross_entropy_with_softmax")
+_REDUCTION = re.compile("mean|sum")
 
 
 def forms_of(graph: ir.ProgramGraph) -> dict[str, int]:
@@ -36,14 +38,22 @@ def forms_of(graph: ir.ProgramGraph) -> dict[str, int]:
 def loss_like(graph: ir.ProgramGraph, form: int | None) -> ir.Variable | None:
     """Return the variable of this `form`, if there is exactly one and it is a single number.
 
-    With no `form`, as before any training, it is the number in which a cross-entropy ends.
+    With no `form`, as before any training, it is the number in which a cross-entropy ends. So it is
+    if training adds terms, and this program reduces nothing else to a number.
     """
-    if form is None:
+    keys = [key for key, own in forms_of(graph).items() if form and own == form]
+    if not keys:
         keys = _ends_of_loss(graph)
-    else:
-        keys = [key for key, own in forms_of(graph).items() if form and own == form]
+        if form is not None and not reduced_numbers(graph) <= {*keys, *graph.needed_for(keys)}:
+            return None
     alike = [graph.variables[key] for key in keys]
     return alike[0] if len(alike) == 1 and _is_number(alike[0]) else None
+
+
+def reduced_numbers(graph: ir.ProgramGraph) -> set[str]:
+    """Return the means and sums that the program computes from its weights, as a loss is."""
+    made = (key for op in graph.ops if _REDUCTION.search(op.type) for key in op.outputs)
+    return {key for key in forms_of(graph).keys() & made if _is_number(graph.variables[key])}
 
 
 def _ends_of_loss(graph: ir.ProgramGraph) -> list[str]:

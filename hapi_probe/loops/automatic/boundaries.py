@@ -179,14 +179,11 @@ class OpenStep(StepHistory):
         return not (self.is_midway and self.holders and collects_outputs())
 
     def _is_next_state(self, arrival: Arrival) -> bool:
-        """Return True if a loop that scores each call gives `arrival` the latest one's output."""
+        """Return True if a loop that adds up its losses gives `arrival` the latest one's output."""
         given = set(map(id, arrival.inputs))
         if given.isdisjoint(map(id, tensors.arrays_in([self.step.calls[-1].output]))):
             return False
-        return self._has_figure(False) and not self._has_left_its_loop()
-
-    def _has_left_its_loop(self) -> bool:
-        return self.outcome.its_pass not in (None, *self._position().passes)
+        return self._captures.has_total() and not self.has_left_its_loop()
 
     def _is_next_objective(self, arrival: Arrival) -> bool:
         """Return True if `arrival` has this batch again, while an optimizer has yet to update."""
@@ -231,8 +228,8 @@ class OpenStep(StepHistory):
             return arrival.outer.call.layer is self.step.calls[0].layer or arrival.has_gradient
         is_alone = len(self._networks) == 1
         has_moved_on = is_alone and self.counts.backward > earlier.counts.backward
-        if self._known_mode is None and self._has_figure(False):
-            has_moved_on = has_moved_on or self._has_left_its_loop()
+        if self._known_mode is None and self._captures.has_figure(False):
+            has_moved_on = has_moved_on or self.has_left_its_loop()
         return self._has_new_rows(arrival) or (has_moved_on and not self.shares_inputs(arrival))
 
     def _is_apart(self, arrival: Arrival, rows: int | None) -> bool:
@@ -255,7 +252,9 @@ class OpenStep(StepHistory):
         is_trained = not self.has_unseen_call and all(
             map(self.group.holders, self._networks.values())
         )
-        if self._known_mode != "train" and (self.step.metrics or self._has_figure(is_trained)):
+        if self._known_mode != "train" and (
+            self.step.metrics or self._captures.has_figure(is_trained)
+        ):
             return False
         fits = self.outcome.may_mix_sizes or rows == arrival.rows
         has_room = len(self._sites) < self.outcome.usual_lines or bool(self.doubted)

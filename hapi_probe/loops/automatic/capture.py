@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 
 from hapi_probe.bridge.operations.term_tracer import TermTracer
+from hapi_probe.bridge.operations.terms import ADDITIONS
 from hapi_probe.capture.dynamic import DynamicCapture
 from hapi_probe.capture.samples.figures import Learned
 from hapi_probe.capture.samples.loop_losses import LoopLosses
@@ -101,6 +102,12 @@ class Captures:
 
     def has_figure(self, or_answers: bool) -> bool:
         return self.current is not None and self.current.has_figure(or_answers)
+
+    def has_total(self) -> bool:
+        """Return True if the running step has added a number from its outputs to another."""
+        figures = self.current and self.current.figures
+        terms = figures.trace.terms if figures else ()
+        return any(one.is_number and one.has_output and one.name in ADDITIONS for one in terms)
 
     def clear(self) -> None:
         self._made, self.current = {}, None

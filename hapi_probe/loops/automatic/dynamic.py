@@ -283,6 +283,8 @@ class DynamicSteps:
         site, before = self._last
         going_on = before.source if before is not None and site == outer.site else None
         fetched = fetched or loaders.next_in_line(arrival.rows, going_on)
+        if fetched and fetched.source.is_dropped and self._is_a_trial(arrival, fetched):
+            fetched = None
         trains = arrival.has_gradient and arrival.training
         trains = trains and (lazy_session.is_open or self.groups.is_trained(outer.network))
         if not lazy_session.takes(is_incidental=fetched is None and not trains):
@@ -303,10 +305,15 @@ class DynamicSteps:
             mode, fetched, arrival.origin, known is not None, arrival=arrival
         )
         self.open_step = OpenStep(
-            outcome, group, self.objectives, self._captures.has_figure, self._pending.loops.position
+            outcome, group, self.objectives, self._captures, self._pending.loops.position
         )
         self._last = outer.site, fetched
         return self.open_step
+
+    def _is_a_trial(self, arrival: Arrival, fetched: Fetched) -> bool:
+        """Return True if a call before training may be on toy input, and not on `fetched`."""
+        is_early = not (self._pending.has_trained or self.groups.is_trained(arrival.outer.network))
+        return is_early and arrival.fetched is None and arrival.rows != fetched.batch.size
 
     def _add_batch(self, running: OpenStep, fetched: Fetched) -> None:
         fetched.batch.mode, self._loaders.fresh = running.step.mode, None

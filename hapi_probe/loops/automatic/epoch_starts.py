@@ -26,12 +26,14 @@ class EpochStarts:
         self._counters: Sequence[int] = ()  # of the latest training step that had any
         # Of the latest evaluation without a loader: its counters, and whether it acted.
         self._unfed: tuple[Sequence[int], bool | None] = (), None
-        self._conditions: Hashable = None  # of the latest such evaluation that had figures
+        # Of the latest such evaluation that had figures: its loop's run, and its conditions.
+        self._scored: tuple[LoaderPass | None, Hashable] | None = None
+        self._varies = False  # the conditions have changed from batch to batch
 
     def enter(self, mode: str, source: LoaderPass | None, counters: Sequence[int]) -> None:
         """Begin a new epoch of `mode` if a step from `source` is the first of one."""
         if mode == "train":
-            self._conditions = None
+            self._scored, self._varies = None, False
             if counters and counters != self._counters:
                 self._enter_counted(counters)
         leader = self._leaders.get(mode)
@@ -65,14 +67,16 @@ class EpochStarts:
     def enter_unfed_evaluation(self, outcome: ModeEvidence, acts: bool | None) -> None:
         """Keep one pass for all of an agent's acting during an epoch, and only for that.
 
-        Figures of other weights, or for another setting, begin a pass too.
+        A loop that runs again with other weights, or for another setting, begins a pass too.
         """
         passes, (earlier, acted) = self._lazy_session.session.passes, self._unfed
         self._unfed = (counters := outcome.counters), acts
         if outcome.has_figures and self._leaders.get("eval") is None:
-            if self._conditions not in (None, outcome.conditions):
-                passes.begin("eval")
-            self._conditions = outcome.conditions
+            if self._scored is not None and self._scored[1] != outcome.conditions:
+                self._varies |= outcome.its_pass is self._scored[0] is not None
+                if not self._varies:
+                    passes.begin("eval")
+            self._scored = outcome.its_pass, outcome.conditions
         if acts and acted is not False and counters == earlier:
             passes.last_mode = "eval"  # as if no training step had come between
         elif acts or acted or (acts is None and counters != earlier):

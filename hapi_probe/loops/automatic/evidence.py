@@ -22,6 +22,7 @@ class Stored:
     # For each metric: the first step of its updates, their steps and rows, and its values.
     totals: dict[Any, tuple[Stored, tuple[int, int], dict[str, Any]]] = field(default_factory=dict)
     metrics: dict[str, int] = field(default_factory=dict)  # the `id` of each column's metric
+    rows: set[int] = field(default_factory=set)  # that the script has given to its metrics
     accuracies: dict[str, list[Any]] = field(default_factory=dict)  # of `paddle.metric.accuracy`
 
 
@@ -85,6 +86,15 @@ class ModeEvidence:
         """Whether the step has any loss or metric so far."""
         step = self.step
         return step.loss_if_evaluated is not None or not all(map(is_learning_rate, step.metrics))
+
+    def scored_rows(self, mode: str) -> int:
+        """Return how many rows the script has scored, or 0. A graph's other nodes do not count."""
+        step, rows = self.step, self.stored.rows
+        if mode != "train":  # few training steps have `samples` and `hits`
+            if step.samples is not None:
+                return 0
+            rows = rows or set(step.hits[1:] if step.hits else ())
+        return min(rows) if len(rows) == 1 else 0
 
     @property
     def could_train(self) -> bool:

@@ -122,12 +122,14 @@ class FigureOwners:
         """
         whole, own = self.parts.wholes.pop(running.step, None), None
         uses: set[Trace] = set()
+        is_scored = False
         with self._lazy_session.guarded("telling a step's calls apart"):
             if whole is not None:
                 self.parts.decide(whole, has_failed)
             may_go_on = (then and then.origin != running.outcome.origin) or self.awaits_formula
             losses = self._captures.current
             uses = {*losses.figures.trace.uses} if losses and losses.figures else set()
+            is_scored = bool(uses) and self._captures.has_figure(False)
             is_view = then is not None and self._may_be_a_view(running)
             if losses and (may_go_on or is_view) and not (has_failed or running.counts.backward):
                 own = Owner(running.outcome, losses.figures_of(running.step, running.outputs))
@@ -136,7 +138,7 @@ class FigureOwners:
             yield
         finally:
             with self._lazy_session.guarded("reading a step's figures"):
-                if uses and running.outcome.has_figures:
+                if is_scored or (uses and running.outcome.has_figures):
                     self._join_views(running.outcome, uses)
                 if own is not None:
                     own.figures.let_go()

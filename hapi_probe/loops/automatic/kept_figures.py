@@ -46,7 +46,8 @@ class Owner:
     def is_a_view_for(self, later: ModeEvidence) -> bool:
         """Return True if this step has no figure, and may be on the batch of the `later` one."""
         own = self.outcome
-        is_alike = own.step.batch_size == later.step.batch_size and own.its_pass is later.its_pass
+        is_near = own.its_pass is later.its_pass or own.origin == later.origin
+        is_alike = is_near and own.step.batch_size == later.step.batch_size
         return self.may_be_a_view and is_alike and not (own.has_figures or self.figures.has_figure)
 
     def judge(self, formula: Formula | None) -> None:

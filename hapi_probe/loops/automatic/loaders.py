@@ -62,6 +62,7 @@ class Feed:
     lines: dict[Origin, int] = field(default_factory=dict)
     # The origins of the steps that fed an update, each with the split that a loop's variable named.
     trained: set[tuple[Origin, str]] = field(default_factory=set)
+    mixed: set[Origin] = field(default_factory=set)  # those that have begun steps of both modes
     # The origins of a step's first call and of a later one, where the two proved to be one step.
     joined: set[tuple[Origin, Origin]] = field(default_factory=set)
     # For such pairs, how often the later call has stayed in the step, and was no evaluation.

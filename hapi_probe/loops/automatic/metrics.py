@@ -115,6 +115,7 @@ class OwnMetrics:
                 step.metrics = {n: v for n, v in step.metrics.items() if n not in total.names}
             elif step is not None and self._may_be_of(step, rows):
                 step.metrics.update(total.named(own))
+                stored.rows.add(rows)
 
         with self._lazy_session.guarded("reading a metric"):
             self._owners.store_metric(store, given)
@@ -180,6 +181,7 @@ class OwnMetrics:
 
         def store(step: Step | None, stored: Stored) -> None:
             if step is not None and self._may_be_of(step, rows):
+                stored.rows.add(rows)
                 (values := stored.accuracies.setdefault(name, [])).append(value)
                 step.metrics.update(_accuracy_columns(name, values))
                 if len(values) > 1:

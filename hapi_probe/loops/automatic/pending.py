@@ -78,6 +78,9 @@ class PendingSteps:
         elif mode == "train" and epoch is None and self._reader and not self._reader.is_over:
             epoch = self._reader  # its batch is split over several steps
         position = self.loops.position() if source is None or epoch is None else NOWHERE
+        feed = self._loaders.unfed if source is None else source.feed
+        if position.split and mode == "train" and (origin, position.split) not in feed.trained:
+            is_sure = False  # one line serves several splits
         if source is None:
             given = () if arrival is None or (is_sure and mode == "train") else arrival.inputs
             self._acting.begins(origin, given, steps.next_training_number())
@@ -92,7 +95,6 @@ class PendingSteps:
         guess = Guess(fetched and fetched.batch, place, is_sure, site, length, caller)
         can_be_plain = is_sure and bool(origin.network)
         step = steps.begin(mode, inputs, (), batch_size, can_be_plain=can_be_plain, guess=guess)
-        feed = self._loaders.unfed if source is None else source.feed
         self.latest = Stored()
         outcome = ModeEvidence(step, fetched, feed, origin, reader, self.latest, position)
         outcome.epoch, outcome.weights_set = epoch, self.weights_set
@@ -302,8 +304,11 @@ class PendingSteps:
         """Expect of the next steps like this one what it has shown."""
         # A presumed training step with a backward pass and no update may be a bug for the rules.
         in_doubt = mode != outcome.step.mode == "train" and outcome.ran_backward
-        outcome.feed.modes[outcome.origin] = None if in_doubt else mode
-        outcome.feed.lines[outcome.origin] = outcome.lines
+        feed, origin = outcome.feed, outcome.origin
+        if mode != "train" and not outcome.ran_backward and origin in dict(feed.trained):
+            feed.mixed.add(origin)
+        feed.modes[origin] = None if in_doubt or origin in feed.mixed else mode
+        feed.lines[origin] = outcome.lines
         if mode == "train":
             self.has_trained, self._lines = True, outcome.lines
             self._mixes_sizes, self._has_cell = len(outcome.sizes) > 1, outcome.has_cell
@@ -326,8 +331,9 @@ class PendingSteps:
             joining.join(
                 outcome.earlier, step, is_scored=mode != "train" and not outcome.ran_backward
             )
-        if 0 < outcome.samples < step.batch_size:
-            step.batch_size = outcome.samples  # its input may have been flattened into tokens
+        # The input may have been flattened into tokens, or be an object without rows.
+        if samples := outcome.samples or (0 if outcome.fetched else outcome.scored_rows(mode)):
+            step.batch_size = min(samples, step.batch_size or samples)
         session.steps.settle(step, mode, outcome.seconds)
         its_pass = session.passes.running[mode]
         if its_pass.metrics:

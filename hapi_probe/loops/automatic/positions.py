@@ -6,6 +6,9 @@ import re
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import paddle
+
 from hapi_probe.common.lines import variables_of
 from hapi_probe.loops.automatic.epochs import counters_around, running_epochs
 from hapi_probe.loops.automatic.loaders import Feed, LoaderPass
@@ -13,6 +16,7 @@ from hapi_probe.loops.automatic.script_loops import loops_around, users_frames
 
 _SPLIT = re.compile(r"(train|dev|test|e?val(id)?(u?ation)?)(ing)?([ _-]?(set|data))?", re.I)
 _PLAIN = (int, float, str)
+_DATA = (list, tuple, dict, np.ndarray, paddle.Tensor)
 
 
 class Position(NamedTuple):
@@ -44,6 +48,7 @@ class ScriptLoops:
         counters: list[tuple[Any, bool]] = []
         settings: list[float] = []
         split, outer = "", 0  # how many of the settings are of outer loops
+        has_batch = False  # a loop further out goes through the data
         for frame in reversed(users_frames()):
             place = frame.f_code, frame.f_lasti
             if loops := loops_around(*place):
@@ -53,11 +58,13 @@ class ScriptLoops:
                 key: Hashable = (*path, loop.offsets.start)
                 self._running[key] = earlier.get(key) or LoaderPass(self._feed, "train")
                 outer = len(settings)
-                for name in loop.variables:
-                    value = variables.get(name)
+                values = [variables.get(name) for name in loop.variables]
+                for name, value in zip(loop.variables, values, strict=True):
                     path.append(value if isinstance(value, _PLAIN) else id(value))
                     split = _split_named(name, value) or split
-                    settings += [value] if isinstance(value, float) else []
+                    has_batch = has_batch or isinstance(value, _DATA)
+                if loop.is_for and not has_batch:
+                    settings += [value for value in values if isinstance(value, float)]
             path += id(frame.f_code), frame.f_lineno
         for left in earlier.keys() - self._running.keys():
             earlier[left].is_dropped = True
@@ -68,6 +75,6 @@ class ScriptLoops:
 
 def _split_named(name: str, value: Any) -> str:
     """Return the split that a loop's variable names, or "" if it names none."""
-    if isinstance(value, bool) and "train" in name:
-        return "train" if value else "eval"
+    if isinstance(value, bool) and _SPLIT.fullmatch(name.removeprefix("is_")):
+        return "train" if value == ("train" in name) else "eval"
     return value if isinstance(value, str) and _SPLIT.fullmatch(value) else ""

@@ -14,8 +14,14 @@ from hapi_probe.bridge import tensors
 from hapi_probe.bridge.patch import Patches
 from hapi_probe.bridge.static import ir, purpose
 from hapi_probe.bridge.static.fetch import DATASET_METHODS, RunCall
+from hapi_probe.capture.samples.figures import NOT_PROVEN
 from hapi_probe.capture.static.choices import Choices
-from hapi_probe.capture.static.found import FoundProgramCapture, forms_of, loss_like
+from hapi_probe.capture.static.found import (
+    FoundProgramCapture,
+    forms_of,
+    loss_like,
+    reduced_numbers,
+)
 from hapi_probe.capture.static.program import ProgramCapture
 from hapi_probe.common.text import sentence, translatable, translated
 from hapi_probe.errors import RecordingWarning, UnknownNameError, warn
@@ -197,6 +203,8 @@ class ProgramSteps:
         wanted = {each.name for each in graph.variables.values() if each.role is ir.Role.FED}
         is_whole = not is_pruned and (trains or not fed or wanted <= fed)
         loss = (loss or loss_like(graph, self._loss_form)) if is_whole else None
+        if loss is None and self._loss_form and is_whole and reduced_numbers(graph):
+            recorder.emit(Note(translated(NOT_PROVEN)))
         if not trains:  # nobody expects gradients of an evaluation that has other things to keep
             kinds = tuple(kind for kind in kinds if "gradients" not in kind) or kinds
         options = dataclasses.replace(recorder.options, layers=layers, capture=kinds)

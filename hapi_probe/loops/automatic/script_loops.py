@@ -26,7 +26,8 @@ class Loop(NamedTuple):
     code: CodeType
     offsets: range
     collects: bool  # it only collects tensors, as `[network(view) for view in views]` does
-    variables: Sequence[str] = ()  # those of its `for` statement that nothing else in it assigns
+    variables: Sequence[str] = ()  # they keep their values while an inner loop runs
+    is_for: bool = True
 
     def surrounds(self, stack: Stack) -> bool:
         return any(code is self.code and offset in self.offsets for code, offset in stack)
@@ -71,19 +72,22 @@ def loops_around(code: CodeType, offset: int) -> list[Loop]:
     }
     # A `while` tests its condition in two places, and `continue` goes to the first of them.
     starts = [a for a in sorted(ends) if not any(a < b and ends[a] < ends[b] for b in ends)]
-    found = [
-        _loop_of(code, [one for one in instructions if start <= one.offset <= ends[start]])
-        for start in starts
-    ]
+    bodies = [[one for one in instructions if at <= one.offset <= ends[at]] for at in starts]
+    found = [_loop_of(code, *pair) for pair in itertools.pairwise([*bodies, []])]
     if any(each.offset == offset and each.opname == "UNPACK_SEQUENCE" for each in instructions):
         found.append(Loop(code, range(offset, offset + 1), True))  # `a, b = map(network, views)`
     return found
 
 
-def _loop_of(code: CodeType, body: Sequence[dis.Instruction]) -> Loop:
+def _loop_of(
+    code: CodeType, body: Sequence[dis.Instruction], inner: Sequence[dis.Instruction]
+) -> Loop:
+    """Return the loop with this `body`. `inner` is the body of the next loop inside it, if any."""
     names = (one.argval for one in body if one.opcode in dis.hasname)
     is_comprehension = code.co_name == "<genexpr>" or body[-1].opname in _COLLECTS
     head = [*itertools.takewhile(lambda one: one.opname.startswith(_OF_A_FOR), body)]
-    variables = [name for name in stored_names(head) if name not in stored_names(body[len(head) :])]
+    is_for = any(one.opname == "FOR_ITER" for one in head)
+    own, changing = (head, body[len(head) :]) if is_for else (body, inner)
+    variables = sorted({*stored_names(own)} - {*stored_names(changing)})
     collects = is_comprehension and _LEAVES_THE_GRAPH.isdisjoint(names)
-    return Loop(code, range(body[0].offset, body[-1].offset + 1), collects, variables)
+    return Loop(code, range(body[0].offset, body[-1].offset + 1), collects, variables, is_for)

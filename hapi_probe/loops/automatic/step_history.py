@@ -13,6 +13,7 @@ from hapi_probe.bridge import tensors, training
 from hapi_probe.bridge.memory import GraphMark
 from hapi_probe.bridge.outer_calls import Site
 from hapi_probe.loops.automatic.arrivals import Arrival
+from hapi_probe.loops.automatic.capture import Captures
 from hapi_probe.loops.automatic.evidence import ModeEvidence
 from hapi_probe.loops.automatic.loaders import Origin
 from hapi_probe.loops.automatic.networks import BareTensors, Group
@@ -48,11 +49,11 @@ class StepHistory:
         outcome: ModeEvidence,
         group: Group,
         objectives: Objectives,
-        has_figure: Callable[[bool], bool],
+        captures: Captures,
         position: Callable[[], Position],
     ) -> None:
         self.outcome, self.group, self.step = outcome, group, outcome.step
-        self._objectives, self._has_figure, self._position = objectives, has_figure, position
+        self._objectives, self._captures, self._position = objectives, captures, position
         self.counts = Counts()
         self.has_graph = False  # one of its calls had gradients on
         self.outputs: Sequence[Any] = ()  # of its latest call, until a backward pass
@@ -194,6 +195,11 @@ class StepHistory:
     def holders(self) -> set[int]:
         """The ids of the optimizers that hold weights of the networks that this step called."""
         return set().union(*map(self.group.holders, self._networks.values()))
+
+    def has_left_its_loop(self) -> bool:
+        """Return True if no loader feeds this step, and the run of the loop around it is over."""
+        its_pass = None if self.outcome.fetched else self.outcome.its_pass
+        return its_pass is not None and its_pass not in self._position().passes
 
     def shares_inputs(self, arrival: Arrival, but: Container[Call] = ()) -> bool:
         """Return True if `arrival` has an input that a recent call of this step took or gave."""

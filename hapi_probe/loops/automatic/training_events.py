@@ -67,7 +67,8 @@ class TrainingEvents(StepListener):
             running.last_event = time.perf_counter()
             if not running.has_working_optimizer:
                 own = weights_of(running.group.network) if self.by_hand.watched is None else ()
-                self.by_hand.watch([w for w in own if gradients.gradient_of(w) is not None])
+                moving = [w for w in own if gradients.gradient_of(w) is not None]
+                self.by_hand.watch(moving, is_in_doubt=bool(running.holders))
 
     def on_grad(self, outputs: list[Any], inputs: list[Any], builds_graph: bool) -> None:
         """Note a call of `paddle.grad`, which is the backward pass of a step that has no other."""
@@ -80,7 +81,7 @@ class TrainingEvents(StepListener):
         if own and not is_second_order:
             running.differentiated += [(each, builds_graph) for each in outputs]
             if not running.has_working_optimizer:
-                self.by_hand.watch(own)
+                self.by_hand.watch(own, is_in_doubt=True)
 
     def _use_differentiated(self, running: OpenStep) -> None:
         losses = [loss for loss, _ in running.differentiated]
@@ -138,7 +139,11 @@ class TrainingEvents(StepListener):
         """Count a change of the watched weight as an update, unless an optimizer may make that."""
         if not (self.by_hand.watched and self.by_hand.has_moved()):
             return
-        if (running := self._owner.open_step) is not None and running.holders:
+        running = self._owner.open_step
+        if self.by_hand.is_in_doubt and (running is None or running.has_left_its_loop()):
+            self.by_hand.watched = None  # the script has pruned or loaded the weights
+            return
+        if running is not None and running.holders:
             running.outcome.moves_weights, self.by_hand.watched = True, None
             return
         if running is not None and running.differentiated:

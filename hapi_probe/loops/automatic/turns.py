@@ -75,4 +75,4 @@ def _runs_beside(outcome: ModeEvidence, leader: ModeEvidence) -> bool:
 
 
 def _data_of(outcome: ModeEvidence) -> Hashable:
-    return outcome.source or outcome.reader or (outcome.step.data, outcome.conditions)
+    return outcome.source or outcome.reader or outcome.step.data

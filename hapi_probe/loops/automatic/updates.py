@@ -30,12 +30,14 @@ class WatchedWeight:
 
     def __init__(self) -> None:
         self.watched: tuple[Callable[[], Any], Any] | None = None  # held weakly, with its values
+        self.is_in_doubt = False  # its gradient may only be measured, as for pruning
 
-    def watch(self, moving: Sequence[Any]) -> None:
+    def watch(self, moving: Sequence[Any], *, is_in_doubt: bool) -> None:
         """Choose one of the weights that have a gradient, unless one is being watched."""
         if self.watched is None and moving:
             smallest = min(reversed(moving), key=lambda weight: math.prod(weight.shape))
             self.watched = weakref.ref(smallest), tensors.to_numpy(smallest)
+            self.is_in_doubt = is_in_doubt
 
     def has_moved(self) -> bool:
         if self.watched is None or (weight := self.watched[0]()) is None:

@@ -149,12 +149,20 @@ def summed(network, x):
     return total
 
 
+def in_two_loops(network, x):
+    views = []
+    for scale in (0.5, 1.0):
+        for shift in (0, 1):
+            views.append(network(x * scale + shift))
+    return paddle.stack(views).mean(0)
+
+
 def stacked(network, x):
     return paddle.stack([network(x + shift) for shift in (0, 0.3, 0.6)]).mean(0)
 
 
 @both_feeds
-@pytest.mark.parametrize("predict", [on_two_lines, summed, stacked])
+@pytest.mark.parametrize("predict", [on_two_lines, summed, in_two_loops, stacked])
 def test_the_views_of_a_batch_are_one_step(feed, predict):
     predictions = []
 
@@ -257,3 +265,128 @@ def test_a_running_total_is_no_steps_loss():
     run = probed(script)
     assert epochs(run, "eval") == [0, 0, 0] and "loss" not in run.metrics("eval")
     assert [note for note in run.notes if "no loss" in note]
+
+
+def with_weights_swapped(network):
+    weights = Net().state_dict()
+    for x, y in arrays(24, 1):
+        network.set_state_dict(weights)
+        yield cross_entropy(network(x), y).item()
+
+
+def with_a_scale_for_each_series(network):
+    for series, scale in ((list(arrays(16, 1)), 0.5), (list(arrays(16, 2)), 2.0)):
+        for x, y in series:
+            yield cross_entropy(network(x * scale), y).item()
+
+
+def with_each_view_scored(network):
+    for x, y in arrays(24, 1):
+        for scale in (0.5, 2.0):
+            for sign in (1, -1):
+                yield cross_entropy(network(x * scale * sign), y).item()
+
+
+def with_an_expert_for_each_batch(network):
+    experts = network, Net()
+    experts[1].eval()
+    for number, (x, y) in enumerate(arrays(32, 1)):
+        yield cross_entropy(experts[number % 2](x), y).item()
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        with_weights_swapped,
+        with_a_scale_for_each_series,
+        with_each_view_scored,
+        with_an_expert_for_each_batch,
+    ],
+)
+def test_what_changes_from_batch_to_batch_begins_no_pass(losses):
+    run, printed = validated(arrays, losses)
+    assert run.metrics("eval")["loss"] == pytest.approx(printed)
+    assert run.epochs("eval")["loss"] == pytest.approx(np.reshape(printed, (2, -1)).mean(1))
+
+
+@pytest.mark.parametrize("gather", [paddle.concat, paddle.stack])
+def test_one_loss_of_a_whole_pass_joins_no_steps(gather):
+    def validate(network):
+        outputs, labels = [], []
+        for x, y in arrays(24, 1):
+            outputs.append(network(x))
+            labels.append(y)
+        return [cross_entropy(gather(outputs).reshape([24, 4]), paddle.concat(labels)).item()]
+
+    run, _ = validated(arrays, validate)
+    assert epochs(run, "eval") == [0, 0, 0, 1, 1, 1] and "loss" not in run.metrics("eval")
+
+
+def test_a_stream_that_scores_each_call_has_a_step_for_each():
+    printed = []
+
+    def script():
+        (network, optimizer), state = made(Cell), paddle.zeros([8, 5])
+        for x, y in arrays(16, 0):
+            update(decoded(network, x, y, state)[0], optimizer)
+        network.eval()
+        printed.clear()
+        with paddle.no_grad():
+            for x, y in arrays(32, 1):
+                scores, state = network(x, state)
+                printed.append(cross_entropy(scores, y).item())
+        return network
+
+    assert probed(script).metrics("eval")["loss"] == pytest.approx(printed)
+
+
+@both_feeds
+def test_a_penalty_may_be_added_on_another_line_than_in_training(feed):
+    printed = []
+
+    def script():
+        network, optimizer = made()
+        weight = network.head.weight
+        for x, y in feed(16, 0):
+            update(cross_entropy(network(x), y) + 0.1 * (weight**2).sum(), optimizer)
+        network.eval()
+        printed.clear()
+        with paddle.no_grad():
+            for x, y in feed(24, 1):
+                printed.append((cross_entropy(network(x), y) + 0.1 * (weight**2).sum()).item())
+        return network
+
+    assert probed(script).metrics("eval")["loss"] == pytest.approx(printed)
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_an_epoch_weights_a_graph_by_the_nodes_that_are_scored(mode):
+    hits = []
+
+    def script():
+        network, optimizer = made()
+        train(network, optimizer, arrays(8 * (mode == "eval")))
+        hits.clear()
+        for seeds, (x, _) in zip((7, 2), arrays(16, 1), strict=True):
+            with paddle.set_grad_enabled(mode == "train"):
+                scores = paddle.gather(network(x), paddle.arange(seeds))
+            labels = paddle.to_tensor((scores.numpy().argmax(1)[:, None] + (seeds == 2)) % 4)
+            hits.append(accuracy(scores, labels).item() * seeds)
+            if mode == "train":
+                update(cross_entropy(scores, labels), optimizer)
+        return network
+
+    run = probed(script)
+    assert run.metrics(mode)["batch_size"].tolist() == [7, 2]
+    assert run.epochs(mode)["acc"] == pytest.approx([sum(hits) / 9])
+
+
+def test_a_call_on_toy_input_takes_no_batch_that_was_only_looked_at():
+    def script():
+        next(iter(batches := loader()))
+        nn.Linear(3, 1)(paddle.ones([1, 3]))
+        network, optimizer = made()
+        train(network, optimizer, batches)
+        return network
+
+    assert probed(script).metrics("eval")["batch_size"].tolist() == [1]

@@ -12,6 +12,7 @@ from tests.loops.automatic.parts import (
     loader,
     made,
     probed,
+    train,
     update,
 )
 
@@ -144,3 +145,59 @@ def test_gradients_that_only_prune_or_measure_train_nothing():
         return network
 
     assert epochs(probed(script)) == [0, 0, 0]
+
+
+@both_feeds
+@pytest.mark.parametrize("has_backward", [False, True])
+def test_rounds_of_pruning_before_training_are_evaluations(feed, has_backward):
+    def script():
+        network, optimizer = made()
+        network.eval()
+        for _ in range(3):
+            for x, y in feed(16, 1):
+                loss = cross_entropy(network(x), y)
+                loss.backward() if has_backward else paddle.grad(loss, network.parameters())
+            for weight in network.parameters():
+                weight.set_value(0.9 * weight + 0.01)
+            network.clear_gradients()
+        train(network, optimizer, feed(24, 0))
+        return network
+
+    run = probed(script, ignore=["gradients-discarded"])
+    assert (epochs(run), epochs(run, "eval")) == ([0, 0, 0], [0, 0, 1, 1, 2, 2])
+
+
+def by_turns_of_a_while_loop(step):
+    phase, rounds = "train", 0
+    while rounds < 6:
+        for x, y in arrays(24, len(phase)):
+            step(x, y, phase == "train")
+        phase, rounds = "val" if phase == "train" else "train", rounds + 1
+
+
+def by_a_flag_beside_each_batch(step):
+    for _ in range(3):
+        for is_val, (x, y) in zip([False] * 3 + [True] * 3, arrays(48), strict=True):
+            step(x, y, not is_val)
+
+
+@pytest.mark.parametrize("loop", [by_turns_of_a_while_loop, by_a_flag_beside_each_batch])
+def test_a_line_that_serves_both_modes_has_every_validation_loss(loop):
+    printed = {}
+
+    def script():
+        network, optimizer = made()
+        printed.update(train=[], eval=[])
+
+        def step(x, y, trains):
+            loss = cross_entropy(network(x), y)
+            printed["train" if trains else "eval"].append(loss.item())
+            if trains:
+                update(loss, optimizer)
+
+        loop(step)
+        return network
+
+    run = probed(script, every=100)
+    for mode, losses in printed.items():
+        assert run.metrics(mode)["loss"] == pytest.approx(losses)
