@@ -26,14 +26,14 @@ class EpochStarts:
         self._counters: Sequence[int] = ()  # of the latest training step that had any
         # Of the latest evaluation without a loader: its counters, and whether it acted.
         self._unfed: tuple[Sequence[int], bool | None] = (), None
-        # Of the latest such evaluation that had figures: its loop's run, and its conditions.
-        self._scored: tuple[LoaderPass | None, Hashable] | None = None
+        # Of the latest such evaluation since training: its loop's run, and its conditions.
+        self._latest: tuple[LoaderPass | None, Hashable] | None = None
         self._varies = False  # the conditions have changed from batch to batch
 
     def enter(self, mode: str, source: LoaderPass | None, counters: Sequence[int]) -> None:
         """Begin a new epoch of `mode` if a step from `source` is the first of one."""
         if mode == "train":
-            self._scored, self._varies = None, False
+            self._latest, self._varies = None, False
             if counters and counters != self._counters:
                 self._enter_counted(counters)
         leader = self._leaders.get(mode)
@@ -71,12 +71,12 @@ class EpochStarts:
         """
         passes, (earlier, acted) = self._lazy_session.session.passes, self._unfed
         self._unfed = (counters := outcome.counters), acts
-        if outcome.has_figures and self._leaders.get("eval") is None:
-            if self._scored is not None and self._scored[1] != outcome.conditions:
-                self._varies |= outcome.its_pass is self._scored[0] is not None
+        if self._leaders.get("eval") is None:
+            if self._latest is not None and self._latest[1] != outcome.conditions:
+                self._varies |= outcome.its_pass is self._latest[0] is not None
                 if not self._varies:
                     passes.begin("eval")
-            self._scored = outcome.its_pass, outcome.conditions
+            self._latest = outcome.its_pass, outcome.conditions
         if acts and acted is not False and counters == earlier:
             passes.last_mode = "eval"  # as if no training step had come between
         elif acts or acted or (acts is None and counters != earlier):

@@ -11,6 +11,7 @@ from tests.loops.automatic.parts import (
     arrays,
     cross_entropy,
     epochs,
+    evaluate,
     loader,
     made,
     probed,
@@ -390,3 +391,12 @@ def test_a_call_on_toy_input_takes_no_batch_that_was_only_looked_at():
         return network
 
     assert probed(script).metrics("eval")["batch_size"].tolist() == [1]
+
+
+def test_checkpoints_that_are_scored_in_numpy_have_a_pass_each():
+    def validate(network):
+        for _ in range(2):
+            network.set_state_dict(Net().state_dict())
+            yield evaluate(network, arrays(16, 1))
+
+    assert epochs(validated(arrays, validate)[0], "eval") == [0, 0, 1, 1, 2, 2, 3, 3]
