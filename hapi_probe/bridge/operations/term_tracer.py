@@ -188,23 +188,23 @@ class TermTracer:
                     self._note_number(name, given, operands, result)
                 if sources:
                     self._pass_on(sources, trace, given, args[0] if name == "setitem" else result)
-                # More rows than the step has are those of a whole pass's batches.
-                if len(sources) > 1 and name != "stack" and _has_rows(result, trace.rows):
-                    trace.uses |= sources
+                if len(sources) > 1 and name != "stack":
+                    trace.combine(sources, tensors.first_length([result]) or 0)
         finally:
             self._is_busy = False
         return result
 
     def _note_number(self, name: str, given: Any, operands: Any, result: Any) -> None:
         """Mark the term of `result` if it is a running total that an earlier step has added to."""
-        if (term := self._terms.get(result)) is None or not (term.is_number and term.has_output):
+        if (term := self._terms.get(result)) is None or not term.is_number:
             return
         for tensor, operand in zip(given, operands, strict=True):
             if operand is not None:
                 term.is_carried |= operand.is_carried
-            elif name in ADDITIONS:
+            elif name in ADDITIONS or name in OF_ANY_TENSOR:
                 term.is_carried |= any(each() is tensor for each in self._numbers)
-        self._numbers.append(weakref.ref(result))
+        if term.has_output:
+            self._numbers.append(weakref.ref(result))
 
     def _pass_on(self, sources: frozenset[Trace], trace: Trace, given: Any, result: Any) -> None:
         """Note that an operation of `trace` has computed `result` from the outputs of `sources`."""
@@ -214,10 +214,6 @@ class TermTracer:
         if len(family := [each for each in sources if each.family is trace.family]) > 1:
             for each in family:
                 each.is_mixed = True
-
-
-def _has_rows(result: Any, rows: int) -> bool:
-    return tensors.first_length([result]) == rows
 
 
 @functools.lru_cache(16)

@@ -127,6 +127,7 @@ class Trace:
         self.is_in_a_loss = False  # a backward pass began at a tensor that was computed from it
         self.is_mixed = False  # an operation has combined it with another of its family
         self.uses: set[Trace] = set()  # the traces whose outputs it has combined with its own
+        self._is_gathered = False
         self.lineage = lineage.Lineage()
         self.outputs: list[paddle.Tensor] = []  # kept only while every operation is noted
         self.labels: list[Any] = []  # the first other tensors of `rows` that met the outputs
@@ -165,6 +166,14 @@ class Trace:
             term.value = term.scored = term.mask = term.compared = None
             term.traces = frozenset()
         self.terms, self.roots, self.outputs, self.labels, self.uses = [], [], [], [], set()
+
+    def combine(self, sources: frozenset[Trace], rows: int) -> None:
+        """Note that a tensor of so many `rows` was computed from the outputs of several traces."""
+        self._is_gathered |= rows >= 2 * self.rows  # they are the batches of a pass
+        if self._is_gathered:
+            self.uses = set()
+        elif rows == self.rows:
+            self.uses |= sources
 
     def term_of(self, tensor: Any) -> Term | None:
         """Return the term of `tensor`, unless it was computed from another family's outputs."""

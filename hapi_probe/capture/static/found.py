@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,25 +35,39 @@ def forms_of(graph: ir.ProgramGraph) -> dict[str, int]:
     return forms
 
 
-def loss_like(graph: ir.ProgramGraph, form: int | None) -> ir.Variable | None:
+class LossForm(NamedTuple):
+    """The form of a training loss, and those of the variables that it is computed from."""
+
+    whole: int | None
+    parts: frozenset[int]
+
+    @classmethod
+    def of(cls, graph: ir.ProgramGraph, loss: ir.Variable) -> LossForm:
+        forms, needed = forms_of(graph), graph.needed_for([loss.key])
+        return cls(forms.get(loss.key), frozenset(forms[key] for key in forms.keys() & needed))
+
+
+def loss_like(graph: ir.ProgramGraph, form: LossForm | None) -> ir.Variable | None:
     """Return the variable of this `form`, if there is exactly one and it is a single number.
 
     With no `form`, as before any training, it is the number in which a cross-entropy ends. So it is
-    if training adds terms, and this program reduces nothing else to a number.
+    if training adds terms to that number, and this program has no other that may be a loss.
     """
-    keys = [key for key, own in forms_of(graph).items() if form and own == form]
-    if not keys:
-        keys = _ends_of_loss(graph)
-        if form is not None and not reduced_numbers(graph) <= {*keys, *graph.needed_for(keys)}:
-            return None
+    forms, keys = forms_of(graph), _ends_of_loss(graph)
+    if form is not None:
+        is_alone = possible_losses(graph) <= {*keys, *graph.needed_for(keys)}
+        parts = [key for key in keys if is_alone and forms.get(key) in form.parts]
+        keys = [key for key, own in forms.items() if form.whole and own == form.whole] or parts
     alike = [graph.variables[key] for key in keys]
     return alike[0] if len(alike) == 1 and _is_number(alike[0]) else None
 
 
-def reduced_numbers(graph: ir.ProgramGraph) -> set[str]:
-    """Return the means and sums that the program computes from its weights, as a loss is."""
+def possible_losses(graph: ir.ProgramGraph) -> set[str]:
+    """Return the means and sums that are computed from the weights, except counts of hits."""
     made = (key for op in graph.ops if _REDUCTION.search(op.type) for key in op.outputs)
-    return {key for key in forms_of(graph).keys() & made if _is_number(graph.variables[key])}
+    hits = {key for op in graph.ops if op.type == "equal" for key in op.outputs}
+    numbers = (key for key in forms_of(graph).keys() & made if _is_number(graph.variables[key]))
+    return {key for key in numbers if hits.isdisjoint(graph.needed_for([key]))}
 
 
 def _ends_of_loss(graph: ir.ProgramGraph) -> list[str]:

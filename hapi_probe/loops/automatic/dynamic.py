@@ -313,7 +313,8 @@ class DynamicSteps:
     def _is_a_trial(self, arrival: Arrival, fetched: Fetched) -> bool:
         """Return True if a call before training may be on toy input, and not on `fetched`."""
         is_early = not (self._pending.has_trained or self.groups.is_trained(arrival.outer.network))
-        return is_early and arrival.fetched is None and arrival.rows != fetched.batch.size
+        has_its_rows = not (arrival.rows or 0) % (fetched.batch.size or 1)  # or several views
+        return is_early and arrival.fetched is None and not has_its_rows
 
     def _add_batch(self, running: OpenStep, fetched: Fetched) -> None:
         fetched.batch.mode, self._loaders.fresh = running.step.mode, None

@@ -79,7 +79,8 @@ class ModeEvidence:
     @property
     def conditions(self) -> Hashable:
         """What the steps of one evaluation have in common, where no loader shows them."""
-        return self.origin.network, self.weights_set, self.position.settings
+        settings = self.position.settings if self.has_figures else ()  # sampling has a schedule
+        return self.origin.network, self.weights_set, settings
 
     @property
     def has_figures(self) -> bool:
@@ -90,10 +91,10 @@ class ModeEvidence:
     def scored_rows(self, mode: str) -> int:
         """Return how many rows the script has scored, or 0. A graph's other nodes do not count."""
         step, rows = self.step, self.stored.rows
-        if mode != "train":  # few training steps have `samples` and `hits`
-            if step.samples is not None:
-                return 0
-            rows = rows or set(step.hits[1:] if step.hits else ())
+        # Few training steps show whether the loss is of the same rows as a metric.
+        if step.batch_size and (mode == "train" or step.samples is not None):
+            return 0
+        rows = rows or set(step.hits[1:] if step.hits and mode != "train" else ())
         return min(rows) if len(rows) == 1 else 0
 
     @property
@@ -141,6 +142,8 @@ class ModeEvidence:
         self.mode, kind = "train", (self.origin, self.position.split)
         self.feed.trained.add(kind)
         for its_pass in [self.fetched.source] if self.fetched else self.position.passes[-1:]:
+            if self.feed.mixed and kind not in its_pass.trained:
+                self.feed.mixed[self.origin] -= 1
             its_pass.trained.add(kind)
 
     def add_seconds(self, seconds: tuple[float, float, float]) -> None:

@@ -62,7 +62,8 @@ class Feed:
     lines: dict[Origin, int] = field(default_factory=dict)
     # The origins of the steps that fed an update, each with the split that a loop's variable named.
     trained: set[tuple[Origin, str]] = field(default_factory=set)
-    mixed: set[Origin] = field(default_factory=set)  # those that have begun steps of both modes
+    # Those that have also begun an evaluation, each with for how many more passes that may recur.
+    mixed: collections.Counter[Origin] = field(default_factory=collections.Counter)
     # The origins of a step's first call and of a later one, where the two proved to be one step.
     joined: set[tuple[Origin, Origin]] = field(default_factory=set)
     # For such pairs, how often the later call has stayed in the step, and was no evaluation.

@@ -19,14 +19,14 @@ from hapi_probe.loops.automatic.epochs import Readers
 from hapi_probe.loops.automatic.evidence import ModeEvidence, Stored
 from hapi_probe.loops.automatic.failures import Failures
 from hapi_probe.loops.automatic.lazy_session import LazySession
-from hapi_probe.loops.automatic.loaders import Fetched, LoaderPass, Loaders, Origin
-from hapi_probe.loops.automatic.positions import NOWHERE, ScriptLoops
+from hapi_probe.loops.automatic.loaders import Feed, Fetched, LoaderPass, Loaders, Origin
+from hapi_probe.loops.automatic.positions import NOWHERE, Position, ScriptLoops
 from hapi_probe.loops.automatic.turns import Turns
 from hapi_probe.session import joining
 from hapi_probe.session.steps import Guess
 from hapi_probe.step import Step
 
-_MOST_HELD, _MOST_SKIPPED = 1000, 64
+_MOST_HELD, _MOST_SKIPPED, _DOUBTED_PASSES = 1000, 64, 32
 
 
 class PendingSteps:
@@ -79,8 +79,8 @@ class PendingSteps:
             epoch = self._reader  # its batch is split over several steps
         position = self.loops.position() if source is None or epoch is None else NOWHERE
         feed = self._loaders.unfed if source is None else source.feed
-        if position.split and mode == "train" and (origin, position.split) not in feed.trained:
-            is_sure = False  # one line serves several splits
+        if is_sure and position.passes and _may_serve_both_modes(origin, position, feed):
+            is_sure = False
         if source is None:
             given = () if arrival is None or (is_sure and mode == "train") else arrival.inputs
             self._acting.begins(origin, given, steps.next_training_number())
@@ -306,8 +306,8 @@ class PendingSteps:
         in_doubt = mode != outcome.step.mode == "train" and outcome.ran_backward
         feed, origin = outcome.feed, outcome.origin
         if mode != "train" and not outcome.ran_backward and origin in dict(feed.trained):
-            feed.mixed.add(origin)
-        feed.modes[origin] = None if in_doubt or origin in feed.mixed else mode
+            feed.mixed[origin] = _DOUBTED_PASSES
+        feed.modes[origin] = None if in_doubt else mode
         feed.lines[origin] = outcome.lines
         if mode == "train":
             self.has_trained, self._lines = True, outcome.lines
@@ -344,6 +344,13 @@ class PendingSteps:
                 self._give_totals(one.stored)
             if one.fetched is not None and one.feed.split is None:
                 self._loaders.confirm(one.fetched, mode)
+
+
+def _may_serve_both_modes(origin: Origin, position: Position, feed: Feed) -> bool:
+    """Return True if a line that trains may be evaluating, in this run of its loop."""
+    kind = origin, position.split
+    is_new_split = position.split and kind not in feed.trained and feed.modes.get(origin) == "train"
+    return bool(is_new_split or feed.mixed[origin] > 0) and kind not in position.passes[-1].trained
 
 
 def _are_one_batch(parts: Sequence[ModeEvidence]) -> bool:

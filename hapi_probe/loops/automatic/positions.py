@@ -59,12 +59,11 @@ class ScriptLoops:
                 self._running[key] = earlier.get(key) or LoaderPass(self._feed, "train")
                 outer = len(settings)
                 values = [variables.get(name) for name in loop.variables]
-                for name, value in zip(loop.variables, values, strict=True):
-                    path.append(value if isinstance(value, _PLAIN) else id(value))
-                    split = _split_named(name, value) or split
-                    has_batch = has_batch or isinstance(value, _DATA)
-                if loop.is_for and not has_batch:
-                    settings += [value for value in values if isinstance(value, float)]
+                path += (value if isinstance(value, _PLAIN) else id(value) for value in values)
+                if loop.is_for:  # a `while` loop's variables may be left over from its last round
+                    split = next(filter(None, map(_split_named, loop.variables, values)), split)
+                    has_batch = has_batch or any(isinstance(value, _DATA) for value in values)
+                    settings += (v for v in values if isinstance(v, float) and not has_batch)
             path += id(frame.f_code), frame.f_lineno
         for left in earlier.keys() - self._running.keys():
             earlier[left].is_dropped = True

@@ -18,9 +18,9 @@ from hapi_probe.capture.samples.figures import NOT_PROVEN
 from hapi_probe.capture.static.choices import Choices
 from hapi_probe.capture.static.found import (
     FoundProgramCapture,
-    forms_of,
+    LossForm,
     loss_like,
-    reduced_numbers,
+    possible_losses,
 )
 from hapi_probe.capture.static.program import ProgramCapture
 from hapi_probe.common.text import sentence, translatable, translated
@@ -80,7 +80,7 @@ class ProgramSteps:
         chosen = lazy_session.recorder.options.layers
         self._chosen = () if chosen is None else as_tuple(chosen)
         self._matched: set[int] = set()
-        self._loss_form: int | None = None  # of the latest program that has a backward pass
+        self._loss_form: LossForm | None = None  # of the latest program that has a backward pass
         self._source: LoaderPass | None = None
         self._is_running = False
         self.unseen: str | None = None  # the Executor method whose steps could not be seen
@@ -198,12 +198,12 @@ class ProgramSteps:
                 # no run has, since closing one would tell the rules that it has ended.
                 for key in [key for key, known in self._programs.items() if not known.trains]:
                     self._programs[-key[0], key[1], key[2]] = self._programs.pop(key)
-            self._loss_form = forms_of(graph).get(loss.key)
+            self._loss_form = LossForm.of(graph, loss)
         # A program for evaluation may be given no labels, as long as nothing of them is fetched.
         wanted = {each.name for each in graph.variables.values() if each.role is ir.Role.FED}
         is_whole = not is_pruned and (trains or not fed or wanted <= fed)
         loss = (loss or loss_like(graph, self._loss_form)) if is_whole else None
-        if loss is None and self._loss_form and is_whole and reduced_numbers(graph):
+        if loss is None and self._loss_form and is_whole and possible_losses(graph):
             recorder.emit(Note(translated(NOT_PROVEN)))
         if not trains:  # nobody expects gradients of an evaluation that has other things to keep
             kinds = tuple(kind for kind in kinds if "gradients" not in kind) or kinds

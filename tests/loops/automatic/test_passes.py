@@ -317,7 +317,8 @@ def test_one_loss_of_a_whole_pass_joins_no_steps(gather):
         for x, y in arrays(24, 1):
             outputs.append(network(x))
             labels.append(y)
-        return [cross_entropy(gather(outputs).reshape([24, 4]), paddle.concat(labels)).item()]
+        (scores := gather(outputs).reshape([24, 4]))[:8].argmax(1)  # a few are shown
+        return [cross_entropy(scores, paddle.concat(labels)).item()]
 
     run, _ = validated(arrays, validate)
     assert epochs(run, "eval") == [0, 0, 0, 1, 1, 1] and "loss" not in run.metrics("eval")
@@ -360,26 +361,38 @@ def test_a_penalty_may_be_added_on_another_line_than_in_training(feed):
     assert probed(script).metrics("eval")["loss"] == pytest.approx(printed)
 
 
-@pytest.mark.parametrize("mode", ["train", "eval"])
-def test_an_epoch_weights_a_graph_by_the_nodes_that_are_scored(mode):
-    hits = []
+def test_an_evaluation_weights_a_graph_by_the_nodes_that_are_scored():
+    def validate(network):
+        hits = 0
+        for seeds, (x, _) in zip((7, 2), arrays(16, 1), strict=True):
+            scores = paddle.gather(network(x), paddle.arange(seeds))
+            labels = paddle.to_tensor((scores.numpy().argmax(1)[:, None] + (seeds == 2)) % 4)
+            hits += accuracy(scores, labels).item() * seeds
+        return [hits / 9]
 
+    run, printed = validated(arrays, validate)
+    assert run.metrics("eval")["batch_size"].tolist() == [7, 2] * 2
+    assert run.epochs("eval")["acc"] == pytest.approx(printed)
+
+
+def test_a_metric_of_a_few_rows_leaves_a_training_steps_weight_alone():
     def script():
         network, optimizer = made()
-        train(network, optimizer, arrays(8 * (mode == "eval")))
-        hits.clear()
-        for seeds, (x, _) in zip((7, 2), arrays(16, 1), strict=True):
-            with paddle.set_grad_enabled(mode == "train"):
-                scores = paddle.gather(network(x), paddle.arange(seeds))
-            labels = paddle.to_tensor((scores.numpy().argmax(1)[:, None] + (seeds == 2)) % 4)
-            hits.append(accuracy(scores, labels).item() * seeds)
-            if mode == "train":
-                update(cross_entropy(scores, labels), optimizer)
+        for x, y in arrays():
+            accuracy((scores := network(x))[:2], y[:2])
+            update(cross_entropy(scores, y), optimizer)
         return network
 
-    run = probed(script)
-    assert run.metrics(mode)["batch_size"].tolist() == [7, 2]
-    assert run.epochs(mode)["acc"] == pytest.approx([sum(hits) / 9])
+    assert probed(script).metrics()["batch_size"].tolist() == [8] * 4
+
+
+def test_a_sampling_schedule_is_one_pass():
+    def validate(network):
+        for noise in (0.9, 0.5, 0.1):
+            evaluate(network, [(x * noise, y) for x, y in arrays(16, 1)])
+        return []
+
+    assert epochs(validated(arrays, validate)[0], "eval") == [0] * 6 + [1] * 6
 
 
 def test_a_call_on_toy_input_takes_no_batch_that_was_only_looked_at():
