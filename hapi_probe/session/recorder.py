@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import errno
+import functools
 import os
 import platform
 import sys
@@ -68,6 +69,8 @@ class Recorder:
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        # Each step may repeat a note, and masking reads the whole environment.
+        self._masked = functools.lru_cache(8)(lambda text: masked(text, options.storage_options))
         self.folder: Folder | None = None
         if options.out is not None:
             self.folder = folder_at(options.out, options.storage_options)
@@ -168,9 +171,7 @@ class Recorder:
         Between sessions only findings and notes are kept. Any other event is dropped.
         """
         if isinstance(event, Note):
-            event = dataclasses.replace(
-                event, text=masked(event.text, self.options.storage_options)
-            )
+            event = dataclasses.replace(event, text=self._masked(event.text))
         if self._writer is not None:
             self._writer.submit(event)
         elif self.is_waiting or (not self.is_open and isinstance(event, Finding | Note)):
