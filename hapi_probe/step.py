@@ -188,7 +188,8 @@ class Step:
     loss_if_evaluated: Any = None
     # For each batch, a value for each sample under "loss", "label" and "prediction".
     per_sample: dict[LoadedBatch | None, dict[str, Any]] = field(default_factory=dict)
-    hits: tuple[int, int] | None = None  # (correct, total), if the Probe computed `acc` itself
+    # (correct, total), if `acc` may be of other things than the samples, such as tokens.
+    hits: tuple[Any, int] | None = None
     # Labels that the script never used, if they were looked for. The list holds one array, or None
     # if no field could be the labels.
     unused_labels: Sequence[np.ndarray | None] = ()

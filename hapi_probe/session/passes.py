@@ -54,7 +54,7 @@ class Pass:
         right, counted, steps = self.hits
         is_whole = steps == self.steps and not self.labels.are_placeholders
         if is_whole and counted not in (0, self.samples):  # it counts pixels or tokens, not samples
-            known.setdefault("acc", right / counted)
+            known.setdefault("acc", float(right) / counted)
         return PassEnd(self.mode, self.epoch or 0, seconds, known, self.dataset)
 
 

@@ -186,6 +186,8 @@ class OwnMetrics:
                 step.metrics.update(_accuracy_columns(name, values))
                 if len(values) > 1:
                     step.metrics.pop(name, None)
+                if name == "acc" and rows < step.rows:  # such as a subgraph's seed nodes
+                    step.hits = (value * rows, rows) if len(values) == 1 else None
             elif stored.its_pass is None or rows == stored.its_pass.samples:  # of a whole pass
                 self._pending.set_totals(stored, stored, (0, rows), {name: float(value)})
 

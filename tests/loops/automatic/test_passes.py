@@ -375,15 +375,22 @@ def test_an_evaluation_weights_a_graph_by_the_nodes_that_are_scored():
     assert run.epochs("eval")["acc"] == pytest.approx(printed)
 
 
-def test_a_metric_of_a_few_rows_leaves_a_training_steps_weight_alone():
+@both_feeds
+def test_an_accuracy_of_a_few_rows_is_weighted_by_those_and_the_loss_is_not(feed):
+    losses = []
+
     def script():
         network, optimizer = made()
-        for x, y in arrays():
-            accuracy((scores := network(x))[:2], y[:2])
-            update(cross_entropy(scores, y), optimizer)
+        losses.clear()
+        for rows, (x, y) in zip((7, 1, 2), feed(24, 0), strict=True):
+            scores = network(x)
+            labels = paddle.to_tensor((scores.numpy().argmax(1)[:rows, None] + (rows < 7)) % 4)
+            accuracy(scores[:rows], labels)
+            losses.append(update(cross_entropy(scores, y), optimizer))
         return network
 
-    assert probed(script).metrics()["batch_size"].tolist() == [8] * 4
+    table = probed(script, every=100).epochs()
+    assert [*table["acc"], *table["loss"]] == pytest.approx([0.7, np.mean(losses)])
 
 
 def test_a_sampling_schedule_is_one_pass():
