@@ -198,16 +198,16 @@ def test_an_agents_acting_between_updates_is_one_pass():
     assert epochs(probe.run, "eval") == [0] * 4 and len(epochs(probe.run)) == 4
 
 
-@pytest.mark.parametrize("also", [None, "hits", "second loss", "perplexity"])
+@pytest.mark.parametrize("also", [None, "hits", "second loss", "its square"])
 def test_an_evaluation_has_its_cross_entropy_although_training_adds_a_term(also):
     main, startup = static.Program(), static.Program()
     with paddle.utils.unique_name.guard(), static.program_guard(main, startup):
         x, y = static.data("x", [None, 6]), static.data("y", [None, 1], "int64")
         loss = nn.functional.cross_entropy(scores := nn.Linear(6, 4)(x), y)
         if also == "hits":
-            paddle.equal(scores.argmax(1, keepdim=True), y).astype("float32").mean()
+            paddle.mean(paddle.cast(paddle.equal(paddle.topk(scores, 1)[1], y), "float32"))
         elif also:
-            loss.exp() if also == "perplexity" else scores.abs().mean()
+            loss * loss if also == "its square" else paddle.mean(2 * scores)
         test = main.clone() if paddle.framework.in_pir_mode() else main.clone(for_test=True)
         paddle.optimizer.SGD(0.1).minimize(loss + paddle.mean(scores * scores))
     probe, executor = Probe(out="run"), static.Executor()
@@ -218,6 +218,6 @@ def test_an_evaluation_has_its_cross_entropy_although_training_adds_a_term(also)
         executor.run(test, feed)
         (own,) = executor.run(main, feed, [loss])  # on the weights that were evaluated
     stored, notes = probe.run.metrics("eval"), "".join(probe.run.notes)
-    is_in_doubt = also in ("second loss", "perplexity")
+    is_in_doubt = also in ("second loss", "its square")
     assert ("have no loss" in notes) == is_in_doubt == ("loss" not in stored)
     assert is_in_doubt or stored["loss"] == pytest.approx([own.item()])
