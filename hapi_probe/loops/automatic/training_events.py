@@ -68,7 +68,8 @@ class TrainingEvents(StepListener):
             if not running.has_working_optimizer:
                 own = weights_of(running.group.network) if self.by_hand.watched is None else ()
                 moving = [w for w in own if gradients.gradient_of(w) is not None]
-                self.by_hand.watch(moving, is_in_doubt=bool(running.holders))
+                is_in_doubt = bool(running.holders) or not running.outcome.origin.training
+                self.by_hand.watch(moving, is_in_doubt=is_in_doubt)
 
     def on_grad(self, outputs: list[Any], inputs: list[Any], builds_graph: bool) -> None:
         """Note a call of `paddle.grad`, which is the backward pass of a step that has no other."""

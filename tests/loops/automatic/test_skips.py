@@ -149,9 +149,10 @@ def test_gradients_that_only_prune_or_measure_train_nothing():
 
 @both_feeds
 @pytest.mark.parametrize("has_backward", [False, True])
-def test_rounds_of_pruning_before_training_are_evaluations(feed, has_backward):
+@pytest.mark.parametrize("has_optimizer", [False, True])
+def test_rounds_of_pruning_before_training_are_evaluations(feed, has_backward, has_optimizer):
     def script():
-        network, optimizer = made()
+        network, optimizer = made() if has_optimizer else (Net(), None)
         network.eval()
         for _ in range(3):
             for x, y in feed(16, 1):
@@ -160,7 +161,7 @@ def test_rounds_of_pruning_before_training_are_evaluations(feed, has_backward):
             for weight in network.parameters():
                 weight.set_value(0.9 * weight + 0.01)
             network.clear_gradients()
-        train(network, optimizer, feed(24, 0))
+        train(network, optimizer or made(lambda: network)[1], feed(24, 0))
         return network
 
     run = probed(script, ignore=["gradients-discarded"])
